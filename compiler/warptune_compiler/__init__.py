@@ -1,0 +1,1 @@
+"""Turns a workload, a schedule and a target into a bundle. Internal: names may change."""

@@ -1,0 +1,94 @@
+"""Cuts the ranges of dynamic dimensions into a few buckets, each with its own schedule."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+from warptune.workloads import Range, Workload
+
+MAX_BUCKETS = 6
+_ALIGNED = 16  # every fast path is open to a multiple of this
+
+Sizes = dict[str, int]
+_Box = dict[str, tuple[int, int]]
+
+
+@dataclass(frozen=True)
+class Bucket:
+    workload: Workload  # narrowed to the bucket
+    ranges: _Box  # of every dynamic dimension, also of those that the bucket fixes
+    timed: list[Sizes]
+    checked: list[Sizes]
+
+
+def buckets(workload: Workload) -> list[Bucket]:
+    """Disjoint, in rising order, and covering every size. A fixed workload has one."""
+    boxes = [{name: (span.min, span.max) for name, span in workload.dynamic.items()}]
+    while len(boxes) < MAX_BUCKETS:
+        cuts = [
+            (_spread(workload, name, box), name, i) for i, box in enumerate(boxes) for name in box
+        ]
+        spread, name, i = max(cuts, default=(0.0, "", 0))
+        if spread <= 2:
+            break
+        boxes[i : i + 1] = _halves(boxes[i], name, _smallest(workload, name))
+    return [_bucket(workload, box) for box in boxes]
+
+
+def _smallest(workload: Workload, name: str) -> int:
+    """Sizes below this are alike to a kernel: they fill part of its smallest tile."""
+    rows_of_gemv = workload.op == "gemv" and name == "m"
+    return 1 if name == "batch" or rows_of_gemv else 16
+
+
+def _spread(workload: Workload, name: str, box: _Box) -> float:
+    """How far apart the ends are, as a ratio. One row is a case of its own: 1..2 counts as 4."""
+    low, high = box[name]
+    smallest = _smallest(workload, name)
+    return high / max(low - 1, smallest if smallest > 1 or name == "batch" else 0.499)
+
+
+def _halves(box: _Box, name: str, smallest: int) -> list[_Box]:
+    """Cut at the power of two nearest the geometric middle, where tiles end too."""
+    low, high = box[name]
+    middle = math.sqrt(max(low - 1, smallest / 2) * high)
+    cut = min(max(2 ** round(math.log2(middle)), low), high - 1)
+    return [{**box, name: (low, cut)}, {**box, name: (cut + 1, high)}]
+
+
+def _bucket(workload: Workload, box: _Box) -> Bucket:
+    narrowed = workload.with_sizes(
+        {
+            name: low if low == high else Range(min=low, max=high)
+            for name, (low, high) in box.items()
+        }
+    )
+    spans = {name: box[name] for name in narrowed.dynamic}
+    ends = {name: _ends(*span) for name, span in spans.items()}
+    timed = _points(ends, "high", "middle")
+    checked = _points(ends, "high", "low", "odd", "aligned", "middle")
+    # Opposite corners too: each dimension at its least while the others are at their most.
+    checked += [{**checked[0], name: low} for name, (low, _) in spans.items()]
+    return Bucket(narrowed, box, timed, _distinct(checked))
+
+
+def _ends(low: int, high: int) -> dict[str, int]:
+    middle = (low + high) // 2
+    aligned = high // _ALIGNED * _ALIGNED
+    inside = (middle + _ALIGNED - 1) // _ALIGNED * _ALIGNED
+    return {
+        "low": low,
+        "high": high,
+        "odd": min(middle | 1, high),
+        "aligned": aligned if aligned >= low else high,
+        "middle": inside if inside < high else middle,
+    }
+
+
+def _points(ends: dict[str, dict[str, int]], *kinds: str) -> list[Sizes]:
+    return _distinct([{name: end[kind] for name, end in ends.items()} for kind in kinds])
+
+
+def _distinct(points: list[Sizes]) -> list[Sizes]:
+    return [dict(items) for items in dict.fromkeys(tuple(point.items()) for point in points)]

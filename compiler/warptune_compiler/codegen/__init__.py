@@ -1,0 +1,1 @@
+"""Source text from verified kernels."""

@@ -1,0 +1,113 @@
+"""C for the CPU, with GNU vector types and OpenMP."""
+
+from __future__ import annotations
+
+from warptune_compiler.codegen.printer import Lines, Printer
+from warptune_compiler.errors import CompileError
+from warptune_compiler.ir import stmt as s
+from warptune_compiler.ir.expr import Binary, Cast, constant
+from warptune_compiler.ir.function import Kernel, Parameter, Program
+from warptune_compiler.ir.memory import Buffer
+from warptune_compiler.ir.types import I32, Type
+from warptune_compiler.targets import CpuTarget
+
+
+def c_source(program: Program, target: CpuTarget) -> str:
+    return _CPrinter(target).program(program)
+
+
+def inline(signature: str, *body: str) -> str:
+    lines = "".join(f"  {line}\n" for line in body)
+    return f"static inline __attribute__((always_inline)) {signature} {{\n{lines}}}"
+
+
+class _CPrinter(Printer):
+    def __init__(self, target: CpuTarget) -> None:
+        super().__init__()
+        self._target = target
+        self.helper("bool", "#include <stdbool.h>")
+        self.helper("omp_get_thread_num", "int omp_get_thread_num(void);")
+
+    def kernel(self, kernel: Kernel) -> Lines:
+        """A function for one block, where `restrict` holds, and the entry that runs them all."""
+        region = kernel.region
+        block, thread = region.block.name, region.thread.name
+        types = [self._parameter_type(parameter) for parameter in kernel.parameters]
+        names = [parameter.name for parameter in kernel.parameters]
+        declared = [
+            f"{type}{' restrict' * type.endswith('*')} {name}"
+            for type, name in zip(types, names, strict=True)
+        ]
+        signature = ", ".join([*declared, f"int {block}", f"int {thread}"])
+        header = f"static __attribute__((noinline)) void {kernel.name}_block({signature})"
+        yield from self.braced(header, region.body)
+        yield ""
+        yield f"void {kernel.name}(const i64* arguments) {{"
+        for i, (type, name) in enumerate(zip(types, names, strict=True)):
+            yield f"  {type} const {name} = ({type})arguments[{i}];"
+        parallel = region.threads > 1 and constant(region.blocks) != 1
+        if parallel:
+            order = "dynamic" if region.balanced else "static"
+            yield f"  #pragma omp parallel for schedule({order}) num_threads({region.threads})"
+        yield f"  for (int {block} = 0; {block} < ({self.expr(region.blocks)}); ++{block})"
+        worker = "omp_get_thread_num()" if parallel else "0"
+        yield f"    {kernel.name}_block({', '.join([*names, block, worker])});"
+        yield "}"
+
+    def _parameter_type(self, parameter: Parameter) -> str:
+        return f"{self.type(parameter.type)}*" if isinstance(parameter, Buffer) else "int"
+
+    def special(self, stmt: s.Stmt) -> Lines:
+        raise CompileError(f"{type(stmt).__name__} has no place in a CPU kernel")
+
+    def define_vector(self, type: Type) -> str:
+        return f"typedef {self.type(type.x(1))} {type} __attribute__((vector_size({type.bytes})));"
+
+    def access_type(self, type: Type) -> str:
+        name = f"unaligned_{type}"
+        attributes = "__attribute__((aligned(1), may_alias))"
+        return self.helper(name, f"typedef {self.type(type)} {name} {attributes};")
+
+    def make_vector(self, type: Type, lanes: list[str]) -> str:
+        vector = self.type(type)
+        if len(lanes) > 1:
+            return f"(({vector}){{{', '.join(lanes)}}})"
+        name = f"splat_{type}"
+        body = f"return ({vector}){{{', '.join(['x'] * type.lanes)}}};"
+        self.helper(name, inline(f"{vector} {name}({self.type(type.x(1))} x)", body))
+        return f"{name}({lanes[0]})"
+
+    def convert(self, cast: Cast) -> str:
+        value, source, result = self.expr(cast.value), cast.value.type, cast.type
+        if cast.bitwise:
+            name = f"{source}_as_{result}"
+            body = f"{self.type(result)} y;", "__builtin_memcpy(&y, &x, sizeof y);", "return y;"
+            self.helper(name, inline(f"{self.type(result)} {name}({self.type(source)} x)", *body))
+            return f"{name}({value})"
+        if {source.scalar, result.scalar} & {"f16", "bf16"}:
+            raise CompileError(f"no conversion from {source} to {result}")
+        return f"__builtin_convertvector({value}, {self.type(result)})"
+
+    def extreme(self, expr: Binary) -> str:
+        """A NaN in the first operand comes through."""
+        type, name = self.type(expr.type), f"{expr.op}_{expr.type}"
+        test = "b < a" if expr.op == "min" else "a < b"
+        body = [f"return {test} ? b : a;"]
+        if expr.type.lanes > 1:
+            mask = self.type(I32.x(expr.type.lanes))
+            blend = f"(take & ({mask})b) | (~take & ({mask})a)"
+            body = [f"const {mask} take = {test};", f"return ({type})({blend});"]
+        self.helper(name, inline(f"{type} {name}({type} a, {type} b)", *body))
+        operands = (
+            self.expr(x)
+            if x.type.lanes == expr.type.lanes
+            else self.make_vector(expr.type, [self.expr(x)])
+            for x in expr.children
+        )
+        return f"{name}({', '.join(operands)})"
+
+    def unroll_pragma(self, count: int) -> str:
+        return f"#pragma GCC unroll {count}"
+
+    def local_attributes(self, buffer: Buffer) -> str:
+        return "_Alignas(64) "

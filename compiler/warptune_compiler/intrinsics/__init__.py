@@ -1,0 +1,1 @@
+"""Hardware instructions, one module per feature."""

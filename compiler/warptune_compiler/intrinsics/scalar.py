@@ -1,0 +1,46 @@
+"""GPU arithmetic and lane exchange."""
+
+from __future__ import annotations
+
+from functools import cache
+
+from warptune_compiler.intrinsics.spelling import asm, device
+from warptune_compiler.ir.intrinsic import Intrinsic
+from warptune_compiler.ir.types import F32, I32, U32, Type
+
+
+def _unary(name: str, instruction: str) -> Intrinsic:
+    statement = asm(f"{instruction} %0, %1;", ['"=f"(y)'], ['"f"(x)'], volatile=False)
+    return Intrinsic(name, device(f"f32 {name}(f32 x)", "f32 y;", statement, "return y;"), F32)
+
+
+# Both are within two units in the last place.
+exp2 = _unary("fast_exp2", "ex2.approx.ftz.f32")
+reciprocal = _unary("fast_reciprocal", "rcp.approx.ftz.f32")
+
+
+@cache
+def pack_pair(half: Type) -> Intrinsic:
+    """(low, high): two float32 values, rounded into one word."""
+    name = f"pack_{half}"
+    statement = asm(
+        f"cvt.rn.{half}x2.f32 %0, %1, %2;", ['"=r"(y)'], ['"f"(high)', '"f"(low)'], volatile=False
+    )
+    body = "u32 y;", statement, "return y;"
+    return Intrinsic(name, device(f"u32 {name}(f32 low, f32 high)", *body), U32)
+
+
+shuffle_xor = Intrinsic(
+    "shuffle_xor",
+    device("f32 shuffle_xor(f32 x, int mask)", "return __shfl_xor_sync(0xffffffffu, x, mask);"),
+    F32,
+    threads=32,
+)
+
+# Tells the compiler that a value is the same across the warp, so it may use uniform registers.
+first_lane = Intrinsic(
+    "first_lane",
+    device("int first_lane(int x)", "return __shfl_sync(0xffffffffu, x, 0);"),
+    I32,
+    threads=32,
+)

@@ -1,0 +1,41 @@
+"""Helpers for writing an intrinsic's CUDA definition."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+# The CUDA printer's prelude defines `shared_address`.
+
+
+def device(signature: str, *body: str) -> str:
+    lines = "".join(f"  {line}\n" for line in body)
+    return f"__device__ __forceinline__ {signature} {{\n{lines}}}"
+
+
+def asm(
+    text: str,
+    outputs: Sequence[str] = (),
+    inputs: Sequence[str] = (),
+    *,
+    volatile: bool = True,
+    memory: bool = False,
+) -> str:
+    """An inline PTX statement. `memory` keeps the compiler's own accesses on their side of it."""
+    sections = [", ".join(outputs), ", ".join(inputs), '"memory"' * memory]
+    while sections and not sections[-1]:
+        sections.pop()
+    operands = "".join(f" : {section}".rstrip() for section in sections)
+    return f'asm{" volatile" * volatile}("{text}"{operands});'
+
+
+def registers(first: int, count: int) -> str:
+    """A braced list of operands, such as {%0, %1}."""
+    return "{" + ", ".join(f"%{first + i}" for i in range(count)) + "}"
+
+
+def elements(constraint: str, array: str, count: int) -> list[str]:
+    return [f'"{constraint}"({array}[{i}])' for i in range(count)]
+
+
+def shared(pointer: str) -> str:
+    return f'"r"(shared_address({pointer}))'

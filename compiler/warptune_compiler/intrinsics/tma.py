@@ -1,0 +1,95 @@
+"""Hopper's tensor copy engine."""
+
+from __future__ import annotations
+
+from functools import cache
+
+from warptune_compiler.intrinsics.spelling import asm, device, registers, shared
+from warptune_compiler.ir.intrinsic import Effect, Intrinsic, Queue
+
+
+def _coordinates(rank: int) -> tuple[str, list[str]]:
+    return ", ".join(f"int c{i}" for i in range(rank)), [f'"r"(c{i})' for i in range(rank)]
+
+
+@cache
+def tma_load(rank: int, size: int, align: int, cluster: int = 1) -> Intrinsic:
+    """(to, map, ring's barriers, *coordinates): a box of `size` bytes, zero outside the tensor.
+
+    With a cluster, the box lands at the same place in each of its blocks.
+    """
+    name = f"tma_load_{rank}d" + f"_to_{cluster}_blocks" * (cluster > 1)
+    parameters, coordinates = _coordinates(rank)
+    inputs = [shared("to"), '"l"(map)', shared("full"), *coordinates]
+    space, multicast, mask = "cta", "", ""
+    if cluster > 1:
+        space, multicast, mask = "cluster", ".multicast::cluster", f", %{len(inputs)}"
+        inputs.append(f'"h"((u16){(1 << cluster) - 1})')
+    statement = asm(
+        f"cp.async.bulk.tensor.{rank}d.shared::{space}.global.mbarrier::complete_tx::bytes"
+        f"{multicast} [%0], [%1, {registers(3, rank)}], [%2]{mask};",
+        inputs=inputs,
+        memory=True,
+    )
+    return Intrinsic(
+        name,
+        device(f"void {name}(void* to, const TensorMap* map, u64* full, {parameters})", statement),
+        effects=(Effect(0, writes=True, bytes=size, align=align), Effect(1, reads=True)),
+        issues=Queue.MBARRIER,
+        async_proxy=True,
+        hopper_only=True,
+    )
+
+
+@cache
+def tma_store(rank: int, size: int, align: int) -> Intrinsic:
+    """(map, from, *coordinates): a box of `size` bytes, less what lies outside the tensor."""
+    name = f"tma_store_{rank}d"
+    parameters, coordinates = _coordinates(rank)
+    statement = asm(
+        f"cp.async.bulk.tensor.{rank}d.global.shared::cta.bulk_group "
+        f"[%0, {registers(2, rank)}], [%1];",
+        inputs=['"l"(map)', shared("from"), *coordinates],
+        memory=True,
+    )
+    return Intrinsic(
+        name,
+        device(f"void {name}(const TensorMap* map, const void* from, {parameters})", statement),
+        effects=(Effect(0, writes=True), Effect(1, reads=True, bytes=size, align=align)),
+        issues=Queue.STORE,
+        async_proxy=True,
+        hopper_only=True,
+    )
+
+
+def _plain(name: str, instruction: str) -> str:
+    return device(f"void {name}()", asm(f"{instruction};", memory=True))
+
+
+store_commit = Intrinsic(
+    "store_commit",
+    _plain("store_commit", "cp.async.bulk.commit_group"),
+    commits=Queue.STORE,
+    hopper_only=True,
+)
+# Waits until the sources have been read. The writes themselves land by the end of the launch.
+store_wait = Intrinsic(
+    "store_wait",
+    _plain("store_wait", "cp.async.bulk.wait_group.read 0"),
+    waits=Queue.STORE,
+    hopper_only=True,
+)
+proxy_fence = Intrinsic(
+    "proxy_fence",
+    _plain("proxy_fence", "fence.proxy.async.shared::cta"),
+    fences_proxy=True,
+    hopper_only=True,
+)
+prefetch_map = Intrinsic(
+    "prefetch_map",
+    device(
+        "void prefetch_map(const TensorMap* map)",
+        asm("prefetch.tensormap [%0];", inputs=['"l"(map)']),
+    ),
+    hopper_only=True,
+)

@@ -1,0 +1,1 @@
+"""The intermediate representation: frozen nodes, a builder and a printer."""

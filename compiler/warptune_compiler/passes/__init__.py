@@ -1,0 +1,1 @@
+"""From a function to verified kernels. `pipeline` lists the passes in order."""

@@ -1,0 +1,141 @@
+"""What the compiler knows of a device."""
+
+from __future__ import annotations
+
+import json
+import re
+import warnings
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, fields
+from typing import Any, NamedTuple
+
+from warptune._host import host_cpu
+from warptune.errors import InputError
+
+ISAS = ("avx512", "avx2", "sse2", "neon")
+_KIB = 1024
+_SAFE_SHARED_BYTES = 48 * _KIB
+
+
+class TargetWarning(UserWarning):
+    """A limit of the target is unknown, so a conservative one is used."""
+
+
+class _Architecture(NamedTuple):
+    max_shared_bytes: int
+    multiprocessors: int  # of a typical card; it only steers default schedules
+    l2_bytes: int
+
+
+_ARCHITECTURES = {
+    80: _Architecture(163 * _KIB, 108, 40 << 20),
+    86: _Architecture(99 * _KIB, 82, 6 << 20),
+    87: _Architecture(163 * _KIB, 16, 4 << 20),
+    89: _Architecture(99 * _KIB, 128, 72 << 20),
+    90: _Architecture(227 * _KIB, 132, 50 << 20),
+    100: _Architecture(227 * _KIB, 148, 126 << 20),
+    120: _Architecture(99 * _KIB, 170, 96 << 20),
+}
+_UNKNOWN = _ARCHITECTURES[80]._replace(max_shared_bytes=_SAFE_SHARED_BYTES)
+
+
+@dataclass(frozen=True)
+class CudaTarget:
+    arch: str
+    max_shared_bytes: int
+    max_threads_per_block: int
+    multiprocessors: int
+    l2_bytes: int
+
+    @property
+    def capability(self) -> int:
+        return int(self.arch.removeprefix("sm_").removesuffix("a"))
+
+    @property
+    def is_hopper(self) -> bool:
+        return self.capability == 90
+
+    def to_json(self) -> dict[str, Any]:
+        return {"kind": "cuda", **asdict(self)}
+
+
+@dataclass(frozen=True)
+class CpuTarget:
+    isa: str
+    threads: int
+    l1_bytes: int
+    l2_bytes: int
+    l3_bytes: int
+
+    def to_json(self) -> dict[str, Any]:
+        return {"kind": "cpu", **asdict(self)}
+
+
+Target = CudaTarget | CpuTarget
+
+
+def parse_target(spec: str | Mapping[str, Any]) -> Target:
+    """A target from its name or description. What is stated overrides what is looked up."""
+    stated = dict(_from_text(spec) if isinstance(spec, str) else spec)
+    kind = stated.pop("kind", None)
+    if kind not in ("cpu", "cuda"):
+        raise InputError("target.kind", 'must be "cpu" or "cuda"')
+    stated = {name: value for name, value in stated.items() if value is not None}
+    _check_fields(CpuTarget if kind == "cpu" else CudaTarget, stated)
+    return _cpu(stated) if kind == "cpu" else _cuda(stated)
+
+
+def _from_text(spec: str) -> Mapping[str, Any]:
+    name = spec.strip().lower().removeprefix("emulator:")
+    if name == "cpu":
+        return {"kind": "cpu"}
+    if name.startswith("sm_"):
+        return {"kind": "cuda", "arch": name}
+    if not name.startswith("{"):
+        raise InputError(
+            "target", f"{spec!r} is not cpu, an architecture such as sm_80, or a JSON description"
+        )
+    try:
+        return dict(json.loads(spec))
+    except ValueError as error:
+        raise InputError("target", f"is not valid JSON: {error}") from error
+
+
+def _check_fields(kind: type[Target], stated: Mapping[str, Any]) -> None:
+    types = {field.name: field.type for field in fields(kind)}
+    for name, value in stated.items():
+        if name not in types:
+            raise InputError(f"target.{name}", f"unknown field; choose from {', '.join(types)}")
+        if types[name] == "int" and (type(value) is not int or value < 0):
+            raise InputError(f"target.{name}", "must be a whole number")
+
+
+def _cpu(stated: Mapping[str, Any]) -> CpuTarget:
+    host = host_cpu()
+    target = CpuTarget(**{f.name: getattr(host, f.name) for f in fields(CpuTarget)} | dict(stated))
+    if target.isa not in ISAS:
+        raise InputError("target.isa", f"must be one of {', '.join(ISAS)}")
+    if target.threads < 1:
+        raise InputError("target.threads", "must be at least 1")
+    return target
+
+
+def _cuda(stated: Mapping[str, Any]) -> CudaTarget:
+    arch = stated.get("arch", "sm_80")
+    match = re.fullmatch(r"sm_(\d{2,3})a?", arch) if isinstance(arch, str) else None
+    if match is None or int(match[1]) < 80:
+        raise InputError("target.arch", f"{arch!r} is not an architecture from sm_80 up")
+    table = _ARCHITECTURES.get(int(match[1])) if "arch" in stated else None
+    if table is None and "max_shared_bytes" not in stated:
+        message = "the target's shared-memory limit is unknown; assuming 48 KiB"
+        warnings.warn(f"{message} (state arch or max_shared_bytes)", TargetWarning, stacklevel=3)
+    limits = {"max_threads_per_block": 1024, **(table or _UNKNOWN)._asdict(), **stated}
+    target = CudaTarget(**{**limits, "arch": f"sm_{match[1]}"})
+    # Below these, some workloads would have no schedule at all.
+    least = {"max_threads_per_block": 32, "max_shared_bytes": 16 * _KIB, "multiprocessors": 1}
+    for name, value in least.items():
+        if getattr(target, name) < value:
+            raise InputError(f"target.{name}", f"must be at least {value}")
+    if target.max_threads_per_block > 1024:
+        raise InputError("target.max_threads_per_block", "no CUDA device has more than 1024")
+    return target

@@ -1,0 +1,1 @@
+"""Parameterised tile programs. `registry` says which apply to a workload."""

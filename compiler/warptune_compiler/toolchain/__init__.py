@@ -1,0 +1,1 @@
+"""The compilers that turn source text into machine code."""

@@ -1,0 +1,57 @@
+"""C to a shared library, through the C compiler on PATH."""
+
+from __future__ import annotations
+
+import os
+import shlex
+import subprocess
+import tempfile
+from functools import cache
+from pathlib import Path
+
+from warptune_compiler.errors import CompileError
+
+_ISA_FLAGS = {
+    "avx512": ["-march=x86-64-v4"],
+    "avx2": ["-march=x86-64-v3"],
+    "sse2": ["-march=x86-64"],
+    "neon": ["-march=armv8-a"],
+}
+_TIME_LIMIT_S = 120
+
+
+def flags(isa: str) -> list[str]:
+    """What generated C needs in order to be both right and fast."""
+    return ["-std=gnu11", "-O2", "-ffp-contract=fast", "-fopenmp", *_ISA_FLAGS[isa]]
+
+
+@cache
+def version() -> str:
+    return _run(["--version"]).splitlines()[0]
+
+
+def compile_c(source: str, isa: str) -> bytes:
+    with tempfile.TemporaryDirectory(prefix="warptune-") as folder:
+        library = Path(folder, "kernel.so")
+        _run([*flags(isa), "-pipe", "-fPIC", "-shared", "-xc", "-", "-o", str(library)], source)
+        return library.read_bytes()
+
+
+def _run(arguments: list[str], source: str = "") -> str:
+    compiler = shlex.split(os.environ.get("CC") or "cc")
+    try:
+        done = subprocess.run(
+            [*compiler, *arguments],
+            input=source,
+            capture_output=True,
+            text=True,
+            timeout=_TIME_LIMIT_S,
+            check=False,
+        )
+    except FileNotFoundError as error:
+        raise CompileError(f"no C compiler: install one as {compiler[0]}, or set CC") from error
+    except subprocess.TimeoutExpired as error:
+        raise CompileError(f"{compiler[0]} took more than {_TIME_LIMIT_S} s") from error
+    if done.returncode:
+        raise CompileError(f"{compiler[0]} failed: {done.stderr[:2000]}")
+    return done.stdout

@@ -1,0 +1,28 @@
+import os
+import tempfile
+from functools import cache
+
+import pytest
+
+
+def pytest_configure(config):
+    # Set before collection, and inherited by every child process that a test starts.
+    home = tempfile.TemporaryDirectory(prefix="warptune-tests-", ignore_cleanup_errors=True)
+    config.add_cleanup(home.cleanup)
+    for name in [name for name in os.environ if name.startswith("WARPTUNE_")]:
+        del os.environ[name]
+    os.environ["WARPTUNE_HOME"] = os.environ["WARPTUNE_LOCK_DIR"] = home.name
+    # Tests share the cores, and an idle OpenMP thread would spin on one.
+    os.environ.setdefault("OMP_WAIT_POLICY", "passive")
+
+
+@cache
+def has_gpu():
+    from warptune_workers.devices import local_devices
+
+    return any(device.kind == "cuda" and not device.emulated for device in local_devices())
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not has_gpu():
+        pytest.skip("needs a CUDA device")

@@ -1,0 +1,1 @@
+"""Builds candidates, checks them against a reference, and times them in isolation."""

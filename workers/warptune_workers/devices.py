@@ -1,0 +1,104 @@
+"""The devices on offer, and the keys under which their records are kept."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Mapping
+from contextlib import closing, suppress
+from dataclasses import asdict, dataclass
+from functools import cache
+from pathlib import Path
+from typing import Any, Literal
+
+from warptune._host import host_cpu
+from warptune.errors import InputError
+
+from warptune_compiler.targets import Target, parse_target
+from warptune_workers.child import Child
+
+EMULATORS = ("emulator:sm_80", "emulator:sm_90")
+
+_GPU_FILES = ("/dev/nvidiactl", "/dev/dxg")  # the second is WSL's
+_MEMORY_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
+
+
+@dataclass(frozen=True)
+class Device:
+    key: str
+    name: str
+    kind: Literal["cpu", "cuda"]
+    emulated: bool
+    target: Target
+    driver: str
+    memory_bytes: int
+    index: int = 0
+
+    def to_json(self) -> dict[str, Any]:
+        return {**asdict(self), "target": self.target.to_json()}
+
+    @staticmethod
+    def from_json(data: Mapping[str, Any]) -> Device:
+        return Device(**{**data, "target": parse_target(data["target"])})
+
+
+def local_devices() -> list[Device]:
+    """This machine's GPUs, then its CPU."""
+    return [*_gpus()[0], cpu_device()]
+
+
+def find_device(spec: str | None = None) -> Device:
+    """The device that a target names. With none: the GPU if there is one, else the CPU."""
+    name = spec.strip().lower() if spec is not None else "cuda" if _gpus()[0] else "cpu"
+    if name in EMULATORS:
+        return emulated_device(name)
+    if name in ("cpu", cpu_device().key):
+        return cpu_device()
+    gpus, why_none = _gpus()
+    matches = [gpu for gpu in gpus if name in ("cuda", gpu.key)]
+    if len({gpu.key for gpu in matches}) == 1:
+        return matches[0]
+    if matches:
+        problem = "this machine has several GPU models, so name one"
+    elif name == "cuda":
+        problem = f"this machine has no usable GPU ({why_none})"
+    else:
+        problem = f"there is no device {spec!r}"
+    offer = [*dict.fromkeys(gpu.key for gpu in gpus), f"cpu ({cpu_device().key})", *EMULATORS]
+    raise InputError("target", f"{problem}; on offer: {', '.join(offer)}")
+
+
+def cpu_device() -> Device:
+    host = host_cpu()
+    key = f"cpu-{slug(host.model)}-{host.isa}-{host.threads}t"
+    return Device(key, host.model, "cpu", False, parse_target("cpu"), "", host_memory_bytes())
+
+
+def emulated_device(key: str) -> Device:
+    name = f"Emulated {key.removeprefix('emulator:')}"
+    return Device(key, name, "cuda", True, parse_target(key), "emulator", host_memory_bytes() // 4)
+
+
+def slug(name: str) -> str:
+    return "-".join(re.findall(r"[a-z0-9]+", re.sub(r"\((r|tm)\)", "", name.lower())))
+
+
+@cache
+def host_memory_bytes() -> int:
+    limits = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
+    for path in _MEMORY_LIMITS:
+        with suppress(OSError, ValueError):  # absent, or "max"
+            limits.append(int(Path(path).read_text()))
+    return min(limits)
+
+
+@cache
+def _gpus() -> tuple[list[Device], str]:
+    """The GPUs, and why there might be none. A child asks, since a driver cannot be unloaded."""
+    if not any(Path(path).exists() for path in _GPU_FILES):
+        return [], "no NVIDIA driver is running"
+    from warptune_workers.probe import describe_gpus  # it imports this module
+
+    with closing(Child()) as child:
+        found, why_none = child.call(describe_gpus)
+    return [Device.from_json(gpu) for gpu in found], why_none

@@ -1,0 +1,1 @@
+"""Inputs for each operator, and what it must make of them. NumPy only."""

@@ -1,0 +1,1 @@
+"""What the checks and the timer need of each kind of device."""

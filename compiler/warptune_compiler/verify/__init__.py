@@ -1,0 +1,1 @@
+"""Checks the passes' result. It shares no analysis with them."""

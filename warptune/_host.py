@@ -1,0 +1,83 @@
+"""This machine: its CPU, and where warptune keeps its files."""
+
+from __future__ import annotations
+
+import math
+import os
+import platform
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+
+# Best first.
+_NEEDED_FLAGS = {
+    "avx512": {"avx512f", "avx512vl", "avx512bw", "avx512dq", "avx2", "fma", "f16c"},
+    "avx2": {"avx2", "fma", "f16c"},
+    "sse2": {"sse2"},
+    "neon": {"asimd"},
+}
+_USUAL_CACHES = {1: 32 << 10, 2: 512 << 10, 3: 8 << 20}
+
+
+@dataclass(frozen=True)
+class HostCpu:
+    model: str
+    isa: str
+    threads: int
+    l1_bytes: int
+    l2_bytes: int
+    l3_bytes: int
+
+
+def home() -> Path:
+    """The folder of the embedded database and the caches."""
+    if chosen := os.environ.get("WARPTUNE_HOME"):
+        return Path(chosen).expanduser()
+    return Path(os.environ.get("XDG_DATA_HOME") or Path.home() / ".local/share") / "warptune"
+
+
+@cache
+def host_cpu() -> HostCpu:
+    isa = next(filter(can_run, _NEEDED_FLAGS), platform.machine())
+    model = (
+        _cpu_info().get("model name") or f"{platform.machine()} {_cpu_info().get('CPU part', '')}"
+    )
+    caches = _USUAL_CACHES | _cache_sizes()
+    return HostCpu(model.strip(), isa, _threads(), caches[1], caches[2], caches[3])
+
+
+def can_run(isa: str) -> bool:
+    flags = _cpu_info().get("flags") or _cpu_info().get("Features", "")
+    return isa in _NEEDED_FLAGS and _NEEDED_FLAGS[isa] <= set(flags.split())
+
+
+@cache
+def _cpu_info() -> dict[str, str]:
+    first = Path("/proc/cpuinfo").read_text().partition("\n\n")[0]
+    fields = (line.partition(":") for line in first.splitlines())
+    return {name.strip(): value.strip() for name, _, value in fields}
+
+
+def _threads() -> int:
+    """The cores that this process may use, which a container's quota can make fewer."""
+    cores = len(os.sched_getaffinity(0))
+    for names in (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]):
+        with suppress(OSError, ValueError):  # absent, or "max"
+            words = " ".join(Path("/sys/fs/cgroup", name).read_text() for name in names).split()
+            quota, period = map(int, words)
+            if quota > 0:
+                return max(1, min(cores, math.floor(quota / period)))
+    return cores
+
+
+def _cache_sizes() -> dict[int, int]:
+    sizes = {}
+    for folder in Path("/sys/devices/system/cpu/cpu0/cache").glob("index*"):
+        with suppress(OSError, ValueError):
+            level, kind, size = (
+                (folder / n).read_text().strip() for n in ("level", "type", "size")
+            )
+            if kind != "Instruction":
+                sizes[int(level)] = int(size.removesuffix("K")) << 10
+    return sizes

@@ -1,0 +1,29 @@
+"""The errors that warptune raises on purpose."""
+
+from __future__ import annotations
+
+__all__ = ["BundleError", "DeviceError", "InputError", "WarptuneError"]
+
+
+class WarptuneError(Exception):
+    """The base of them all."""
+
+
+class InputError(WarptuneError, ValueError):
+    """Bad input: `field` says where, and `cause` says what is wrong with it."""
+
+    def __init__(self, field: str, cause: str) -> None:
+        super().__init__(field, cause)
+        self.field = field
+        self.cause = cause
+
+    def __str__(self) -> str:
+        return f"{self.field}: {self.cause}" if self.field else self.cause
+
+
+class BundleError(WarptuneError):
+    """A bundle is damaged, from a newer format, or not for this machine."""
+
+
+class DeviceError(WarptuneError):
+    """The CUDA driver is missing, or has reported an error."""

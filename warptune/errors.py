@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-__all__ = ["BundleError", "DeviceError", "InputError", "WarptuneError"]
+__all__ = ["BundleError", "DeviceError", "InputError", "ServiceError", "WarptuneError"]
 
 
 class WarptuneError(Exception):
@@ -27,3 +27,11 @@ class BundleError(WarptuneError):
 
 class DeviceError(WarptuneError):
     """The CUDA driver is missing, or has reported an error."""
+
+
+class ServiceError(WarptuneError):
+    """The service refused a request, with this HTTP `status`; or, with None, gave no answer."""
+
+    def __init__(self, message: str, status: int | None = None) -> None:
+        super().__init__(message)
+        self.status = status

@@ -8,11 +8,10 @@ from dataclasses import dataclass
 from functools import reduce
 from typing import Any
 
-from warptune._bundle import Bundle
-from warptune.workloads import Workload
-
 import warptune
+from warptune._bundle import Bundle
 from warptune._plan import Plan, Size
+from warptune.workloads import Workload
 from warptune_compiler.buckets import Bucket, buckets
 from warptune_compiler.ir.function import Function
 from warptune_compiler.module import Module, compile_module

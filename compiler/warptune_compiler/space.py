@@ -29,6 +29,13 @@ class Knob:
     name: str
     values: tuple[Value, ...]
 
+    def nearest(self, wanted: object) -> Value:
+        """The value on offer that is most like another workload's; else the first."""
+        alike = [value for value in self.values if type(value) is type(wanted)]
+        if type(wanted) is int and alike:
+            return min((abs(int(value) - wanted), int(value)) for value in alike)[1]
+        return next((value for value in alike if value == wanted), self.values[0])
+
 
 @dataclass(frozen=True, eq=False)
 class Schedule:

@@ -7,8 +7,8 @@ import traceback
 from functools import cache
 
 import pytest
-from warptune.workloads import parse_workload
 
+from warptune.workloads import parse_workload
 from warptune_workers.child import Child
 from warptune_workers.devices import find_device
 from warptune_workers.evaluator import Evaluator

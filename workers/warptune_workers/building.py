@@ -10,7 +10,6 @@ from typing import Any, NamedTuple
 
 from warptune._host import host_cpu
 from warptune.workloads import Workload, parse_workload
-
 from warptune_compiler.errors import CompileError, VerifyError
 from warptune_compiler.space import Schedule, ScheduleError
 from warptune_compiler.targets import Target, parse_target

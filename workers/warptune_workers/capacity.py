@@ -7,7 +7,6 @@ import math
 from warptune._dtypes import ITEM_BYTES
 from warptune.errors import InputError
 from warptune.workloads import TensorSpec, Workload
-
 from warptune_compiler.buckets import Bucket, buckets
 from warptune_workers.devices import Device
 from warptune_workers.problems.inputs import Sizes, shape_at

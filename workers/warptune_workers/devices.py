@@ -13,7 +13,6 @@ from typing import Any, Literal
 
 from warptune._host import host_cpu
 from warptune.errors import InputError
-
 from warptune_compiler.targets import Target, parse_target
 from warptune_workers.child import Child
 

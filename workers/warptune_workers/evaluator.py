@@ -14,7 +14,6 @@ from typing import Any, Self
 from warptune._bundle import Bundle
 from warptune.errors import DeviceError, WarptuneError
 from warptune.workloads import Workload, parse_workload
-
 from warptune_compiler.buckets import buckets
 from warptune_compiler.space import Schedule
 from warptune_workers import measuring

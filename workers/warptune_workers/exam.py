@@ -8,11 +8,11 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+
+from warptune import Kernel
 from warptune._dtypes import numpy_dtype
 from warptune.errors import WarptuneError
 from warptune.workloads import Workload
-
-from warptune import Kernel
 from warptune_compiler.buckets import Bucket
 from warptune_workers.capacity import every_size
 from warptune_workers.child import deadline

@@ -7,11 +7,10 @@ from collections import OrderedDict
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import warptune
 from warptune._bundle import Bundle
 from warptune.errors import DeviceError
 from warptune.workloads import parse_workload
-
-import warptune
 from warptune_compiler.buckets import Bucket, buckets
 from warptune_compiler.space import Schedule
 from warptune_compiler.templates.registry import is_exact

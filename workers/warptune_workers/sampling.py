@@ -9,7 +9,6 @@ from random import Random
 
 from warptune._host import can_run
 from warptune.workloads import Workload
-
 from warptune_compiler.buckets import buckets
 from warptune_compiler.space import Schedule, Space
 from warptune_compiler.targets import CpuTarget, Target

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 from warptune_compiler.codegen.printer import Lines, Printer
 from warptune_compiler.errors import CompileError
+from warptune_compiler.intrinsics.spelling import inline
 from warptune_compiler.ir import stmt as s
 from warptune_compiler.ir.expr import Binary, Cast, constant
 from warptune_compiler.ir.function import Kernel, Parameter, Program
 from warptune_compiler.ir.memory import Buffer
-from warptune_compiler.ir.types import I32, Type
+from warptune_compiler.ir.types import F16, F32, I32, U32, Type
 from warptune_compiler.targets import CpuTarget
 
 
@@ -16,9 +17,26 @@ def c_source(program: Program, target: CpuTarget) -> str:
     return _CPrinter(target).program(program)
 
 
-def inline(signature: str, *body: str) -> str:
-    lines = "".join(f"  {line}\n" for line in body)
-    return f"static inline __attribute__((always_inline)) {signature} {{\n{lines}}}"
+def _bfloat_conversion(widens: bool, lanes: int, words: str, result: str) -> list[str]:
+    def converted(value: str, to: str) -> str:
+        return f"__builtin_convertvector({value}, {to})" if lanes > 1 else f"({to})({value})"
+
+    if widens:
+        shifted = f"{words} w = {converted('x', words)} << 16;"
+        return [shifted, f"{result} y;", "__builtin_memcpy(&y, &w, sizeof y);", "return y;"]
+    return [
+        f"{words} w, nan = ({words})({'-' * (lanes == 1)}(x != x));",
+        "__builtin_memcpy(&w, &x, sizeof w);",
+        "w = ((w + 0x7fff + (w >> 16 & 1)) & ~nan) | (nan & 0x7fc00000);",
+        f"return {converted('w >> 16', result)};",
+    ]
+
+
+def _portable_half_conversion(widens: bool, lanes: int, result: str) -> list[str]:
+    at = "[i]" * (lanes > 1)
+    each = f"u.bits = x{at}, y{at} = u.half" if widens else f"u.half = x{at}, y{at} = u.bits"
+    loop = f"for (int i = 0; i < {lanes}; ++i) {each};"
+    return ["union { u16 bits; _Float16 half; } u;", f"{result} y;", loop, "return y;"]
 
 
 class _CPrinter(Printer):
@@ -84,9 +102,32 @@ class _CPrinter(Printer):
             body = f"{self.type(result)} y;", "__builtin_memcpy(&y, &x, sizeof y);", "return y;"
             self.helper(name, inline(f"{self.type(result)} {name}({self.type(source)} x)", *body))
             return f"{name}({value})"
-        if {source.scalar, result.scalar} & {"f16", "bf16"}:
+        if not {source.scalar, result.scalar} & {"f16", "bf16"}:
+            return f"__builtin_convertvector({value}, {self.type(result)})"
+        name = f"{source}_to_{result}"
+        signature = f"{self.type(result)} {name}({self.type(source)} x)"
+        self.helper(name, inline(signature, *self._half_conversion(source, result)))
+        return f"{name}({value})"
+
+    def _half_conversion(self, source: Type, result: Type) -> list[str]:
+        if "f32" not in (source.scalar, result.scalar):
             raise CompileError(f"no conversion from {source} to {result}")
-        return f"__builtin_convertvector({value}, {self.type(result)})"
+        widens, lanes = result.scalar == "f32", source.lanes
+        if "bf16" in (source.scalar, result.scalar):
+            return _bfloat_conversion(widens, lanes, self.type(U32.x(lanes)), self.type(result))
+        if self._target.isa not in ("avx2", "avx512"):
+            return _portable_half_conversion(widens, lanes, self.type(result))
+        # As assembly, since including immintrin.h would double the time of a build.
+        text = "vcvtph2ps %1, %0" if widens else "vcvtps2ph $0, %1, %0"
+        if lanes > 1:
+            return [
+                f"{self.type(result)} y;",
+                f'__asm__("{text}" : "=v"(y) : "v"(x));',
+                "return y;",
+            ]
+        wide, narrow = self.type(F32.x(4)), self.type(F16.x(8))
+        declared = f"{narrow} v = {{x}}; {wide} y;" if widens else f"{wide} v = {{x}}; {narrow} y;"
+        return [declared, f'__asm__("{text}" : "=v"(y) : "v"(v));', "return y[0];"]
 
     def extreme(self, expr: Binary) -> str:
         """A NaN in the first operand comes through."""

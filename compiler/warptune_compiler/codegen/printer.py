@@ -155,7 +155,7 @@ class Printer(ABC):
                 return self._place(expr.ref, expr.type)
             case Call(intrinsic=intrinsic):
                 arguments = ", ".join(map(self.expr, expr.arguments))
-                self.type(intrinsic.result)
+                self.type(intrinsic.result)  # its definition needs the type's
                 return f"{self.helper(intrinsic.name, intrinsic.definition)}({arguments})", _ATOM
         raise CompileError(f"cannot print {expr!r}")
 

@@ -1,4 +1,4 @@
-"""Helpers for writing an intrinsic's CUDA definition."""
+"""Helpers for writing an intrinsic's definition."""
 
 from __future__ import annotations
 
@@ -10,6 +10,11 @@ from collections.abc import Sequence
 def device(signature: str, *body: str) -> str:
     lines = "".join(f"  {line}\n" for line in body)
     return f"__device__ __forceinline__ {signature} {{\n{lines}}}"
+
+
+def inline(signature: str, *body: str) -> str:
+    lines = "".join(f"  {line}\n" for line in body)
+    return f"static inline __attribute__((always_inline)) {signature} {{\n{lines}}}"
 
 
 def asm(

@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from functools import lru_cache
 from typing import Any
 
 from warptune.workloads import Workload
-
-from warptune_compiler.space import Knob, Schedule, ScheduleError, Space, Value
+from warptune_compiler.space import Schedule, ScheduleError, Space
 from warptune_compiler.targets import CpuTarget, Target
 from warptune_compiler.templates.cpu import catalogue as cpu
 from warptune_compiler.templates.cuda import catalogue as cuda
@@ -58,18 +56,9 @@ def nearest_schedule(space: Space, schedule: Schedule) -> Schedule | None:
     """Another workload's schedule, with each knob moved to the closest value on offer here."""
     try:
         knobs = space.family(schedule.template).knobs
-        return space.complete(Schedule(schedule.template, _snapped(knobs, schedule)))
+        config = {
+            k.name: k.nearest(schedule.knobs[k.name]) for k in knobs if k.name in schedule.knobs
+        }
+        return space.complete(Schedule(schedule.template, config))
     except ScheduleError:
         return None
-
-
-def _snapped(knobs: Sequence[Knob], schedule: Schedule) -> dict[str, Value]:
-    config: dict[str, Value] = {}
-    for knob in knobs:
-        wanted = schedule.knobs.get(knob.name)
-        alike = [value for value in knob.values if type(value) is type(wanted)]
-        if wanted in alike:
-            config[knob.name] = alike[alike.index(wanted)]
-        elif alike and type(wanted) is int:
-            config[knob.name] = min((abs(int(value) - wanted), value) for value in alike)[1]
-    return config

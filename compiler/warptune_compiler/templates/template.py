@@ -2,20 +2,20 @@
 
 from __future__ import annotations
 
+import itertools
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, ClassVar, Generic, TypeVar
+from typing import ClassVar, Generic, TypeVar
 
 from warptune.workloads import Range, Workload
-
 from warptune_compiler.ir.builder import Builder
 from warptune_compiler.ir.expr import Expr, const
 from warptune_compiler.ir.function import Function
 from warptune_compiler.ir.memory import Tensor
 from warptune_compiler.ir.types import DTYPES
-from warptune_compiler.space import ESTIMATE, Config, Knob, ScheduleError
+from warptune_compiler.space import ESTIMATE, Config, Knob, ScheduleError, Value
 from warptune_compiler.targets import Target
 
 W = TypeVar("W", bound=Workload)
@@ -54,13 +54,23 @@ class Template(ABC, Generic[W, T]):
         """The default schedule comes from the first template in its catalogue that says yes."""
         return True
 
-    @property
     @abstractmethod
-    def knobs(self) -> Sequence[Knob]:
+    def choices(self) -> Mapping[str, Sequence[Value]]:
         """Give every workload the same names, so that schedules and features carry over."""
 
+    @cached_property
+    def knobs(self) -> Sequence[Knob]:
+        return tuple(Knob(name, tuple(values)) for name, values in self.choices().items())
+
     @abstractmethod
-    def default(self) -> Config: ...
+    def choose_default(self) -> Config: ...
+
+    def default(self) -> Config:
+        return self._default
+
+    @cached_property
+    def _default(self) -> Config:
+        return self.choose_default()
 
     @abstractmethod
     def why_invalid(self, config: Config) -> str | None: ...
@@ -79,16 +89,16 @@ class Template(ABC, Generic[W, T]):
         """
         return {}
 
-    @cached_property
-    def typical(self) -> W:
-        """The workload at the fixed sizes that rules and features go by."""
-        sizes = {name: span.max for name, span in self.workload.dynamic.items()}
-        typical: Any = self.workload.with_sizes(sizes)
-        return typical  # type: ignore[no-any-return]
+    def fastest(self, **wishes: Iterable[Value]) -> Config:
+        """The valid combination with the least estimated time: a default, from a short list.
 
-    def fastest(self, candidates: Iterable[Config]) -> Config:
-        """The valid candidate with the least estimated time: a default, from a short list."""
-        valid = [config for config in candidates if self.why_invalid(config) is None]
+        A wish that is not on offer becomes the nearest that is. Other knobs take their first value.
+        """
+        choices = {
+            knob.name: dict.fromkeys(map(knob.nearest, wishes.get(knob.name, knob.values[:1])))
+            for knob in self.knobs
+        }
+        valid = [config for config in grid(**choices) if self.why_invalid(config) is None]
         if not valid:
             raise ScheduleError(f"{self.name}: no schedule fits the target's limits")
         return min(valid, key=lambda config: self.features(config)[ESTIMATE])
@@ -96,6 +106,14 @@ class Template(ABC, Generic[W, T]):
     def function(self, config: Config, multiples: Mapping[str, int]) -> Function:
         """The program for the sizes that are multiples of `multiples`."""
         b = Builder(self.name)
+        self.emit(b, self._declare(b, multiples), config)
+        return b.finish()
+
+    def sketch(self, multiples: Mapping[str, int] | None = None) -> Arguments:
+        """Arguments that belong to no function, for rules and features to look at."""
+        return self._declare(Builder(self.name), multiples or {})
+
+    def _declare(self, b: Builder, multiples: Mapping[str, int]) -> Arguments:
         sizes = {
             name: _size(b, name, span, multiples.get(name, 1))
             for name, span in self.workload.dynamic.items()
@@ -108,10 +126,27 @@ class Template(ABC, Generic[W, T]):
             )
             for spec in (*self.workload.inputs, self.workload.output)
         }
-        self.emit(b, Arguments(tensors, sizes), config)
-        return b.finish()
+        return Arguments(tensors, sizes)
 
 
 def _size(b: Builder, name: str, span: Range, multiple: int) -> Expr:
     low, high = -(-span.min // multiple) * multiple, span.max // multiple * multiple
+    if low > high:
+        return _size(b, name, span, 1)
     return const(low) if low == high else b.size(name, low, high, multiple)
+
+
+def covering(size: int, values: Sequence[int]) -> tuple[int, ...]:
+    """The rising `values` up to the first that reaches `size`. Larger ones would only waste."""
+    return tuple(v for i, v in enumerate(values) if i == 0 or values[i - 1] < size)
+
+
+def grid(**choices: Iterable[Value]) -> Iterator[dict[str, Value]]:
+    """Every combination."""
+    for values in itertools.product(*choices.values()):
+        yield dict(zip(choices, values, strict=True))
+
+
+def up(size: int, step: int) -> int:
+    """How many steps cover `size`."""
+    return -(-size // step)

@@ -8,6 +8,7 @@ from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
+
 from warptune._dtypes import numpy_dtype
 from warptune.workloads import TensorSpec, Workload
 

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
+
 from warptune.workloads import Gemv
 
 _IN_ORDER = tuple(range(8))

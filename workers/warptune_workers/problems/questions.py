@@ -10,8 +10,8 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from warptune.workloads import TensorSpec, Workload
 
+from warptune.workloads import TensorSpec, Workload
 from warptune_workers.problems.inputs import Kind, Sizes, draw_flat, draw_inputs, shape_at
 from warptune_workers.problems.reference import Exact, reference
 

@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from warptune.workloads import BatchMatmul, Conv2d, Gemv, Workload
 
+from warptune.workloads import BatchMatmul, Conv2d, Gemv, Workload
 from warptune_workers.problems.int4 import dequantize
 
 Tensors = Mapping[str, NDArray[Any]]

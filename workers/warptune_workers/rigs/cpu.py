@@ -13,10 +13,10 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
+
 from warptune._dtypes import numpy_dtype
 from warptune.errors import DeviceError
 from warptune.workloads import Workload
-
 from warptune_workers import locks, timing
 from warptune_workers.deviation import Deviation, deviation, same_bits
 from warptune_workers.problems.inputs import shape_at

@@ -8,10 +8,10 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
 from numpy.typing import NDArray
-from warptune.errors import DeviceError
-from warptune.workloads import Workload
 
 from warptune import Kernel
+from warptune.errors import DeviceError
+from warptune.workloads import Workload
 from warptune_workers.deviation import Deviation
 from warptune_workers.problems.inputs import Sizes
 from warptune_workers.problems.reference import Exact

@@ -4,6 +4,16 @@ from __future__ import annotations
 
 from typing import Any
 
+from warptune_compiler.templates.cpu.gemv import CpuGemv
+from warptune_compiler.templates.cpu.int4 import CpuInt4
+from warptune_compiler.templates.cpu.matmul import CpuImplicitGemm, CpuMatmul
+from warptune_compiler.templates.cpu.winograd import CpuWinograd
 from warptune_compiler.templates.template import Template
 
-TEMPLATES: tuple[type[Template[Any, Any]], ...] = ()
+TEMPLATES: tuple[type[Template[Any, Any]], ...] = (
+    CpuInt4,
+    CpuGemv,
+    CpuMatmul,
+    CpuImplicitGemm,
+    CpuWinograd,
+)

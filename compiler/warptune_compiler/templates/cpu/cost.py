@@ -1,0 +1,62 @@
+"""An analytic model of a CPU kernel: features for the search, and a guess that ranks schedules."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from warptune_compiler.space import ESTIMATE
+from warptune_compiler.targets import CpuTarget
+from warptune_compiler.templates.cpu.vectors import Vectors
+from warptune_compiler.templates.template import up
+
+_CYCLES_PER_US = 3000
+_BLOCK_CYCLES = 150
+_LAUNCH_US = 1.5
+
+
+@dataclass(frozen=True)
+class Work:
+    blocks: int
+    cycles: float  # of all blocks together, padding and packing included, from the nearest caches
+    padded_flops: float
+    useful_flops: float
+    traffic_bytes: float  # from beyond a core's own caches
+    compulsory_bytes: float
+    inner_bytes: float  # what the innermost loops come back to
+    block_bytes: float  # what a block comes back to
+    bytes_in_flight: float
+
+
+def vector_cycles(target: CpuTarget, footprint: float) -> float:
+    """To load one vector of a working set of this size."""
+    rate = 64 if footprint <= target.l1_bytes * 0.75 else 24 if footprint <= target.l2_bytes else 10
+    return 4 * Vectors(target).lanes / rate
+
+
+def features(target: CpuTarget, work: Work) -> dict[str, float]:
+    rounds = up(work.blocks, target.threads)
+    fill = work.blocks / (rounds * target.threads)
+    rate = 12 if work.compulsory_bytes < target.l3_bytes else 6  # bytes a cycle, for each core
+    cached = work.compulsory_bytes < target.l2_bytes * target.threads / 2
+    memory = work.traffic_bytes / (32 if cached else rate)
+    busy = max(work.cycles, memory) + 0.3 * min(work.cycles, memory) + work.blocks * _BLOCK_CYCLES
+    per_us = _CYCLES_PER_US * target.threads
+    peak = work.useful_flops / (4 * Vectors(target).lanes)
+    return {
+        ESTIMATE: _LAUNCH_US * (work.blocks > 1) + busy / (per_us * fill),
+        "roofline_us": max(peak, work.compulsory_bytes / rate) / per_us,
+        "waves": work.blocks / target.threads,
+        "tail_fill": fill,
+        "padding_waste": 1 - work.useful_flops / max(work.padded_flops, work.useful_flops),
+        "overhead": work.cycles / max(peak, 1),
+        "traffic_bytes": work.traffic_bytes,
+        "traffic_ratio": work.traffic_bytes / work.compulsory_bytes,
+        "bytes_in_flight": work.bytes_in_flight,
+        "l1_fill": work.inner_bytes / max(target.l1_bytes, 1),
+        "l2_fill": work.block_bytes / max(target.l2_bytes, 1),
+    }
+
+
+def evened(size: int, most: int, step: int) -> int:
+    """A multiple of `step` that cuts `size` into equal pieces of about `most` at most."""
+    return up(up(size, step), up(size, most)) * step

@@ -1,0 +1,146 @@
+"""GEMV along the weights' contiguous axis, read in place. `cpu_matmul` covers the other axis."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+
+from warptune.workloads import Gemv, Workload
+from warptune_compiler.intrinsics.cpu import prefetch
+from warptune_compiler.ir.builder import Builder
+from warptune_compiler.ir.expr import Expr, cast, ceil_div, const, minimum
+from warptune_compiler.ir.memory import Ref
+from warptune_compiler.ir.types import F32
+from warptune_compiler.space import Config, Value
+from warptune_compiler.targets import CpuTarget
+from warptune_compiler.templates.cpu import cost
+from warptune_compiler.templates.cpu.microkernel import Sums
+from warptune_compiler.templates.cpu.vectors import Vectors, activate
+from warptune_compiler.templates.product import Product, product_of
+from warptune_compiler.templates.template import Arguments, Template, covering, up
+
+
+class CpuGemv(Template[Gemv, CpuTarget]):
+    name = "cpu_gemv"
+
+    @classmethod
+    def applies(cls, workload: Workload, target: CpuTarget) -> bool:
+        return isinstance(workload, Gemv) and workload.layout == "nt" and not workload.quant
+
+    def preferred(self) -> bool:
+        _, m, n, _ = self._largest
+        return m <= 8 or n < 16
+
+    @cached_property
+    def _largest(self) -> tuple[int, int, int, int]:
+        return product_of(self.workload, self.sketch()).largest
+
+    def choices(self) -> Mapping[str, Sequence[Value]]:
+        _, m, n, _ = self._largest
+        return {
+            "rows": covering(m, (1, 2, 3, 4, 6, 8)),
+            "streams": covering(n, (1, 2, 3, 4, 6, 8, 12, 16)),
+            "unroll": (1, 2, 4),
+            "prefetch_bytes": (0, 256, 512, 1024, 2048),
+            "block_n": covering(n, (4, 16, 64, 256, 1024, 4096)),
+            "spread": (False, True),
+            "balanced": (False, True),
+        }
+
+    def choose_default(self) -> Config:
+        return self.fastest(
+            rows=(1, 2, 4), streams=(2, 4), prefetch_bytes=(512,), block_n=(4, 64, 256)
+        )
+
+    def why_invalid(self, config: Config) -> str | None:
+        rows, streams = int(config["rows"]), int(config["streams"])
+        if rows * streams + rows + 1 > Vectors(self.target).registers:
+            return "the sums do not fit in the vector registers"
+        return None
+
+    def features(self, config: Config) -> Mapping[str, float]:
+        batch, m, n, k = self._largest
+        rows, streams, lanes = (
+            int(config["rows"]),
+            int(config["streams"]),
+            Vectors(self.target).lanes,
+        )
+        tiles = batch * up(m, rows) * up(n, streams)
+        step = max(rows * streams / 2, 4, 0.7 * (rows + streams))
+        work = cost.Work(
+            blocks=batch * up(n, self._block(config)),
+            cycles=tiles * (up(k, lanes) * step + 8 * rows * streams),
+            padded_flops=2 * tiles * rows * streams * k,
+            useful_flops=self.workload.flops,
+            traffic_bytes=self.workload.bytes_moved,
+            compulsory_bytes=self.workload.bytes_moved,
+            inner_bytes=4 * rows * k,
+            block_bytes=4 * (m + streams) * k,
+            bytes_in_flight=streams * max(int(config["prefetch_bytes"]), 64),
+        )
+        return cost.features(self.target, work)
+
+    def emit(self, b: Builder, arguments: Arguments, config: Config) -> None:
+        p, size = product_of(self.workload, arguments), self._block(config)
+        rows, streams, count = int(config["rows"]), int(config["streams"]), ceil_div(p.n, size)
+        # Spread out, each stream runs on from one row into the next without a restart.
+        step, gap = (1, size // streams) if config["spread"] else (streams, 1)
+        balanced = bool(config["balanced"])
+        with b.launch("gemv", p.batch * count, self.target.threads, balanced=balanced) as (
+            block,
+            _,
+        ):
+            batch, start = b.let("item", block // count), b.let("start", block % count * size)
+            stop = minimum(start + size // streams * step, p.n)
+            for n in b.loop("column", stop, start, step):
+                columns = [b.let("column", minimum(n + j * gap, p.n - 1)) for j in range(streams)]
+                for m in b.loop("row", p.m, step=rows):
+                    lines = [b.let("row", minimum(m + i, p.m - 1)) for i in range(rows)]
+                    self._tile(b, p, batch, lines, columns, config)
+
+    def _block(self, config: Config) -> int:
+        return cost.evened(self._largest[2], int(config["block_n"]), int(config["streams"]))
+
+    def _tile(
+        self,
+        b: Builder,
+        p: Product,
+        batch: Expr,
+        rows: list[Expr],
+        columns: list[Expr],
+        config: Config,
+    ) -> None:
+        """Past an edge the last row or column is computed again, which is harmless."""
+        simd, result = Vectors(self.target), p.result
+        sums: Sums = {
+            (i, j): b.local("sum", simd.type, fill=simd.zero)
+            for i in range(len(rows))
+            for j in range(len(columns))
+        }
+        vectors = [p.a.locate(batch, row, const(0), const(0))[0] for row in rows]
+        weights = [p.b.at(batch, column, 0) for column in columns]
+
+        def step(k: Expr, left: Expr | None) -> None:
+            values = [b.let("a", simd.load(ref.shifted(k), left)) for ref in vectors]
+            for j, ref in enumerate(weights):
+                _fetch_ahead(b, ref.shifted(k), int(config["prefetch_bytes"]))
+                weight = simd.held(b, "weight", simd.load(ref.shifted(k), left))
+                for i, value in enumerate(values):
+                    b.store(sums[i, j].at(), sums[i, j][()] + value * weight)
+
+        whole = b.let("whole", p.k // simd.lanes * simd.lanes)
+        for k in b.loop("k", whole, step=simd.lanes, unroll=int(config["unroll"])):
+            step(k, None)
+        with b.when(p.k % simd.lanes > 0):
+            step(whole, p.k % simd.lanes)
+        for (i, j), total in sums.items():
+            value = simd.total(b, total[()])
+            if result.bias is not None:
+                value = value + cast(result.bias[columns[j]], F32)
+            value = activate(b, result.activation, value)
+            b.store(result.at(batch, rows[i], columns[j]), cast(value, result.type))
+
+
+def _fetch_ahead(b: Builder, ref: Ref, distance: int) -> None:
+    if distance:
+        b.do(prefetch(ref, distance))

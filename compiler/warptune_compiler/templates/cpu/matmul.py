@@ -1,0 +1,128 @@
+"""Batch matmul, unquantised GEMV and implicit-GEMM convolution on the CPU."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+
+from warptune.workloads import Conv2d, Workload
+from warptune_compiler.ir.builder import Builder
+from warptune_compiler.ir.types import F32
+from warptune_compiler.space import Config, Value
+from warptune_compiler.targets import CpuTarget
+from warptune_compiler.templates.cpu import cost
+from warptune_compiler.templates.cpu.blocked import BlockedProduct, Blocking
+from warptune_compiler.templates.cpu.microkernel import PREFETCHES, Microkernel
+from warptune_compiler.templates.cpu.vectors import Vectors
+from warptune_compiler.templates.product import Dense, Product, is_product, least, product_of
+from warptune_compiler.templates.template import Arguments, Template, covering, up
+
+ROWS = (1, 2, 3, 4, 5, 6, 7, 8, 10, 12, 14)
+VECTORS = (1, 2, 3, 4, 5, 6, 8, 12)
+
+
+class CpuMatmul(Template[Workload, CpuTarget]):
+    name = "cpu_matmul"
+
+    @classmethod
+    def applies(cls, workload: Workload, target: CpuTarget) -> bool:
+        return is_product(workload) and not isinstance(workload, Conv2d)
+
+    @cached_property
+    def _product(self) -> Product:
+        return product_of(self.workload, self.sketch())
+
+    def choices(self) -> Mapping[str, Sequence[Value]]:
+        p, lanes = self._product, Vectors(self.target).lanes
+        _, m, n, k = p.largest
+        a_in_place = isinstance(p.a, Dense) and p.a.type == F32
+        return {
+            "rows": covering(m, ROWS),
+            "vectors": covering(up(n, lanes), VECTORS),
+            "unroll": (1, 2, 4),
+            "prefetch": PREFETCHES,
+            "block_m": covering(m, (16, 32, 64, 128, 256, 512, 1024)),
+            "block_n": covering(n, (32, 64, 128, 256, 512, 1024, 2048)),
+            "block_k": covering(k, (16, 64, 128, 256, 512, 1024, 4096)),
+            "pack_a": (False, True) if a_in_place else (True,),
+            "pack_b": ("block", "whole", *["none"] * (not p.b.k_major)),
+            "rows_outside": (False, True),
+            "balanced": (False, True),
+        }
+
+    def choose_default(self) -> Config:
+        return self.fastest(
+            rows=(1, 4, 6),
+            vectors=(1, 2, 4, 8),
+            unroll=(2,),
+            block_m=(64, 256),
+            block_n=(64, 512),
+            block_k=(16, 256) if self.workload.op == "gemv" else (256,),
+            pack_a=(False, True),
+            pack_b=("whole",) if self._b_is_constant else ("block", "none"),
+            rows_outside=(True,),
+        )
+
+    def why_invalid(self, config: Config) -> str | None:
+        tile = Microkernel.of(Vectors(self.target), config)
+        if not config["pack_a"] and least(self._product.m) < tile.rows:
+            return "a has fewer rows than the tile, so it must be packed"
+        if config["pack_b"] == "none" and least(self._product.n) < tile.columns:
+            return "b has fewer columns than the tile, so it must be packed"
+        return tile.why_invalid()
+
+    def features(self, config: Config) -> Mapping[str, float]:
+        size, (batch, m, n, k) = self._blocking(config), self._product.largest
+        tile, lanes, element = size.tile, size.tile.simd.lanes, self._product.b.type.bytes
+        down, across = up(m, size.m), up(n, size.n)
+        tiles = batch * up(m, tile.rows) * up(n, tile.columns)
+        reused = 4 * size.k * (size.n if size.rows_outside else tile.columns)
+        step = tile.cycles(cost.vector_cycles(self.target, reused))
+        edges = up(k, size.k) * (25 + 2 * tile.rows * tile.vectors)
+        packs = {"none": 0, "block": down, "whole": 0 if self._b_is_constant else 2}[size.pack_b]
+        packing = packs * n * (5 if self._product.b.k_major else 2) + size.pack_a * across * m * 2
+        b_bytes = n * k * (4 if size.pack_b == "whole" else element)
+        # In place, each row of b is a stream of its own, and few streams are prefetched.
+        scattered = size.pack_b == "none" and size.k > 32 and n > 2 * tile.columns
+        work = cost.Work(
+            blocks=batch * down * across,
+            cycles=tiles * (k * step + edges) + batch * k * packing / lanes,
+            padded_flops=2 * tiles * tile.rows * tile.columns * k,
+            useful_flops=self.workload.flops,
+            traffic_bytes=batch
+            * (b_bytes * down * (1 + scattered) + (k * across + n) * m * element),
+            compulsory_bytes=self.workload.bytes_moved,
+            inner_bytes=reused,
+            block_bytes=4 * (size.k * (size.m + size.n) + size.m * size.n * (k > size.k)),
+            bytes_in_flight=4 * tile.columns * max(tile.prefetch, 1),
+        )
+        return cost.features(self.target, work)
+
+    def emit(self, b: Builder, arguments: Arguments, config: Config) -> None:
+        BlockedProduct(b, product_of(self.workload, arguments), self._blocking(config)).emit()
+
+    @property
+    def _b_is_constant(self) -> bool:
+        return self._product.b.tensor.buffer.name in self.workload.constants
+
+    def _blocking(self, config: Config) -> Blocking:
+        tile, (_, m, n, k) = Microkernel.of(Vectors(self.target), config), self._product.largest
+        return Blocking(
+            tile,
+            cost.evened(m, int(config["block_m"]), tile.rows),
+            cost.evened(n, int(config["block_n"]), tile.columns),
+            cost.evened(k, int(config["block_k"]), 16),
+            bool(config["pack_a"]),
+            str(config["pack_b"]),
+            bool(config["rows_outside"]),
+            bool(config["balanced"]),
+        )
+
+
+class CpuImplicitGemm(CpuMatmul):
+    name = "cpu_implicit_gemm"
+    algorithm = "implicit_gemm"
+
+    @classmethod
+    def applies(cls, workload: Workload, target: CpuTarget) -> bool:
+        return is_product(workload) and isinstance(workload, Conv2d)

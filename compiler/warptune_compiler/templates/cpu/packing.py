@@ -1,0 +1,63 @@
+"""Copies pieces of operands into float32 buffers that the micro-kernel reads in order."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from warptune_compiler.ir.builder import Builder
+from warptune_compiler.ir.expr import Expr, cast, const, maximum, minimum, select
+from warptune_compiler.ir.memory import Ref
+from warptune_compiler.ir.types import F32
+from warptune_compiler.templates.cpu.vectors import Vectors
+from warptune_compiler.templates.product import Patches
+
+Place = Callable[[Expr, Expr], Ref]
+"""From a row and a column to an element."""
+
+
+def copy_block(
+    b: Builder, simd: Vectors, to: Place, source: Place, rows: Expr, columns: Expr
+) -> None:
+    """Both are contiguous along columns. `to` is filled up to a whole vector."""
+    for row in b.loop("row", rows):
+        for column in b.loop("column", columns, step=simd.lanes):
+            b.store(to(row, column), simd.load(source(row, column), simd.left(columns, column)))
+
+
+def transpose_block(
+    b: Builder, simd: Vectors, to: Place, source: Place, rows: Expr, columns: Expr
+) -> None:
+    """`source` is contiguous along rows. `to` is filled up to whole vectors on both sides."""
+    whole = columns.is_multiple_of(simd.lanes)
+    for column in b.loop("column", columns, step=simd.lanes):
+        for row in b.loop("row", rows, step=simd.lanes):
+            at = [
+                column + i if whole else minimum(column + i, columns - 1) for i in range(simd.lanes)
+            ]
+            lines = [b.let("line", simd.load(source(row, c), simd.left(rows, row))) for c in at]
+            for i, line in enumerate(simd.transpose(b, lines)):
+                b.store(to(row + i, column), line)
+
+
+def gather_patch(
+    b: Builder, simd: Vectors, to: Ref, patches: Patches, row: Expr, start: Expr, depth: Expr
+) -> None:
+    """One row of an image's patches, from k = `start` on. It may write a vector past the end."""
+    if not patches.k_major:
+        for k in b.loop("k", depth):
+            ref, inside = patches.locate(const(0), row, start, k)
+            b.store(to.shifted(k), select(inside, cast(ref.load(), F32), 0.0))
+        return
+    channels, end = patches.conv.in_channels, start + depth
+    for tap in b.loop("tap", (end - 1) // channels + 1, start // channels):
+        low = b.let("low", maximum(start - tap * channels, 0))
+        high = b.let("high", minimum(end - tap * channels, channels))
+        ref, inside = patches.tap(row, tap, const(0))
+        first = to.shifted(tap * channels - start)
+        for holds in b.either(inside):
+            for c in b.loop("c", high, low, simd.lanes if channels >= simd.lanes else 1):
+                if channels < simd.lanes:
+                    b.store(first.shifted(c), cast(ref.shifted(c).load(), F32) if holds else 0.0)
+                else:
+                    value = simd.load(ref.shifted(c), simd.left(high, c))
+                    b.store(first.shifted(c), value if holds else simd.zero)

@@ -1,0 +1,120 @@
+"""Float32 vectors of the target's width: loads, stores, transposes and activations."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from warptune_compiler.intrinsics.cpu import exchange, in_register, load_part, store_part
+from warptune_compiler.ir.builder import Builder
+from warptune_compiler.ir.expr import Expr, bitcast, cast, const, lane, maximum, minimum, select
+from warptune_compiler.ir.memory import Ref, Tensor
+from warptune_compiler.ir.types import F32, U32, Type
+from warptune_compiler.targets import CpuTarget
+
+_LANES_AND_REGISTERS = {"avx512": (16, 32), "avx2": (8, 16), "sse2": (4, 16), "neon": (4, 32)}
+_ROUNDER = 1.5 * 2**23  # adding this leaves the nearest integer in the low bits
+
+
+@dataclass(frozen=True)
+class Vectors:
+    target: CpuTarget
+
+    @property
+    def lanes(self) -> int:
+        return _LANES_AND_REGISTERS[self.target.isa][0]
+
+    @property
+    def registers(self) -> int:
+        return _LANES_AND_REGISTERS[self.target.isa][1]
+
+    @property
+    def type(self) -> Type:
+        return F32.x(self.lanes)
+
+    @property
+    def zero(self) -> Expr:
+        return const(0.0, self.type)
+
+    def load(self, ref: Ref, left: Expr | None = None) -> Expr:
+        """Elements from `ref` on, as float32. If fewer than a vector are `left`, zeros follow."""
+        stored = ref.type.x(self.lanes)
+        value = ref.load(stored)
+        if left is not None:
+            value = select(self._is_whole(left), value, load_part(stored)(ref, left))
+        return cast(value, self.type)
+
+    def store(self, b: Builder, ref: Ref, value: Expr, left: Expr | None = None) -> None:
+        stored = ref.type.x(self.lanes)
+        if left is None:
+            b.store(ref, cast(value, stored))
+            return
+        rounded = b.let("rounded", cast(value, stored))
+        for whole in b.either(self._is_whole(left)):
+            if whole:
+                b.store(ref, rounded)
+            else:
+                b.do(store_part(stored)(ref, rounded, left))
+
+    def left(self, size: Expr | int, start: Expr) -> Expr | None:
+        """What remains of `size` from a `start` inside it; None if that is whole vectors."""
+        remaining = size - start
+        return None if remaining.is_multiple_of(self.lanes) else remaining
+
+    def held(self, b: Builder, name: str, value: Expr) -> Expr:
+        return b.let(
+            name, in_register(self.lanes, "w" if self.target.isa == "neon" else "v")(value)
+        )
+
+    def transpose(self, b: Builder, rows: Sequence[Expr]) -> list[Expr]:
+        rows = list(rows)
+        for distance in (1 << i for i in range(self.lanes.bit_length() - 1)):
+            for i in (i for i in range(self.lanes) if not i & distance):
+                pair = rows[i], rows[i + distance]
+                rows[i], rows[i + distance] = (
+                    b.let("t", exchange(self.lanes, distance, upper)(*pair))
+                    for upper in (False, True)
+                )
+        return rows
+
+    def total(self, b: Builder, value: Expr) -> Expr:
+        """The sum of the lanes."""
+        for distance in (self.lanes >> i for i in range(1, self.lanes.bit_length())):
+            value = b.let("sum", value)
+            value = value + exchange(self.lanes, distance, True)(value, value)
+        return lane(value, 0)
+
+    def finish(
+        self, b: Builder, value: Expr, bias: Tensor | None, activation: str, column: Expr
+    ) -> Expr:
+        """Sums for the columns from `column` on, with their bias and activation."""
+        if bias is not None:
+            value = value + self.load(bias.at(column), bias.shape[0] - column)
+        return activate(b, activation, value)
+
+    def _is_whole(self, left: Expr) -> Expr:
+        return left >= self.lanes
+
+
+def activate(b: Builder, activation: str, x: Expr) -> Expr:
+    """Of a vector or a scalar."""
+    if activation == "none":
+        return x
+    if activation == "relu":
+        return maximum(x, 0.0)
+    x = b.let("x", x)
+    scale = -2 * math.sqrt(2 / math.pi) * math.log2(math.e)  # gelu is x sigmoid(2u)
+    cubic = x * (x * x * (0.044715 * scale) + scale)
+    return x / (_exp2(b, x * -math.log2(math.e) if activation == "silu" else cubic) + 1.0)
+
+
+def _exp2(b: Builder, x: Expr) -> Expr:
+    """Taylor's series around the nearest integer: within 2e-7."""
+    x = b.let("power", minimum(maximum(x, -126.0), 126.0))
+    rounded = b.let("rounded", x + _ROUNDER)
+    fraction = b.let("fraction", (x - (rounded - _ROUNDER)) * math.log(2))
+    series = fraction * (1 / 720) + 1 / 120
+    for degree in range(4, -1, -1):
+        series = series * fraction + 1 / math.factorial(degree)
+    return series * bitcast((bitcast(rounded, U32.x(x.type.lanes)) + 127) << 23, x.type)

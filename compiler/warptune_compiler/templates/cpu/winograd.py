@@ -1,0 +1,276 @@
+"""Winograd convolution on the CPU. A block takes its tiles through every stage, in its own cache."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+
+from warptune.workloads import Conv2d, Workload
+from warptune_compiler.ir.builder import Builder
+from warptune_compiler.ir.expr import Expr, cast, ceil_div, lane, minimum, select
+from warptune_compiler.ir.memory import Ref, Tensor
+from warptune_compiler.ir.types import F32
+from warptune_compiler.space import Config, Value
+from warptune_compiler.targets import CpuTarget
+from warptune_compiler.templates import winograd
+from warptune_compiler.templates.cpu import cost
+from warptune_compiler.templates.cpu.matmul import ROWS, VECTORS
+from warptune_compiler.templates.cpu.microkernel import PREFETCHES, Microkernel
+from warptune_compiler.templates.cpu.vectors import Vectors
+from warptune_compiler.templates.product import is_inside, pixel
+from warptune_compiler.templates.template import Arguments, Template, covering, up
+
+
+@dataclass(frozen=True)
+class _Plan:
+    tiling: winograd.Tiling
+    kernel: Microkernel
+    tiles: int  # in a block
+    channels: int  # output channels in a block
+    balanced: bool
+
+
+class CpuWinograd(Template[Conv2d, CpuTarget]):
+    name = "cpu_winograd"
+    algorithm = "winograd"
+    exact = False
+
+    @classmethod
+    def applies(cls, workload: Workload, target: CpuTarget) -> bool:
+        return winograd.suits(workload)
+
+    def choices(self) -> Mapping[str, Sequence[Value]]:
+        tiles, channels = self._tiles(2), self.workload.out_channels
+        return {
+            "tile": (2, 4),
+            "rows": covering(tiles, ROWS),
+            "vectors": covering(up(channels, Vectors(self.target).lanes), VECTORS[:6]),
+            "unroll": (1, 2, 4),
+            "prefetch": PREFETCHES,
+            "block_tiles": covering(tiles, (7, 14, 20, 28, 36, 50, 100, 200)),
+            "block_n": covering(channels, (32, 64, 128, 256, 512)),
+            "balanced": (False, True),
+        }
+
+    def choose_default(self) -> Config:
+        strict = self.workload.error_bound < self.workload.default_error_bound
+        return self.fastest(
+            tile=(2,) if strict else (2, 4),
+            rows=(1, 4, 6, 7, 8),
+            vectors=(1, 2, 4),
+            unroll=(2,),
+            prefetch=(24,),
+            block_tiles=(14, 28, 50),
+            block_n=(64, 128, 256),
+        )
+
+    def why_invalid(self, config: Config) -> str | None:
+        return Microkernel.of(Vectors(self.target), config).why_invalid()
+
+    def features(self, config: Config) -> Mapping[str, float]:
+        plan, conv = self._plan(config), self.workload
+        kernel, lanes, points = plan.kernel, plan.kernel.simd.lanes, plan.tiling.span**2
+        tiles, sources, results = self._tiles(plan.tiling.size), conv.in_channels, conv.out_channels
+        down, across = up(tiles, plan.tiles), up(results, plan.channels)
+        calls = points * up(tiles, kernel.rows) * up(results, kernel.columns)
+        inner = 4 * sources * kernel.columns
+        step = kernel.cycles(cost.vector_cycles(self.target, inner))
+        transforms = tiles * points * (4 * across * up(sources, lanes) + 3 * up(results, lanes))
+        weight_bytes = 4 * points * sources * results
+        own = 4 * points * plan.tiles * (sources + kernel.columns)
+        spilled = (
+            4
+            * points
+            * tiles
+            * sources
+            * up(results, kernel.columns)
+            * (own > self.target.l2_bytes)
+        )
+        work = cost.Work(
+            blocks=down * across,
+            cycles=calls * (sources * step + 20 + kernel.rows * kernel.vectors) + transforms,
+            padded_flops=2 * calls * kernel.rows * kernel.columns * sources,
+            useful_flops=2 * points * tiles * sources * results,
+            traffic_bytes=weight_bytes * down + spilled + conv.bytes_moved,
+            compulsory_bytes=conv.bytes_moved + weight_bytes,
+            inner_bytes=inner,
+            block_bytes=own + weight_bytes / across,
+            bytes_in_flight=4 * kernel.columns * max(kernel.prefetch, 1),
+        )
+        return cost.features(self.target, work)
+
+    def emit(self, b: Builder, arguments: Arguments, config: Config) -> None:
+        _Stages(b, arguments, self._plan(config)).emit()
+
+    def _tiles(self, size: int) -> int:
+        batch = self.workload.batch
+        images = batch if isinstance(batch, int) else batch.max
+        return images * winograd.Tiling(self.workload, size).per_image
+
+    def _plan(self, config: Config) -> _Plan:
+        kernel, size = Microkernel.of(Vectors(self.target), config), int(config["tile"])
+        return _Plan(
+            winograd.Tiling(self.workload, size),
+            kernel,
+            cost.evened(self._tiles(size), int(config["block_tiles"]), kernel.rows),
+            cost.evened(self.workload.out_channels, int(config["block_n"]), kernel.columns),
+            bool(config["balanced"]),
+        )
+
+
+class _Stages:
+    def __init__(self, b: Builder, arguments: Arguments, plan: _Plan) -> None:
+        self._b, self._arguments, self._plan = b, arguments, plan
+        self._tiling, self._conv, self._simd = plan.tiling, plan.tiling.conv, plan.kernel.simd
+        threads, points, columns = (
+            self._simd.target.threads,
+            plan.tiling.span**2,
+            plan.kernel.columns,
+        )
+        panels, sources = up(self._conv.out_channels, columns), self._conv.in_channels
+        self._pitch = up(sources, 16) * 16
+        self._u = b.workspace("weights", F32, [panels, points, sources, columns])
+        # An odd number of cache lines to a point keeps one tile's points in different sets.
+        self._v = b.workspace(
+            "inputs", F32, [threads, points, _odd_lines(plan.tiles * self._pitch)]
+        )
+        self._m = b.workspace("products", F32, [threads, points, _odd_lines(plan.tiles * columns)])
+
+    def emit(self) -> None:
+        b, plan, results = self._b, self._plan, self._conv.out_channels
+        self._transform_weights()
+        tiles = self._arguments["x"].shape[0] * self._tiling.per_image
+        down, threads = ceil_div(tiles, plan.tiles), self._simd.target.threads
+        blocks = down * up(results, plan.channels)
+        with b.launch("convolve", blocks, threads, balanced=plan.balanced) as (block, thread):
+            first = b.let("first", block % down * plan.tiles)
+            count = b.let("count", minimum(tiles - first, plan.tiles))
+            start = b.let("start", block // down * plan.channels)
+            self._transform_inputs(thread, first, count)
+            stop = minimum(start + plan.channels, results)
+            for channel in b.loop("channel", stop, start, plan.kernel.columns):
+                self._multiply(thread, channel // plan.kernel.columns, count)
+                for i in b.loop("i", count):
+                    self._transform_outputs(thread, first, i, channel)
+
+    def _transform_weights(self) -> None:
+        b, conv, simd, w = self._b, self._conv, self._simd, self._arguments["w"]
+        columns, sources, span = self._plan.kernel.columns, conv.in_channels, self._tiling.span
+        blocks, threads = self._u.shape[0] * sources, simd.target.threads
+        with b.launch("transform_weights", blocks, threads, prepares=True) as (block, _):
+            panel, source = b.let("panel", block // sources), b.let("source", block % sources)
+            for j in b.loop("j", columns, step=simd.lanes):
+                result = b.let("result", panel * columns + j)
+                left = b.let("left", conv.out_channels - result)
+                stride = 1 if conv.layout == "nhwc" else 9 * sources
+                taps = [
+                    [
+                        self._load(self._tiling.weight(w, y, x, source, result), stride, left)
+                        for x in range(3)
+                    ]
+                    for y in range(3)
+                ]
+                for y, row in enumerate(winograd.both_ways(b, self._tiling.weights, taps)):
+                    for x, value in enumerate(row):
+                        b.store(self._u.at(panel, y * span + x, source, j), value)
+
+    def _load(self, first: Ref, stride: int, left: Expr | None, inside: Expr | None = None) -> Expr:
+        """A vector of channels that are `stride` apart, of which `left` exist."""
+        b, simd = self._b, self._simd
+        if stride == 1:
+            value = simd.load(first, left)
+            return b.let("d", value if inside is None else select(inside, value, simd.zero))
+        gathered = b.local("gathered", F32, [simd.lanes])
+        b.store(gathered.at(0), simd.zero)
+        count = simd.lanes if left is None else minimum(left, simd.lanes)
+        for c in b.loop("c", count if inside is None else select(inside, count, 0)):
+            b.store(gathered.at(c), cast(first.shifted(c * stride).load(), F32))
+        return b.let("d", simd.load(gathered.at(0)))
+
+    def _transform_inputs(self, thread: Expr, first: Expr, count: Expr) -> None:
+        b, conv, simd, span = self._b, self._conv, self._simd, self._tiling.span
+        stride = 1 if conv.layout == "nhwc" else conv.height * conv.width
+        half = b.local("half", simd.type, [span, span])
+        for i in b.loop("i", count):
+            image, top, left = self._tiling.corner(b, first + i)
+            for c in b.loop("c", conv.in_channels, step=simd.lanes):
+                for row in b.loop("row", span):
+                    y, line = b.let("y", top + row - conv.padding[0]), []
+                    for x in (left + (j - conv.padding[1]) for j in range(span)):
+                        ref = pixel(conv, self._arguments["x"], image, y, x, c)
+                        line.append(
+                            self._load(
+                                ref, stride, simd.left(conv.in_channels, c), is_inside(conv, y, x)
+                            )
+                        )
+                    for j, value in enumerate(self._tiling.inputs(b, line)):
+                        b.store(half.at(row, j), value)
+                for column in b.loop("column", span):
+                    line = [b.let("d", half[j, column]) for j in range(span)]
+                    for j, value in enumerate(self._tiling.inputs(b, line)):
+                        b.store(self._v.at(thread, j * span + column, i * self._pitch + c), value)
+        rows = self._plan.kernel.rows
+        for at in b.loop(
+            "at", ceil_div(count, rows) * rows * self._pitch, count * self._pitch, simd.lanes
+        ):
+            for point in b.loop("point", span * span):
+                b.store(self._v.at(thread, point, at), simd.zero)
+
+    def _multiply(self, thread: Expr, panel: Expr, count: Expr) -> None:
+        b, kernel = self._b, self._plan.kernel
+        for point in b.loop("point", self._tiling.span**2):
+            for i in b.loop("i", count, step=kernel.rows):
+                sums = kernel.zeros(b)
+                a_at = partial(_element, self._v.at(thread, point, i * self._pitch), self._pitch)
+                b_at = partial(_row, self._u, panel, point)
+                kernel.accumulate(b, sums, self._conv.in_channels, a_at, b_at)
+                for (row, j), total in sums.items():
+                    at = (i + row) * kernel.columns + j * self._simd.lanes
+                    b.store(self._m.at(thread, point, at), total[()])
+
+    def _transform_outputs(self, thread: Expr, first: Expr, i: Expr, channel: Expr) -> None:
+        b, conv, simd, tiling = self._b, self._conv, self._simd, self._tiling
+        span, columns = tiling.span, self._plan.kernel.columns
+        image, top, left = tiling.corner(b, first + i)
+        half = b.local("half", simd.type, [tiling.size, span])
+        for j in b.loop("j", minimum(conv.out_channels - channel, columns), step=simd.lanes):
+            for column in b.loop("column", span):
+                places = (
+                    self._m.at(thread, y * span + column, i * columns + j) for y in range(span)
+                )
+                line = [b.let("product", simd.load(place)) for place in places]
+                for y, value in enumerate(tiling.outputs(b, line)):
+                    b.store(half.at(y, column), value)
+            for row in b.loop("row", minimum(conv.out_height - top, tiling.size)):
+                line = [b.let("product", half[row, x]) for x in range(span)]
+                for x, value in enumerate(tiling.outputs(b, line)):
+                    with b.when(left + x < conv.out_width):
+                        to = pixel(
+                            conv, self._arguments["out"], image, top + row, left + x, channel + j
+                        )
+                        self._write(to, value, channel + j)
+
+    def _write(self, to: Ref, value: Expr, channel: Expr) -> None:
+        b, conv, simd = self._b, self._conv, self._simd
+        value = simd.finish(b, value, self._arguments.tensors.get("bias"), conv.activation, channel)
+        if conv.layout == "nhwc":
+            simd.store(b, to, value, simd.left(conv.out_channels, channel))
+            return
+        value = b.let("value", value)
+        for c in b.loop("c", minimum(conv.out_channels - channel, simd.lanes)):
+            b.store(
+                to.shifted(c * (conv.out_height * conv.out_width)), cast(lane(value, c), to.type)
+            )
+
+
+def _odd_lines(elements: int) -> int:
+    return (up(elements, 16) | 1) * 16
+
+
+def _element(first: Ref, pitch: int, row: int, k: Expr) -> Ref:
+    return first.shifted(k + row * pitch)
+
+
+def _row(weights: Tensor, panel: Expr, point: Expr, k: Expr) -> Ref:
+    return weights.at(panel, point, k, 0)

@@ -1,0 +1,1 @@
+"""Runs a CUDA bundle, through the driver API."""

@@ -1,0 +1,263 @@
+"""What goes to and from the service's HTTP routes."""
+
+from __future__ import annotations
+
+from datetime import datetime
+from typing import Annotated, Any, Generic, Literal, TypeVar
+
+from pydantic import AliasChoices, BaseModel, BeforeValidator, ConfigDict, Field
+
+from warptune.workloads import Workload, parse_workload
+
+__all__ = [
+    "Code",
+    "Device",
+    "Job",
+    "JobItem",
+    "JobRequest",
+    "KernelUse",
+    "Lookup",
+    "LookupRequest",
+    "Page",
+    "Problem",
+    "Record",
+    "SharedBuffer",
+    "State",
+    "Task",
+    "TaskRequest",
+    "TimeSpent",
+    "Trial",
+    "Worker",
+]
+
+MAX_TRIALS = 100_000
+MAX_TIME_LIMIT_S = 7 * 24 * 3600
+MAX_JOB_ITEMS = 1000
+MAX_PAGE = 1000
+
+State = Literal["queued", "running", "done", "failed", "cancelled"]
+UNFINISHED: tuple[State, ...] = ("queued", "running")
+
+_Item = TypeVar("_Item")
+
+
+def _no_boolean(value: object) -> object:
+    if isinstance(value, bool):
+        raise ValueError("must be a number, not true or false")
+    return value
+
+
+_NUMBER = BeforeValidator(_no_boolean)
+_Spelled = Annotated[Workload, BeforeValidator(parse_workload)]
+_Text = Annotated[str, Field(min_length=1, max_length=200, pattern=r"^[^\x00-\x1f]*$")]
+
+
+class _Request(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False, defer_build=True)
+
+
+class _Answer(BaseModel):
+    """Unknown fields are ignored, so that a client can read a newer service."""
+
+    model_config = ConfigDict(frozen=True, defer_build=True)
+
+
+class _Budget(_Request):
+    target: _Text | None = None
+    """By default the GPU if there is one, else the CPU."""
+    trials: Annotated[int, Field(ge=1, le=MAX_TRIALS), _NUMBER] | None = None
+    """Without a count, a search ends when it has converged."""
+    time_limit_s: Annotated[float, Field(gt=0, le=MAX_TIME_LIMIT_S), _NUMBER] | None = None
+    seed: Annotated[int, Field(ge=0, lt=2**53), _NUMBER] | None = None
+
+
+class TaskRequest(_Budget):
+    workload: _Spelled
+
+
+class JobItem(_Request):
+    workload: _Spelled
+    weight: Annotated[float, Field(gt=0, le=1e9), _NUMBER] = Field(
+        default=1.0, validation_alias=AliasChoices("weight", "count")
+    )
+    """How often the workload runs."""
+
+
+class JobRequest(_Budget):
+    items: list[JobItem] = Field(min_length=1, max_length=MAX_JOB_ITEMS)
+    name: _Text | None = None
+
+
+class LookupRequest(_Request):
+    workload: _Spelled
+    target: _Text | None = None
+    fallback: bool = False
+
+
+class Page(_Answer, Generic[_Item]):
+    items: list[_Item]
+    next: str | None = None
+
+
+class Record(_Answer):
+    """A winner, kept with its bundle. Over a range, its time is the mean of the buckets'."""
+
+    id: int
+    task_id: int | None
+    """None for a record that was imported."""
+    workload: Workload
+    description: str
+    device: str
+    emulated: bool
+    schedule: dict[str, Any]
+    latency_us: float
+    default_latency_us: float | None
+    error: float
+    flops: int | None
+    bytes_moved: int | None
+    bundle_url: str
+    created_at: datetime
+
+
+class Trial(_Answer):
+    id: int
+    bucket: int
+    schedule: dict[str, Any]
+    status: str
+    latency_us: float | None
+    predicted_us: float | None
+    error: float | None
+    message: str
+    source_hash: str
+    toolchain: str
+    driver: str
+    worker_id: int | None
+    build_s: float
+    check_s: float
+    measure_s: float
+    created_at: datetime
+
+
+class TimeSpent(_Answer):
+    """Seconds of work. Builds run side by side, so the sum can exceed the time on the clock."""
+
+    search_s: float
+    build_s: float
+    check_s: float
+    measure_s: float
+    finalists_s: float
+
+
+class _Progress(_Answer):
+    id: int
+    state: State
+    reason: str | None
+    """Why it waits, or why it failed."""
+    target: str | None
+    device: str | None
+    """None until a worker offers the target."""
+    emulated: bool
+    trials: int | None
+    time_limit_s: float | None
+    seed: int
+    trials_done: int
+    elapsed_s: float
+    time_spent: TimeSpent
+    created_at: datetime
+
+    @property
+    def finished(self) -> bool:
+        return self.state not in UNFINISHED
+
+
+class Task(_Progress):
+    """In a job, `trials`, `time_limit_s` and `elapsed_s` are those of the whole job."""
+
+    job_id: int | None
+    workload: Workload
+    description: str
+    weight: float
+    buckets: list[str]
+    """What each bucket covers; a trial's `bucket` is an index into this."""
+    trials_by_status: dict[str, int]
+    latency_us: float | None
+    """The best so far. Over a range it is known before there is a record."""
+    default_latency_us: float | None
+    best: Record | None
+
+
+class Job(_Progress):
+    name: str | None
+    total_us: float | None
+    """The weighted sum of the best times, once every task has one."""
+    default_total_us: float | None
+    tasks: list[Task]
+
+
+class Lookup(_Answer):
+    match: Literal["exact", "range", "nearest", "default"]
+    verified: bool
+    record: Record | None
+    bundle_url: str
+
+
+class SharedBuffer(_Answer):
+    name: str
+    offset: int
+    bytes: int
+
+
+class KernelUse(_Answer):
+    """One kernel's launch, and what it takes of the device."""
+
+    module: str
+    kernel: str
+    threads: int
+    blocks: str
+    shared_bytes: int = 0
+    shared_limit: int | None = None
+    registers: int | None = None
+    spill_bytes: int | None = None
+    shared_map: list[SharedBuffer] = []
+
+
+class Code(_Answer):
+    toolchain: str
+    sources: dict[str, str]
+    """Generated source, by file name."""
+    kernels: list[KernelUse]
+
+
+class Device(_Answer):
+    key: str
+    name: str
+    kind: Literal["cpu", "cuda"]
+    emulated: bool
+    limits: dict[str, Any]
+    memory_bytes: int
+    workers: int
+
+
+class Worker(_Answer):
+    id: int
+    name: str
+    device: str
+    emulated: bool
+    state: Literal["idle", "busy", "draining", "set_aside"]
+    reason: str | None
+    driver: str
+    version: str
+    utilisation: float
+    """The share of its life so far that it has spent on batches."""
+    seen_at: datetime
+
+
+class Problem(_Answer):
+    """An error, as in RFC 9457."""
+
+    type: str = "about:blank"
+    title: str
+    status: int
+    detail: str
+    field: str | None = None
+    cause: str

@@ -1,0 +1,119 @@
+"""Carries out one order on an evaluator."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable, Sequence
+from contextlib import closing
+
+from warptune.errors import WarptuneError
+from warptune.workloads import Workload, parse_workload
+from warptune_compiler.space import Schedule
+from warptune_workers.evaluator import Evaluator
+from warptune_workers.node.protocol import Closing, Order, Report, Winner
+from warptune_workers.outcome import Outcome, shorten
+
+_NO_DEVICE_NEEDED = ("ok", "invalid", "rejected")
+
+Send = Callable[[Report], bool]
+"""Delivers a report, and says whether to go on."""
+
+
+class DeviceBroken(WarptuneError):
+    """A kernel that is known to be right fails, so other failures mean nothing."""
+
+
+def carry_out(order: Order, evaluator: Evaluator, send: Send) -> Closing:
+    workload = parse_workload(order.workload)
+    schedules = [Schedule.from_json(schedule) for schedule in order.schedules.values()]
+    if order.kind == "trials":
+        _run_trials(order, workload, schedules, evaluator, send)
+        return Closing(lease=order.lease, verdict="done")
+    start = time.perf_counter()
+    decide = _time_finalists if order.kind == "finalists" else _check_whole
+    outcomes, winner = decide(workload, schedules, evaluator)
+    if not all(outcome.ok for outcome in outcomes):
+        require_health(evaluator)
+    return Closing(
+        lease=order.lease,
+        verdict="done" if winner else "failed",
+        message="" if winner else shorten(f"{outcomes[0].status}: {outcomes[0].message}"),
+        winner=winner,
+        latencies_us=[outcome.latency_us for outcome in outcomes],
+        seconds=time.perf_counter() - start,
+    )
+
+
+def require_health(evaluator: Evaluator) -> None:
+    if not (evaluator.healthy() or evaluator.healthy()):
+        raise DeviceBroken(
+            f"{evaluator.device.key} keeps failing a kernel that is known to be right"
+        )
+
+
+def _run_trials(
+    order: Order,
+    workload: Workload,
+    schedules: Sequence[Schedule],
+    evaluator: Evaluator,
+    send: Send,
+) -> None:
+    """A failure is held back until the device has shown that it works."""
+    best_us = order.best_us
+    held: list[Report] = []
+    with closing(evaluator.evaluate(workload, schedules, best_us=best_us)) as outcomes:
+        for position, schedule, outcome in zip(order.schedules, schedules, outcomes, strict=True):
+            winner = None
+            if outcome.latency_us is not None and (best_us is None or outcome.latency_us < best_us):
+                best_us = outcome.latency_us
+                bundle = evaluator.bundle(workload, schedule)
+                winner = _winner(workload, [schedule], outcome, bundle)
+            held.append(
+                Report(lease=order.lease, position=position, outcome=outcome, winner=winner)
+            )
+            if outcome.ok or all(each.outcome.status in _NO_DEVICE_NEEDED for each in held):
+                if not _flush(held, send):
+                    return
+    if held:
+        require_health(evaluator)
+        _flush(held, send)
+
+
+def _flush(held: list[Report], send: Send) -> bool:
+    answers = [send(report) for report in held]
+    held.clear()
+    return all(answers)
+
+
+def _time_finalists(
+    workload: Workload, schedules: Sequence[Schedule], evaluator: Evaluator
+) -> tuple[list[Outcome], Winner | None]:
+    field = evaluator.finalists(workload, schedules)
+    passed = [
+        _winner(workload, [schedule], outcome, bundle)
+        for schedule, (outcome, bundle) in zip(schedules, field, strict=True)
+        if bundle is not None
+    ]
+    fastest = min(passed, key=lambda winner: winner.outcome.latency_us or 0.0, default=None)
+    return [outcome for outcome, _ in field], fastest
+
+
+def _check_whole(
+    workload: Workload, schedules: Sequence[Schedule], evaluator: Evaluator
+) -> tuple[list[Outcome], Winner | None]:
+    ((outcome, bundle),) = evaluator.verify(workload, [schedules])
+    return [outcome], _winner(workload, schedules, outcome, bundle) if bundle else None
+
+
+def _winner(
+    workload: Workload, schedules: Sequence[Schedule], outcome: Outcome, bundle: bytes
+) -> Winner:
+    from warptune_compiler.templates.registry import algorithm, uses_tf32  # slow to load
+
+    algorithms = {algorithm(schedule) for schedule in schedules}
+    return Winner(
+        outcome=outcome,
+        algorithm=algorithms.pop() if len(algorithms) == 1 else "mixed",
+        tf32=any(uses_tf32(workload, schedule) for schedule in schedules),
+        bundle=bundle,
+    )

@@ -1,0 +1,128 @@
+"""What a worker and the service say to each other about a batch."""
+
+from __future__ import annotations
+
+from typing import Annotated, Any, Literal, Protocol
+
+from pydantic import BaseModel, ConfigDict, Field
+
+from warptune.errors import WarptuneError
+from warptune_workers.outcome import MAX_MESSAGE, Outcome
+
+VERSION_HEADER = "Warptune-Version"
+
+Id = Annotated[int, Field(ge=0, lt=2**31)]
+Amount = Annotated[float, Field(ge=0, le=1e15)]
+Name = Annotated[str, Field(max_length=200, pattern=r"^[^\x00-\x1f]*$")]
+Message = Annotated[str, Field(max_length=MAX_MESSAGE, pattern=r"^[^\x00]*$")]
+
+Kind = Literal["trials", "finalists", "whole"]
+"""`finalists`: time a search's best again. `whole`: check the buckets' winners as one bundle."""
+
+Duty = Literal["on", "draining", "set_aside", "gone"]
+
+
+class Unreachable(WarptuneError):
+    """The service or its database is away. The same call may be made again."""
+
+
+class Refused(WarptuneError):
+    """The service will not deal with this worker, whose token or version is wrong."""
+
+
+class _Data(BaseModel):
+    model_config = ConfigDict(
+        frozen=True,
+        extra="forbid",
+        allow_inf_nan=False,
+        ser_json_bytes="base64",
+        val_json_bytes="base64",
+    )
+
+
+class Registration(_Data):
+    name: Name
+    version: Name
+    device: dict[str, Any]
+    lanes: int = Field(ge=1, le=8)  # batches that it takes at once
+
+
+class Welcome(_Data):
+    worker_id: Id
+    heartbeat_s: float
+
+
+class Lease(_Data):
+    """The right to report on a batch. A later attempt voids it."""
+
+    batch_id: Id
+    attempt: Id
+
+
+class Heartbeat(_Data):
+    worker_id: Id
+    duty: Duty
+    leases: list[Lease] = Field(max_length=8)
+    busy_s: Amount
+
+
+class Claim(_Data):
+    worker_id: Id
+    batch_id: Id
+
+
+class Order(_Data):
+    lease: Lease
+    kind: Kind
+    workload: dict[str, Any]
+    schedules: dict[int, dict[str, Any]]  # by position; an earlier attempt's trials are left out
+    best_us: float | None
+
+
+class Winner(_Data):
+    outcome: Outcome
+    algorithm: Name | None
+    tf32: bool
+    bundle: bytes
+
+
+class Report(_Data):
+    lease: Lease
+    position: Id
+    outcome: Outcome
+    winner: Winner | None = None  # if the trial beats all before it
+
+
+class Receipt(_Data):
+    proceed: bool
+
+
+class Closing(_Data):
+    """`released`: through no fault of the batch. `crashed`: perhaps through its fault."""
+
+    lease: Lease
+    verdict: Literal["done", "released", "crashed", "failed"]
+    message: Message = ""
+    winner: Winner | None = None
+    latencies_us: list[Amount | None] = []  # of the finalists, by position
+    seconds: Amount = 0.0
+
+
+class Desk(Protocol):
+    """The service, as a worker sees it. Repeating a call that went unanswered does no harm."""
+
+    def register(self, registration: Registration) -> Welcome: ...
+
+    def heartbeat(self, beat: Heartbeat) -> None: ...
+
+    def claim(self, claim: Claim) -> Order | None:
+        """None if the batch is taken or no longer wanted."""
+
+    def report(self, report: Report) -> Receipt: ...
+
+    def close(self, closing: Closing) -> None: ...
+
+
+def compatible(ours: str, theirs: str) -> bool:
+    """Search spaces and messages change only between minor releases."""
+    return ours.split(".")[:2] == theirs.split(".")[:2]

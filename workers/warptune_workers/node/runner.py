@@ -1,0 +1,184 @@
+"""One registered device: its leases, its heartbeat, and whether it is fit for duty."""
+
+from __future__ import annotations
+
+import logging
+import os
+import socket
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from typing import TypeVar
+
+from warptune import __version__
+from warptune.errors import InputError, WarptuneError
+from warptune_workers.evaluator import Evaluator
+from warptune_workers.node.orders import DeviceBroken, carry_out, require_health
+from warptune_workers.node.protocol import (
+    Claim,
+    Closing,
+    Desk,
+    Duty,
+    Heartbeat,
+    Lease,
+    Order,
+    Refused,
+    Registration,
+    Report,
+    Unreachable,
+)
+from warptune_workers.outcome import shorten
+
+_RETRY_S = 0.5
+_BEATS_BETWEEN_PROBES = 10
+
+_Sent = TypeVar("_Sent")
+_Answer = TypeVar("_Answer")
+
+log = logging.getLogger(__name__)
+
+
+class _Stopped(WarptuneError):
+    """The runner was stopped while it waited for the service."""
+
+
+class Runner:
+    def __init__(self, desk: Desk, evaluator: Evaluator) -> None:
+        self.device = evaluator.device
+        # On a GPU, one batch builds while the other is measured.
+        self.lanes = 2 if self.device.kind == "cuda" and not self.device.emulated else 1
+        self.duty: Duty = "on"
+        self.refusal: Refused | None = None
+        self._desk = desk
+        self._evaluator = evaluator
+        self._leases: set[Lease] = set()
+        self._busy_s, self._counted_at = 0.0, time.monotonic()
+        self._counting = threading.Lock()
+        self._stopped = threading.Event()
+        name = f"{socket.gethostname()}:{os.getpid()}:{self.device.index}"
+        registration = Registration(
+            name=name, version=__version__, device=self.device.to_json(), lanes=self.lanes
+        )
+        self._welcome = self._patiently(desk.register, registration)
+        self._pulse = threading.Thread(target=self._keep_beating, name="heartbeat", daemon=True)
+        self._pulse.start()
+
+    def run(self, batch_id: int) -> None:
+        """Take a batch and see it through. While the device is set aside, this does not return."""
+        if self.duty != "on":
+            return
+        with suppress(_Stopped, Refused):
+            claim = Claim(worker_id=self._welcome.worker_id, batch_id=batch_id)
+            if order := self._patiently(self._desk.claim, claim):
+                with self._holding(order.lease):
+                    self._patiently(self._desk.close, self._attempt(order))
+        self._await_recovery()
+
+    def drain(self) -> None:
+        """Finish the batches in hand, and take no more."""
+        self.duty = "draining"
+
+    def stop(self) -> None:
+        """Abort what is running, and sign off. Its unreported schedules go to another worker."""
+        self.duty = "gone"
+        self._stopped.set()
+        self._evaluator.close()
+        self._pulse.join()
+        self._beat()
+
+    def _attempt(self, order: Order) -> Closing:
+        try:
+            return carry_out(order, self._evaluator, self._send)
+        except InputError as error:
+            return Closing(lease=order.lease, verdict="failed", message=shorten(str(error)))
+        except DeviceBroken as error:
+            return self._set_aside(order.lease, error)
+        except (_Stopped, Refused):
+            raise
+        except Exception as error:
+            return self._explain(order.lease, error)
+
+    def _explain(self, lease: Lease, error: Exception) -> Closing:
+        """Blame the shutdown, else the device, else the batch."""
+        if self._stopped.is_set():
+            return Closing(lease=lease, verdict="released")
+        log.error("batch %d: %s", lease.batch_id, error, exc_info=log.isEnabledFor(logging.INFO))
+        if not self._healthy():
+            return self._set_aside(lease, error)
+        return Closing(lease=lease, verdict="crashed", message=shorten(str(error)))
+
+    def _set_aside(self, lease: Lease, cause: Exception) -> Closing:
+        if self.duty == "on":
+            log.error("set aside: %s", cause)
+            self.duty = "set_aside"
+            self._beat()
+        return Closing(lease=lease, verdict="released")
+
+    def _await_recovery(self) -> None:
+        pause_s = _BEATS_BETWEEN_PROBES * self._welcome.heartbeat_s
+        while self.duty == "set_aside":
+            probe_at = time.monotonic() + pause_s
+            while self.duty == "set_aside" and time.monotonic() < probe_at:
+                self._stopped.wait(_RETRY_S)
+            if self.duty == "set_aside" and self._healthy() and self.duty == "set_aside":
+                log.warning("%s works again", self.device.key)
+                self.duty = "on"
+
+    def _healthy(self) -> bool:
+        try:
+            require_health(self._evaluator)
+        except WarptuneError:
+            return False
+        return True
+
+    def _send(self, report: Report) -> bool:
+        return self._patiently(self._desk.report, report).proceed
+
+    def _patiently(self, call: Callable[[_Sent], _Answer], message: _Sent) -> _Answer:
+        """A result in hand is worth the wait for a service that is restarting."""
+        warned = False
+        while True:
+            try:
+                return call(message)
+            except Unreachable as error:
+                if not warned:
+                    log.warning("%s; trying again", error)
+                warned = True
+            if self._stopped.wait(_RETRY_S):
+                raise _Stopped
+
+    @contextmanager
+    def _holding(self, lease: Lease) -> Iterator[None]:
+        self._count_busy_time()
+        self._leases.add(lease)
+        try:
+            yield
+        finally:
+            self._count_busy_time()
+            self._leases.discard(lease)
+
+    def _count_busy_time(self) -> float:
+        with self._counting:
+            now = time.monotonic()
+            self._busy_s += now - self._counted_at if self._leases else 0.0
+            self._counted_at = now
+            return self._busy_s
+
+    def _keep_beating(self) -> None:
+        while not self._stopped.wait(self._welcome.heartbeat_s):
+            self._beat()
+
+    def _beat(self) -> None:
+        beat = Heartbeat(
+            worker_id=self._welcome.worker_id,
+            duty=self.duty,
+            leases=list(self._leases.copy()),
+            busy_s=self._count_busy_time(),
+        )
+        try:
+            self._desk.heartbeat(beat)
+        except Refused as refusal:
+            self.refusal = refusal
+        except Unreachable as error:
+            log.debug("a heartbeat was lost: %s", error)

@@ -45,6 +45,8 @@ def _smallest(workload: Workload, name: str) -> int:
 def _spread(workload: Workload, name: str, box: _Box) -> float:
     """How far apart the ends are, as a ratio. One row is a case of its own: 1..2 counts as 4."""
     low, high = box[name]
+    if low == high:
+        return 1.0
     smallest = _smallest(workload, name)
     return high / max(low - 1, smallest if smallest > 1 or name == "batch" else 0.499)
 

@@ -141,6 +141,18 @@ class Space:
         return list(found)[:count]
 
 
+def nearest_schedule(space: Space, schedule: Schedule) -> Schedule | None:
+    """Another workload's schedule, with each knob moved to the closest value on offer here."""
+    try:
+        knobs = space.family(schedule.template).knobs
+        config = {
+            k.name: k.nearest(schedule.knobs[k.name]) for k in knobs if k.name in schedule.knobs
+        }
+        return space.complete(Schedule(schedule.template, config))
+    except ScheduleError:
+        return None
+
+
 def _check_choice(
     template: str, choices: Mapping[str, tuple[Value, ...]], name: str, value: object
 ) -> None:

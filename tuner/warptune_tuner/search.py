@@ -2,18 +2,37 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+import itertools
+import math
+from collections.abc import Iterable, Iterator, Sequence
 from random import Random
 
+import numpy as np
+
 from warptune_compiler.space import Schedule, Space
-from warptune_tuner.trials import Observation, Related
+from warptune_tuner.encoding import Encoder
+from warptune_tuner.evolution import breed
+from warptune_tuner.genes import Gene, Genes
+from warptune_tuner.model import CostModel, Scores, agreement, merits
+from warptune_tuner.prior import Prior
+from warptune_tuner.selection import choose
+from warptune_tuner.trials import Observation, Related, best_latency
 
 __all__ = ["BATCH", "Observation", "Related", "Search"]
 
 BATCH = 8
 
+LEAST_TO_LEARN = 6
+RANDOM_SHARE = 1 / 16
+_MOST_ROWS = 512
+_PRIOR_WORTH = {False: 8, True: 32}  # in trials; more when it has learned from neighbours
+_MOST_ENUMERATED = 500_000
+_PATIENCE, _MOST_UNASKED, _PROGRESS = 48, 512, 0.99
+
 
 class Search:
+    """The same seed and the same answers give the same questions."""
+
     def __init__(
         self,
         space: Space,
@@ -23,22 +42,97 @@ class Search:
         related: Sequence[Related] = (),
         pending: Sequence[Schedule] = (),
     ) -> None:
-        self._space = space
-        self._rng = Random(seed)
-        self._seen = {*pending, *(trial.schedule for trial in history)}
+        self._genes = Genes(space)
+        self._encoder = Encoder(self._genes)
+        self._rng = Random(f"{seed}/{len(history)}")
+        self._prior = Prior(self._genes, self._encoder, related, self._rng.getrandbits(31))
+        self._taken = {gene for each in pending if (gene := self._genes.of(each))}
+        self._times: dict[Gene, float | None] = {}
+        self._model: CostModel | None = None
+        self._learned: list[Gene] = []  # best first
+        self._trust = 1.0
+        self._stale = False
+        self.tell(history)
 
     def ask(self, count: int) -> list[Schedule]:
-        drawn = [self._space.sample(self._rng) for _ in range(20 * count)]
-        fresh = [s for s in dict.fromkeys(self._space.defaults + drawn) if s not in self._seen]
-        self._seen.update(fresh[:count])
-        return fresh[:count]
+        """Schedules never asked for before; fewer than `count` only if the space has run out."""
+        self._learn()
+        chosen: list[Gene] = []
+        proposals = self._proposals(count)
+        while len(chosen) < count and (gene := next(proposals, None)):
+            if gene not in self._taken:
+                self._taken.add(gene)
+                chosen.append(gene)
+        return [self._genes.schedule(gene) for gene in chosen]
 
     def tell(self, observations: Iterable[Observation]) -> None:
-        self._seen.update(trial.schedule for trial in observations)
+        for each in observations:
+            if gene := self._genes.of(each.schedule):
+                self._taken.add(gene)
+                self._times[gene], self._stale = each.latency_us, True
 
     def predict(self, schedule: Schedule) -> float | None:
-        return None
+        """The time of the trials that the model scores alike; None before it has learned."""
+        gene = self._genes.of(schedule)
+        timed = [time for each in self._learned if (time := self._times[each]) is not None]
+        if self._model is None or gene is None or not timed:
+            return None
+        known = merits([self._times[each] for each in self._learned])[: len(timed)]
+        (score,) = self._model.score(self._encoder.rows([gene]))
+        return float(np.interp(score, known[::-1], timed[::-1]))
 
     @property
     def converged(self) -> bool:
-        return False
+        """Whether the later trials have brought next to nothing."""
+        times = list(self._times.values())
+        earlier = times[: -max(_PATIENCE, len(times) // 3)]
+        before, now = best_latency(earlier), best_latency(times)
+        if len(times) >= _MOST_UNASKED:
+            return True
+        return len(earlier) >= 2 * BATCH and (
+            now is None or now >= _PROGRESS * (before or math.inf)
+        )
+
+    def _proposals(self, count: int) -> Iterator[Gene]:
+        """In the order of preference, repeats included."""
+        yield from filter(None, map(self._genes.of, self._genes.space.defaults))
+        if len(self._taken) < BATCH:
+            yield from self._prior.winners[: BATCH - 2]
+        for _ in range(count):
+            if self._rng.random() < RANDOM_SHARE and (gene := self._genes.random(self._rng)):
+                yield gene
+        parents = [gene for gene in self._learned if self._times[gene] is not None]
+        parents = parents or [*self._prior.winners, *sorted(self._taken)]
+        pool = breed(self._genes, parents, self._taken, self._score, self._rng)
+        yield from choose(pool, self._learned, len(self._times))
+        # The space is nearly used up, or its valid schedules are too rare to hit.
+        yield from filter(
+            self._genes.valid, itertools.islice(self._genes.everything(), _MOST_ENUMERATED)
+        )
+
+    def _learn(self) -> None:
+        if not self._stale:
+            return
+        self._stale = False
+        order = sorted(self._times, key=lambda g: math.inf if (t := self._times[g]) is None else t)
+        half = _MOST_ROWS // 2
+        self._learned = order[:half] + order[half :: max(1, -(-(len(order) - half) // half))]
+        scores = merits([self._times[gene] for gene in self._learned])
+        if len(order) < LEAST_TO_LEARN or not scores.std():
+            return
+        rows = self._encoder.rows(self._learned)
+        self._model = CostModel(rows, scores, self._rng.getrandbits(31))
+        if (believed := self._prior.score(rows)) is not None:
+            # The prior fades as trials come in, and the faster the more they contradict it.
+            worth = _PRIOR_WORTH[self._prior.learned] * np.clip(
+                0.5 + agreement(believed, scores), 0, 1
+            )
+            self._trust = float(worth / (worth + len(order)))
+
+    def _score(self, genes: Sequence[Gene]) -> Scores:
+        rows = self._encoder.rows(genes)
+        believed = self._prior.score(rows)
+        if self._model is None:
+            return np.array([self._rng.random() for _ in genes]) if believed is None else believed
+        learned = self._model.score(rows)
+        return learned if believed is None else learned + self._trust * (believed - learned)

@@ -137,6 +137,8 @@ class Printer(ABC):
                 return self._binary(expr)
             case Select():
                 condition, then, otherwise = (self.expr(child, 1) for child in expr.children)
+                if expr.type.lanes > 1:  # GCC tells a vector from its unaligned twin
+                    then, otherwise = (f"({expr.type})({side})" for side in (then, otherwise))
                 return f"{condition} ? {then} : {otherwise}", 0
             case Cast():
                 halves = {expr.type.scalar, expr.value.type.scalar} & {"f16", "bf16"}

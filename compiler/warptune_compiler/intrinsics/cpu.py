@@ -24,7 +24,8 @@ def exchange(lanes: int, distance: int, upper: bool) -> Intrinsic:
         "#ifdef __clang__",
         f"return __builtin_shufflevector(a, b, {listed});",
         "#else",
-        f"return __builtin_shuffle(a, b, (__typeof__(a < b)){{{listed}}});",
+        f"typedef int picks __attribute__((vector_size({type.bytes})));",
+        f"return __builtin_shuffle(a, b, (picks){{{listed}}});",
         "#endif",
     )
     return Intrinsic(name, inline(f"{type} {name}({type} a, {type} b)", *body), type)

@@ -50,15 +50,3 @@ def _kind(schedule: Schedule) -> type[Template[Any, Any]]:
     if schedule.template not in _BY_NAME:
         raise ScheduleError(f"template: there is none called {schedule.template!r}")
     return _BY_NAME[schedule.template]
-
-
-def nearest_schedule(space: Space, schedule: Schedule) -> Schedule | None:
-    """Another workload's schedule, with each knob moved to the closest value on offer here."""
-    try:
-        knobs = space.family(schedule.template).knobs
-        config = {
-            k.name: k.nearest(schedule.knobs[k.name]) for k in knobs if k.name in schedule.knobs
-        }
-        return space.complete(Schedule(schedule.template, config))
-    except ScheduleError:
-        return None

@@ -1,0 +1,83 @@
+"""Schedules as tuples of small integers, and the ways to vary them."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator
+from random import Random
+
+from warptune_compiler.space import Config, Schedule, ScheduleError, Space
+
+Gene = tuple[int, ...]
+"""A family's position in its space, then the position of each knob's value."""
+
+_ATTEMPTS = 200
+_NEARBY = 0.6  # how often a mutation takes an adjacent value rather than any
+
+
+class Genes:
+    def __init__(self, space: Space) -> None:
+        self.space = space
+        self._sizes = [[len(knob.values) for knob in family.knobs] for family in space.families]
+        self._free = [[i + 1 for i, size in enumerate(row) if size > 1] for row in self._sizes]
+        self._valid: dict[Gene, bool] = {}
+
+    def config(self, gene: Gene) -> Config:
+        knobs = self.space.families[gene[0]].knobs
+        return {knob.name: knob.values[i] for knob, i in zip(knobs, gene[1:], strict=True)}
+
+    def schedule(self, gene: Gene) -> Schedule:
+        return Schedule(self.space.families[gene[0]].name, self.config(gene))
+
+    def of(self, schedule: Schedule) -> Gene | None:
+        """None if this space has no such schedule."""
+        try:
+            knobs = self.space.complete(schedule).knobs
+        except ScheduleError:
+            return None
+        family = self.space.family(schedule.template)
+        places = (knob.values.index(knobs[knob.name]) for knob in family.knobs)
+        return (self.space.families.index(family), *places)
+
+    def valid(self, gene: Gene) -> bool:
+        if gene not in self._valid:
+            self._valid[gene] = self.space.families[gene[0]].why_invalid(self.config(gene)) is None
+        return self._valid[gene]
+
+    def random(self, rng: Random) -> Gene | None:
+        family = rng.randrange(len(self._sizes))
+        for _ in range(_ATTEMPTS):
+            gene = (family, *(int(rng.random() * size) for size in self._sizes[family]))
+            if self.valid(gene):
+                return gene
+        return None
+
+    def everything(self) -> Iterator[Gene]:
+        for family, sizes in enumerate(self._sizes):
+            for places in itertools.product(*map(range, sizes)):
+                yield (family, *places)
+
+    def neighbours(self, gene: Gene) -> Iterator[Gene]:
+        """Those that differ in one knob, valid or not."""
+        for at in self._free[gene[0]]:
+            for value in range(self._sizes[gene[0]][at - 1]):
+                if value != gene[at]:
+                    yield (*gene[:at], value, *gene[at + 1 :])
+
+    def mutate(self, gene: Gene, rng: Random) -> Gene:
+        """Change one knob or more. The result may be invalid."""
+        changed, free = list(gene), self._free[gene[0]]
+        while free:
+            at = rng.choice(free)
+            size = self._sizes[gene[0]][at - 1]
+            step = rng.choice((-1, 1)) if rng.random() < _NEARBY else rng.randrange(1, size)
+            changed[at] = (changed[at] + step) % size
+            if rng.random() < 0.5:
+                break
+        return tuple(changed)
+
+    def cross(self, first: Gene, second: Gene, rng: Random) -> Gene:
+        """Each knob from either parent; the first parent, if their families differ."""
+        if first[0] != second[0]:
+            return first
+        return tuple(a if rng.random() < 0.5 else b for a, b in zip(first, second, strict=True))

@@ -1,0 +1,60 @@
+"""The cost model: boosted trees that score schedules, higher for faster."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+import xgboost
+from numpy.typing import NDArray
+
+from warptune_tuner.encoding import Matrix
+
+Scores = NDArray[np.float64]
+
+SHARPNESS = 2.0
+ROUNDS = 40
+PARAMETERS = {
+    "objective": "reg:squarederror",
+    "tree_method": "exact",
+    "max_depth": 4,
+    "eta": 0.15,
+    "subsample": 0.9,
+    "colsample_bynode": 0.4,
+    "min_child_weight": 1,
+    "lambda": 1.0,
+    "nthread": 1,  # more would spin on the cores that kernels are timed on
+    "verbosity": 0,
+}
+
+
+def merits(latencies_us: Sequence[float | None]) -> Scores:
+    """From 0 for a failure to 1 for the best, by rank, and stretched among the best.
+
+    Ranks need no scale, so they survive zeros and outliers and carry over between workloads.
+    """
+    times = np.array([np.inf if time is None else time for time in latencies_us])
+    slower = len(times) - np.searchsorted(np.sort(times), times, side="left")
+    return np.where(np.isfinite(times), (slower / len(times)) ** SHARPNESS, 0.0)
+
+
+def ranked(values: NDArray[np.floating]) -> Scores:
+    """From 0 for the least to 1 for the greatest."""
+    return np.searchsorted(np.sort(values), values) / max(len(values) - 1, 1)
+
+
+def agreement(first: NDArray[np.floating], second: NDArray[np.floating]) -> float:
+    """Rank correlation; 0 where either side is constant."""
+    a, b = ranked(first), ranked(second)
+    return float(np.corrcoef(a, b)[0, 1]) if a.std() and b.std() else 0.0
+
+
+class CostModel:
+    def __init__(
+        self, rows: Matrix, scores: Scores, seed: int, weights: Scores | None = None
+    ) -> None:
+        data = xgboost.DMatrix(rows, scores, weight=weights, nthread=1)
+        self._trees = xgboost.train({**PARAMETERS, "seed": seed}, data, ROUNDS)
+
+    def score(self, rows: Matrix) -> Scores:
+        return np.asarray(self._trees.inplace_predict(rows), np.float64)

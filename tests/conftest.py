@@ -12,6 +12,8 @@ def pytest_configure(config):
     for name in [name for name in os.environ if name.startswith("WARPTUNE_")]:
         del os.environ[name]
     os.environ["WARPTUNE_HOME"] = os.environ["WARPTUNE_LOCK_DIR"] = home.name
+    # Building the emulator takes seconds, so it is kept from run to run.
+    os.environ["WARPTUNE_EMULATOR_CACHE"] = str(config.rootpath / ".pytest_cache" / "emulator")
     # Tests share the cores, and an idle OpenMP thread would spin on one.
     os.environ.setdefault("OMP_WAIT_POLICY", "passive")
 

@@ -68,6 +68,13 @@ def _assert_passed(workload, target, candidates):
             assert _child("cuda").call(_loads_cubins, bundle), "the GPU ran PTX, not our cubin"
 
 
+def _loads_cubins(bundle):
+    from warptune._bundle import Bundle
+    from warptune._cuda.modules import Modules
+
+    return Modules(Bundle.read(bundle), 0).from_cubins
+
+
 def in_emulator(arch, function, *arguments):
     """Run a module-level function in a long-lived process whose CUDA driver is the emulator.
 

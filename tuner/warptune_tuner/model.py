@@ -20,7 +20,7 @@ PARAMETERS = {
     "max_depth": 4,
     "eta": 0.15,
     "subsample": 0.9,
-    "colsample_bynode": 0.4,
+    "colsample_bylevel": 0.4,
     "min_child_weight": 1,
     "lambda": 1.0,
     "nthread": 1,  # more would spin on the cores that kernels are timed on

@@ -1,0 +1,67 @@
+// Counts sectors and bank conflicts. Lanes run one after another, so their accesses are logged and
+// matched up again: the nth visit of each lane to an instruction is one request of the warp.
+#pragma once
+#include <algorithm>
+#include <array>
+#include <unordered_map>
+#include <vector>
+
+#include "program.h"
+
+constexpr u64 NO_ACCESS = ~0ull;
+using Request = std::array<u64, 32>;
+
+inline void count_sectors(Request request, Counts& counts) {
+  for (u64& address : request) address = address == NO_ACCESS ? NO_ACCESS : address / 32;
+  std::sort(request.begin(), request.end());
+  auto end = std::unique(request.begin(), request.end());
+  counts.sectors += end - request.begin() - (end[-1] == NO_ACCESS);
+}
+
+// Wide accesses are served a part of the warp at a time, 128 bytes each.
+inline void count_banks(const Request& request, int size, Counts& counts) {
+  const int unit = std::max(size, 4), together = 128 / unit;
+  for (int first = 0; first < 32; first += together) {
+    u64 units[32];
+    int count = 0, load[32] = {}, worst = 0;
+    for (int lane = first; lane < first + together; ++lane)
+      if (request[lane] != NO_ACCESS) units[count++] = request[lane] / unit;
+    std::sort(units, units + count);
+    count = std::unique(units, units + count) - units;
+    for (int i = 0; i < count; ++i) worst = std::max(worst, ++load[units[i] % together]);
+    counts.shared_wavefronts += worst;
+    counts.bank_conflicts += std::max(worst - 1, 0);
+  }
+}
+
+class WarpTraffic {
+ public:
+  void log(u32 pc, bool shared, int size, int lane, u64 address) {
+    Site& site = sites_[2 * pc + shared];
+    if (site.requests.empty()) touched_.push_back(&site), site.size = size, site.shared = shared;
+    const size_t visit = site.visits[lane]++;
+    if (visit == site.requests.size()) site.requests.emplace_back().fill(NO_ACCESS);
+    site.requests[visit][lane] = address;
+  }
+
+  // Call this where the lanes are in step.
+  void flush(Counts& counts) {
+    for (Site* site : touched_) {
+      for (const Request& request : site->requests)
+        site->shared ? count_banks(request, site->size, counts) : count_sectors(request, counts);
+      site->requests.clear();
+      site->visits.fill(0);
+    }
+    touched_.clear();
+  }
+
+ private:
+  struct Site {
+    std::vector<Request> requests;
+    std::array<u32, 32> visits{};
+    int size;
+    bool shared;
+  };
+  std::unordered_map<u32, Site> sites_;
+  std::vector<Site*> touched_;
+};

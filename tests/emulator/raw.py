@@ -1,0 +1,70 @@
+"""Launches PTX through the driver API, for tests that run inside the emulator's process."""
+
+import ctypes
+
+import numpy as np
+
+from warptune._cuda import driver, memory
+from warptune._cuda.driver import check, cu
+from warptune._tensors import HOST, Layout, Memory
+
+
+def use_device(ordinal=0):
+    check(cu.cuCtxSetCurrent(driver.primary_context(ordinal)))
+
+
+def upload(array, device=0):
+    layout = Layout(array.shape, str(array.dtype), HOST)
+    flat = memory.upload(Memory(array.ctypes.data, Layout((array.nbytes,), "uint8", HOST)), device)
+    return Memory(flat.pointer, layout._replace(device=device), flat)
+
+
+def download(tensor, dtype):
+    array = np.empty(tensor.layout.shape, dtype)
+    with driver.on_device(tensor.layout.device):
+        check(cu.cuMemcpyDtoH(array.ctypes.data, tensor.pointer, array.nbytes))
+    return array
+
+
+def function_of(ptx, name):
+    use_device()
+    module = check(cu.cuModuleLoadData(ptx.encode() + b"\0"))
+    return check(cu.cuModuleGetFunction(module, name.encode()))
+
+
+def allow_shared(function, size):
+    limit = cu.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+    check(cu.cuFuncSetAttribute(function, limit, size))
+
+
+def launch(function, grid, threads, shared, *arguments, stream=0):
+    """An argument is a tensor, a tensor map, or an integer of up to 64 bits."""
+    cells = [
+        each
+        if isinstance(each, cu.CUtensorMap)
+        else ctypes.c_uint64(getattr(each, "pointer", each))
+        for each in arguments
+    ]
+    places = [c.getPtr() if isinstance(c, cu.CUtensorMap) else ctypes.addressof(c) for c in cells]
+    table = (ctypes.c_void_p * len(places))(*places)
+    shape = (*(*grid, 1, 1)[:3], threads, 1, 1, shared)
+    check(cu.cuLaunchKernel(function, *shape, stream, ctypes.addressof(table), 0))
+
+
+def tensor_map(tensor, element_bytes, box, swizzle):
+    rows, columns = tensor.layout.shape
+    return check(
+        cu.cuTensorMapEncodeTiled(
+            cu.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_FLOAT16,
+            2,
+            tensor.pointer,
+            [cu.cuuint64_t(columns), cu.cuuint64_t(rows)],
+            [cu.cuuint64_t(columns * element_bytes)],
+            [cu.cuuint32_t(side) for side in box[::-1]],
+            [cu.cuuint32_t(1)] * 2,
+            cu.CUtensorMapInterleave(0),
+            cu.CUtensorMapSwizzle(swizzle),
+            cu.CUtensorMapL2promotion(0),
+            cu.CUtensorMapFloatOOBfill(0),
+        )
+    )

@@ -92,7 +92,7 @@ def examine(
         found |= {"status": "wrong_result", "message": str(wrong), "error": wrong.error}
         return found, not wrong.harmless
     except DeviceError as error:
-        return found | {"status": "fault", "message": rig.explain(error), "error": None}, True
+        return found | {"status": "fault", "message": str(error), "error": None}, True
     return found, False
 
 

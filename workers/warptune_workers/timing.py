@@ -53,9 +53,9 @@ def race(
         for turn in range(len(runners)):
             index = (turn + done - 1) % len(runners)  # nobody always follows the same pause
             rounds[index].append(_geometric_mean([run(method.round_s) for run in runners[index]]))
-        if best_us is not None and done >= method.loser_rounds:
-            if min(map(min, rounds)) > _CLEAR_LOSS * best_us:
-                break
+        losing = best_us is not None and min(map(min, rounds)) > _CLEAR_LOSS * best_us
+        if losing and done >= method.loser_rounds:
+            break
         if done >= method.least_rounds and all(map(_steady, rounds)):
             break
         if 2 * done >= method.least_rounds and time.perf_counter() - start > allowed_s:

@@ -30,6 +30,33 @@ def pack_pair(half: Type) -> Intrinsic:
     return Intrinsic(name, device(f"u32 {name}(f32 low, f32 high)", *body), U32)
 
 
+@cache
+def fma_pair(half: Type) -> Intrinsic:
+    """(a, b, c): a b + c, on both halves of each word."""
+    name = f"fma_{half}x2"
+    inputs = ['"r"(a)', '"r"(b)', '"r"(c)']
+    statement = asm(f"fma.rn.{half}x2 %0, %1, %2, %3;", ['"=r"(y)'], inputs, volatile=False)
+    body = "u32 y;", statement, "return y;"
+    return Intrinsic(name, device(f"u32 {name}(u32 a, u32 b, u32 c)", *body), U32)
+
+
+# (x, mask, bits): (x & mask) | bits. With two constants, the compiler would take two instructions.
+mask_and_set = Intrinsic(
+    "mask_and_set",
+    device(
+        "u32 mask_and_set(u32 x, u32 mask, u32 bits)",
+        "u32 y;",
+        asm(
+            "lop3.b32 %0, %1, %2, %3, 0xea;",
+            ['"=r"(y)'],
+            ['"r"(x)', '"r"(mask)', '"r"(bits)'],
+            volatile=False,
+        ),
+        "return y;",
+    ),
+    U32,
+)
+
 shuffle_xor = Intrinsic(
     "shuffle_xor",
     device("f32 shuffle_xor(f32 x, int mask)", "return __shfl_xor_sync(0xffffffffu, x, mask);"),

@@ -36,6 +36,7 @@ def tma_load(rank: int, size: int, align: int, cluster: int = 1) -> Intrinsic:
         device(f"void {name}(void* to, const TensorMap* map, u64* full, {parameters})", statement),
         effects=(Effect(0, writes=True, bytes=size, align=align), Effect(1, reads=True)),
         issues=Queue.MBARRIER,
+        blocks=cluster,
         async_proxy=True,
         hopper_only=True,
     )

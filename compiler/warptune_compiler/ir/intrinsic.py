@@ -45,6 +45,7 @@ class Intrinsic:
     async_proxy: bool = False  # sees ordinary shared writes only after a proxy fence
     fences_proxy: bool = False
     hopper_only: bool = False  # needs sm_90a
+    blocks: int = 1  # how many of a cluster's blocks receive what it writes
 
     def __call__(self, *arguments: ExprLike) -> Call:
         return Call(self.result, self, tuple(map(wrap, arguments)))

@@ -1,13 +1,26 @@
-"""The verifier's entry."""
+"""Checks the passes' result. It reads only the IR, and shares no analysis with them."""
 
 from __future__ import annotations
 
 from warptune_compiler.errors import VerifyError
 from warptune_compiler.ir.function import Program
-from warptune_compiler.targets import CudaTarget, Target
+from warptune_compiler.targets import Target
+from warptune_compiler.verify.allocation import check_allocation
+from warptune_compiler.verify.convergence import check_convergence
+from warptune_compiler.verify.names import check_names
+from warptune_compiler.verify.rehearsal import rehearse
+from warptune_compiler.verify.turns import check_turns
 
 
 def verify(program: Program, target: Target) -> None:
+    """Raises `VerifyError`, naming the kernel and the buffer."""
     for kernel in program.kernels:
-        if isinstance(target, CudaTarget) and kernel.launch.shared_bytes > target.max_shared_bytes:
-            raise VerifyError(f"{kernel.name}: too much shared memory")
+        try:
+            check_names(kernel)
+            offsets = check_allocation(kernel, target)
+            divergent = check_convergence(kernel.region)
+            if offsets:
+                rehearse(kernel.region, offsets, divergent)
+                check_turns(kernel.region)
+        except VerifyError as error:
+            raise VerifyError(f"kernel {kernel.name}: {error}") from None

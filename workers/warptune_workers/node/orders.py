@@ -71,9 +71,9 @@ def _run_trials(
             held.append(
                 Report(lease=order.lease, position=position, outcome=outcome, winner=winner)
             )
-            if outcome.ok or all(each.outcome.status in _NO_DEVICE_NEEDED for each in held):
-                if not _flush(held, send):
-                    return
+            sure = outcome.ok or all(each.outcome.status in _NO_DEVICE_NEEDED for each in held)
+            if sure and not _flush(held, send):
+                return
     if held:
         require_health(evaluator)
         _flush(held, send)

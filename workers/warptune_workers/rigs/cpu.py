@@ -91,9 +91,6 @@ class CpuRig:
         out = _aligned(shape_at(call.workload.output, call.size), numpy_dtype(call.workload.dtype))
         return timing.wall_clock(partial(kernel, **inputs, out=out))
 
-    def explain(self, error: DeviceError) -> str:
-        return str(error)
-
 
 def aligned_copy(array: NDArray[Any]) -> NDArray[Any]:
     """On a cache line, so that a time does not depend on where the allocator happened to be."""

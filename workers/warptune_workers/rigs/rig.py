@@ -10,7 +10,6 @@ from typing import Any, NamedTuple, Protocol
 from numpy.typing import NDArray
 
 from warptune import Kernel
-from warptune.errors import DeviceError
 from warptune.workloads import Workload
 from warptune_workers.deviation import Deviation
 from warptune_workers.problems.inputs import Sizes
@@ -80,6 +79,3 @@ class Rig(Protocol):
     def identical(self, first: Tensor, second: Tensor) -> bool: ...
 
     def sampler(self, call: Call) -> Sampler: ...
-
-    def explain(self, error: DeviceError) -> str:
-        """All that is known of a fault."""

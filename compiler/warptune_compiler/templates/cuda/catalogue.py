@@ -4,6 +4,21 @@ from __future__ import annotations
 
 from typing import Any
 
+from warptune_compiler.templates.cuda import matmul, winograd
+from warptune_compiler.templates.cuda.gemv import GemvSimt
+from warptune_compiler.templates.cuda.gemv_mma import GemvMma
 from warptune_compiler.templates.template import Template
 
-TEMPLATES: tuple[type[Template[Any, Any]], ...] = ()
+TEMPLATES: tuple[type[Template[Any, Any]], ...] = (
+    GemvMma,
+    GemvSimt,
+    matmul.MatmulWgmma,
+    matmul.MatmulMma,
+    matmul.MatmulSimt,
+    matmul.ImplicitGemmWgmma,
+    matmul.ImplicitGemmMma,
+    matmul.ImplicitGemmSimt,
+    winograd.WinogradWgmma,
+    winograd.WinogradMma,
+    winograd.WinogradSimt,
+)

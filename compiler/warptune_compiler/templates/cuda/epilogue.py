@@ -10,6 +10,7 @@ from warptune_compiler.ir.builder import Builder
 from warptune_compiler.ir.expr import Expr, bitcast, cast, lanes_of, maximum, select, vector
 from warptune_compiler.ir.memory import Ref
 from warptune_compiler.ir.types import F16, F32, U16, U32, Type, bits
+from warptune_compiler.templates.product import Product, Result
 
 _LOG2_E = math.log2(math.e)
 
@@ -24,6 +25,33 @@ def activate(b: Builder, activation: str, x: Expr) -> Expr:
     scale = -2 * math.sqrt(2 / math.pi) * _LOG2_E
     exponent = x * -_LOG2_E if activation == "silu" else x * (x * x * (0.044715 * scale) + scale)
     return x * reciprocal(exp2(exponent) + 1.0)
+
+
+def finish(b: Builder, result: Result, values: Sequence[Expr], column: Expr) -> list[Expr]:
+    """Sums for the columns from `column` on, with their bias and activation."""
+    if result.bias is not None:
+        biases = read_floats(b, result.bias.at(column), len(values), result.bias.shape[0], column)
+        values = [value + bias for value, bias in zip(values, biases, strict=True)]
+    return [activate(b, result.activation, value) for value in values]
+
+
+def write(
+    b: Builder, product: Product, batch: Expr, row: Expr, column: Expr, sums: Sequence[Expr]
+) -> None:
+    """Finish and store a run of sums, less what lies outside. `column` is a multiple of its length."""
+    result = product.result
+    run = min(len(sums), widest(result.type, result.contiguous))
+    for i in range(0, len(sums), run):
+        with b.when((row < product.m) & (column + i < product.n)):
+            values = finish(b, result, sums[i : i + run], column + i)
+            store_run(b, result.at(batch, row, column + i), values)
+
+
+def read_floats(b: Builder, ref: Ref, count: int, extent: Expr, start: Expr) -> list[Expr]:
+    """`count` elements from position `start` of a line of `extent`, and zeros past its end."""
+    run = min(count, widest(ref.type, extent))
+    pieces = (load_run(b, ref.shifted(i), run, start + i < extent) for i in range(0, count, run))
+    return [value for piece in pieces for value in piece]
 
 
 def widest(type: Type, *extents: Expr | int) -> int:

@@ -1,0 +1,136 @@
+"""Cuts a product into the work of blocks: tiles in an order that suits L2, and shares of k."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+from warptune_compiler.ir.builder import Builder
+from warptune_compiler.ir.expr import Expr, ceil_div, minimum
+from warptune_compiler.ir.types import F32
+from warptune_compiler.targets import CudaTarget
+from warptune_compiler.templates.cuda import cost
+from warptune_compiler.templates.cuda.epilogue import load_run, widest, write
+from warptune_compiler.templates.cuda.tiles import Window
+from warptune_compiler.templates.product import Product, Result
+from warptune_compiler.templates.template import up
+
+SPLITS = (1, 2, 3, 4, 6, 8, 12, 16, 32, 64)
+_SUM_THREADS = 128
+
+
+@dataclass(frozen=True)
+class Work:
+    """One block's share."""
+
+    batch: Expr
+    slot: Expr  # the batch index of its result, which differs if k is split
+    m: Expr
+    n: Expr
+    k: Expr
+    k_end: Expr
+
+    def windows(self, product: Product) -> tuple[Window, Window]:
+        return (
+            Window(product.a, self.batch, self.m, product.m, self.k_end),
+            Window(product.b, self.batch, self.n, product.n, self.k_end),
+        )
+
+
+@dataclass(frozen=True)
+class Partition:
+    product: Product
+    m: int
+    n: int
+    k: int
+    splits: int
+    group: int = 1  # this many rows of tiles go across together, and share b in L2
+    cluster: int = 1  # this many tiles, one above the other, are one piece of work
+
+    @property
+    def down(self) -> Expr:
+        return ceil_div(self.product.m, self.m * self.cluster)
+
+    @property
+    def across(self) -> Expr:
+        return ceil_div(self.product.n, self.n)
+
+    @property
+    def count(self) -> Expr:
+        return self.product.batch * self.down * self.across * self.splits
+
+    @property
+    def steps(self) -> Expr:
+        """Of k, in each share. The last share may run past the end, into zeros."""
+        return ceil_div(self.product.k, self.k * self.splits)
+
+    def why_invalid(self) -> str | None:
+        if (self.splits - 1) * self.steps.high * self.k >= self.product.k.high:
+            return "split_k leaves a share with nothing to do"
+        if self.splits > 1 and self.count.high > 2**16:
+            return "there are blocks enough without split_k"
+        return "there are more tiles than a grid holds" if self.count.high >= 2**30 else None
+
+    def work(self, b: Builder, index: Expr, rank: Expr | int = 0) -> Work:
+        down, across = b.let("down", self.down), b.let("across", self.across)
+        tile, slot = b.let("tile", index % (down * across)), b.let("slot", index // (down * across))
+        row, column = tile // across, tile % across
+        if self.group > 1:
+            first = b.let("first", tile // (across * self.group) * self.group)
+            height = (
+                self.group if down.is_multiple_of(self.group) else minimum(down - first, self.group)
+            )
+            within = b.let("within", tile % (across * self.group))
+            row, column = minimum(first + within % height, down - 1), within // height % across
+        length = self.steps * self.k
+        k = b.let("k_start", slot % self.splits * length)
+        return Work(
+            b.let("item", slot // self.splits),
+            slot,
+            b.let("m0", (row * self.cluster + rank) * self.m),
+            b.let("n0", column * self.n),
+            k,
+            self.product.k
+            if self.splits == 1
+            else b.let("k_end", minimum(k + length, self.product.k)),
+        )
+
+    def redirected(self, b: Builder) -> Product:
+        """What the blocks compute: if k is split, plain float32 sums in a workspace."""
+        p = self.product
+        if self.splits == 1:
+            return p
+        return replace(
+            p, result=Result(b.workspace("shares", F32, [p.batch * self.splits, p.m, p.n]))
+        )
+
+    def add_shares(self, b: Builder, target: CudaTarget, computed: Product, overlaps: bool) -> None:
+        """A launch of its own, in a fixed order: atomics would not give the same bits twice."""
+        if self.splits == 1:
+            return
+        p, threads = self.product, min(_SUM_THREADS, target.max_threads_per_block // 32 * 32)
+        run = widest(F32, p.n)
+        total = p.batch * p.m * (p.n // run)
+        with b.launch("add_shares", ceil_div(total, threads), threads, overlaps=overlaps) as (
+            block,
+            thread,
+        ):
+            index = b.let("index", block * threads + thread)
+            with b.when(index < total):
+                line, column = (
+                    b.let("line", index // (p.n // run)),
+                    b.let("column", index % (p.n // run) * run),
+                )
+                batch, row = b.let("item", line // p.m), b.let("row", line % p.m)
+                sums = b.local("sums", F32, [run], fill=0.0)
+                for share in b.loop("share", self.splits, unroll=min(self.splits, 8)):
+                    ref = computed.result.at(batch * self.splits + share, row, column)
+                    for i, value in enumerate(load_run(b, ref, run)):
+                        b.store(sums.at(i), sums[i] + value)
+                write(b, p, batch, row, column, [sums[i] for i in range(run)])
+
+    def adding_us(self, target: CudaTarget, overlaps: bool) -> float:
+        batch, m, n, _ = self.product.largest
+        launch_us = cost.LAUNCH_US / (1 + overlaps) + cost.LATENCY_US * up(self.splits, 8)
+        return (self.splits > 1) * (
+            launch_us + cost.streaming_us(target, 6 * self.splits * batch * m * n)
+        )

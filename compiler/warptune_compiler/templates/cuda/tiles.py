@@ -1,0 +1,129 @@
+"""Tiles in shared memory: how they are laid out, and how threads fill them."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Literal
+
+from warptune_compiler.allocator import Request
+from warptune_compiler.intrinsics.async_copy import SIZES, copy_async
+from warptune_compiler.ir.builder import Builder
+from warptune_compiler.ir.expr import Expr, const, select, wrap
+from warptune_compiler.ir.memory import Index, Ref, Ring, Tensor
+from warptune_compiler.ir.types import Type, bits
+from warptune_compiler.templates.cuda.epilogue import widest
+from warptune_compiler.templates.product import Operand
+from warptune_compiler.templates.template import up
+
+_MOST_UNROLLED = 16
+
+
+@dataclass(frozen=True)
+class Layout:
+    """`outer` lines of `inner` contiguous elements, with no bank conflicts across 8 lines.
+
+    Swizzled, it is what TMA writes and wgmma reads: panels of at most 128 bytes a line, with each
+    16 bytes moved by the line's number. Otherwise each line is padded by 16 bytes.
+    """
+
+    type: Type
+    outer: int
+    inner: int
+    swizzled: bool
+    by_hardware: bool = False  # which swizzles whole addresses, and so needs more alignment
+
+    @staticmethod
+    def of(
+        operand: Operand, rows: int, depth: int, swizzled: bool, by_hardware: bool = False
+    ) -> Layout:
+        shape = (rows, depth) if operand.k_major else (depth, rows)
+        return Layout(operand.type, *shape, swizzled, by_hardware)
+
+    @property
+    def span(self) -> Literal[32, 64, 128]:
+        """Bytes in a panel's line."""
+        size = self.inner * self.type.bytes
+        return 128 if size % 128 == 0 else 64 if size % 64 == 0 else 32
+
+    @property
+    def width(self) -> int:
+        """Elements in a panel's line."""
+        return self.span // self.type.bytes
+
+    @property
+    def align(self) -> int:
+        return 8 * self.span if self.by_hardware else 16
+
+    @property
+    def size(self) -> int:
+        return self.outer * (self.inner + (not self.swizzled) * 16 // self.type.bytes)
+
+    def request(self, slots: int = 1) -> Request:
+        return slots * up(self.size * self.type.bytes, self.align) * self.align, self.align
+
+    def declare(self, b: Builder, name: str, ring: Ring | None = None) -> Tile:
+        return Tile(self, b.shared(name, self.type, [self.size], self.align, ring))
+
+
+@dataclass(frozen=True)
+class Tile:
+    layout: Layout
+    storage: Tensor
+
+    def at(self, outer: Index, inner: Index, lines_on: Index = 0) -> Ref:
+        """`lines_on` adds a multiple of 8 to `outer`, in a way that compiles to an offset."""
+        layout, outer, inner = self.layout, wrap(outer), wrap(inner)
+        if not layout.swizzled:
+            return self.storage.at((outer + lines_on) * (layout.size // layout.outer) + inner)
+        width, chunk = layout.width, 16 // layout.type.bytes
+        moved = inner % width // chunk ^ outer // (128 // layout.span) % (layout.span // 16)
+        within = outer * width + moved * chunk + inner % chunk
+        return self.storage.at(within + (inner // width * layout.outer + lines_on) * width)
+
+    def panel(self, index: Index, line: Index = 0) -> Ref:
+        """The start of a panel, or of a line in it that is a multiple of 8."""
+        return self.storage.at((wrap(index) * self.layout.outer + line) * self.layout.width)
+
+
+@dataclass(frozen=True)
+class Window:
+    """The part of an operand that a block reads: rows from `row`, until `rows` and `k_end`."""
+
+    operand: Operand
+    batch: Expr
+    row: Expr
+    rows: Expr
+    k_end: Expr
+
+
+def spread(
+    b: Builder, thread: Expr, threads: int, lines: int, per_line: int
+) -> Iterator[tuple[Expr, Expr, Expr]]:
+    """Shares a grid out among threads. Gives a line, a multiple of 8 to add to it, and a place."""
+    turns = up(lines * per_line, threads)
+    for turn in b.loop("turn", turns, unroll=min(turns, _MOST_UNROLLED)):
+        index, more = thread + turn * threads, const(0)
+        line, place = index // per_line, index % per_line
+        if threads % per_line == 0:
+            line, place, more = thread // per_line, thread % per_line, turn * (threads // per_line)
+        if not more.is_multiple_of(8):
+            line, more = line + more, const(0)
+        with b.when(index < lines * per_line):
+            yield b.let("line", line), more, b.let("place", place)
+
+
+def fill(b: Builder, tile: Tile, window: Window, k: Expr, thread: Expr, threads: int) -> None:
+    """Copy the stretch from `k` on, with zeros outside: by cp.async if the tile is in a ring."""
+    layout, operand = tile.layout, window.operand
+    run = widest(operand.type, operand.contiguous)
+    size = run * operand.type.bytes
+    for line, more, place in spread(b, thread, threads, layout.outer, layout.inner // run):
+        row, offset = (line + more, place * run) if operand.k_major else (place * run, line + more)
+        source, inside = operand.locate(window.batch, window.row + row, k, offset)
+        valid = (window.row + row < window.rows) & (k + offset < window.k_end) & inside
+        to = tile.at(line, place * run, more)
+        if size in SIZES and tile.storage.buffer.ring is not None:
+            b.do(copy_async(size)(to, source, valid))
+        else:
+            b.store(to, select(valid, source.load(bits(size)), 0))

@@ -1,0 +1,95 @@
+"""Winograd convolution: three transforms around a batched product, over each main loop."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from functools import cached_property
+from typing import ClassVar
+
+from warptune.workloads import Conv2d, Workload
+from warptune_compiler.ir.builder import Builder
+from warptune_compiler.space import Config
+from warptune_compiler.targets import CudaTarget
+from warptune_compiler.templates import winograd
+from warptune_compiler.templates.cuda import cost
+from warptune_compiler.templates.cuda.main_loop import Choices, MainLoop
+from warptune_compiler.templates.cuda.matmul import can_use, is_precise_enough, overlaps
+from warptune_compiler.templates.cuda.mma import Mma
+from warptune_compiler.templates.cuda.simt import Simt
+from warptune_compiler.templates.cuda.wgmma import Wgmma
+from warptune_compiler.templates.cuda.winograd_stages import Stages
+from warptune_compiler.templates.template import Arguments, Template
+
+
+class _Winograd(Template[Conv2d, CudaTarget]):
+    algorithm = "winograd"
+    exact = False
+    loop: ClassVar[type[MainLoop]]
+
+    @classmethod
+    def applies(cls, workload: Workload, target: CudaTarget) -> bool:
+        return winograd.suits(workload) and can_use(cls.loop, workload, target)
+
+    def preferred(self) -> bool:
+        _, m, n, k = self._loops[2].product.largest
+        large = min(m, n, k) >= 64
+        return is_precise_enough(self.loop, self.workload) and (self.loop is not Wgmma or large)
+
+    @cached_property
+    def _loops(self) -> dict[int, MainLoop]:
+        def sketch(size: int) -> MainLoop:
+            stages = Stages(Builder(self.name), winograd.Tiling(self.workload, size), self.sketch())
+            return self.loop(self.target, stages.product)
+
+        return {size: sketch(size) for size in (2, 4)}
+
+    def choices(self) -> Choices:
+        threads = [n for n in (32, 64, 128, 256) if n <= self.target.max_threads_per_block]
+        return {
+            "tile": (2, 4),
+            "transform_threads": threads,
+            "stage_input": (False, True),
+            "stage_output": (False, True),
+            **self._loops[2].choices(),
+            "overlap": overlaps(self.target),
+        }
+
+    def choose_default(self) -> Config:
+        # F(2x2), whose error is far inside the bound on any data.
+        planes = (self.workload.layout == "nchw",)
+        own = {"transform_threads": (128,), "stage_input": (True,), "stage_output": planes}
+        return self.fastest(**own, **{**self.loop.wishes, "split_k": (1,)})
+
+    def why_invalid(self, config: Config) -> str | None:
+        size, threads = int(config["tile"]), int(config["transform_threads"])
+        staged = config["stage_input"] or config["stage_output"]
+        if staged and Stages.shared_bytes(size + 2, threads) > self.target.max_shared_bytes:
+            return "a transform's tiles do not fit in shared memory"
+        return self._loops[size].why_invalid(config)
+
+    def features(self, config: Config) -> Mapping[str, float]:
+        loop = self._loops[int(config["tile"])]
+        points, tiles, n, k = loop.product.largest
+        moved = points * tiles * (k * loop.product.a.type.bytes + 4 * n) + self.workload.bytes_moved
+        launches_us = 2 * (cost.LAUNCH_US / (1 + bool(config["overlap"])) + cost.LATENCY_US)
+        return loop.features(config, launches_us + cost.streaming_us(self.target, moved))
+
+    def emit(self, b: Builder, arguments: Arguments, config: Config) -> None:
+        stages = Stages(b, winograd.Tiling(self.workload, int(config["tile"])), arguments)
+        threads = int(config["transform_threads"])
+        stages.transform_weights(min(128, self.target.max_threads_per_block))
+        stages.transform_input(threads, bool(config["stage_input"]))
+        self.loop(self.target, stages.product).emit(b, config, follows=True)
+        stages.transform_output(threads, bool(config["stage_output"]), bool(config["overlap"]))
+
+
+class WinogradSimt(_Winograd):
+    name, loop = "winograd_simt", Simt
+
+
+class WinogradMma(_Winograd):
+    name, loop, tensor_cores = "winograd_mma", Mma, True
+
+
+class WinogradWgmma(_Winograd):
+    name, loop, tensor_cores = "winograd_wgmma", Wgmma, True

@@ -1,0 +1,50 @@
+"""Asks the CUDA driver what it has. Run it in a child, since a driver cannot be unloaded."""
+
+from __future__ import annotations
+
+import re
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from warptune._cuda import driver
+from warptune._cuda.driver import check, cu
+from warptune.errors import DeviceError
+from warptune_compiler.targets import parse_target
+from warptune_workers.devices import Device, slug
+
+_OLDEST = 80
+_LIMITS = {
+    "max_shared_bytes": "MAX_SHARED_MEMORY_PER_BLOCK_OPTIN",
+    "max_threads_per_block": "MAX_THREADS_PER_BLOCK",
+    "multiprocessors": "MULTIPROCESSOR_COUNT",
+    "l2_bytes": "L2_CACHE_SIZE",
+}
+
+
+def describe_gpus() -> tuple[list[dict[str, Any]], str]:
+    """The usable GPUs, and why there might be none."""
+    try:
+        usable = [i for i in range(driver.device_count()) if driver.capability(i) >= _OLDEST]
+        return [_describe(i).to_json() for i in usable], f"none is sm_{_OLDEST} or newer"
+    except DeviceError as error:
+        return [], str(error)
+
+
+def _describe(index: int) -> Device:
+    handle = check(cu.cuDeviceGet(index))
+    name = check(cu.cuDeviceGetName(256, handle)).partition(b"\0")[0].decode().strip()
+    limits = {field: driver.attribute(index, attribute) for field, attribute in _LIMITS.items()}
+    target = parse_target({"kind": "cuda", "arch": f"sm_{driver.capability(index)}", **limits})
+    memory = int(check(cu.cuDeviceTotalMem(handle)))
+    return Device(slug(name), name, "cuda", False, target, _driver_version(), memory, index)
+
+
+def _driver_version() -> str:
+    major, minor = divmod(int(check(cu.cuDriverGetVersion())) // 10, 100)
+    with suppress(OSError):
+        if found := re.search(
+            r"\s(\d+\.[\d.]+)\s", Path("/proc/driver/nvidia/version").read_text()
+        ):
+            return f"{found[1]} (CUDA {major}.{minor})"
+    return f"CUDA {major}.{minor}"

@@ -19,7 +19,7 @@ from warptune._host import host_cpu
 from warptune_compiler.space import Knob, Schedule, Space
 from warptune_tuner.evolution import PARENTS, offspring
 from warptune_tuner.genes import Genes
-from warptune_tuner.search import BATCH, Observation, Search
+from warptune_tuner.search import BATCH, Observation, Search, batch_size
 
 CHECKPOINTS = (50, 100, 200)
 
@@ -72,7 +72,7 @@ def _order(value):
 
 def tuner(table, seed, trials):
     search, times = Search(Space((table,)), seed), []
-    while batch := search.ask(min(BATCH, trials - len(times))):
+    while batch := search.ask(min(batch_size(len(times)), trials - len(times))):
         observations = [Observation(schedule, table.measure(schedule)) for schedule in batch]
         search.tell(observations)
         times += [each.latency_us for each in observations]

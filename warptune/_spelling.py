@@ -6,6 +6,7 @@ import json
 import numbers
 from collections.abc import Callable, Iterable, Mapping
 from difflib import get_close_matches
+from typing import Any
 
 from pydantic import ValidationError
 
@@ -72,7 +73,11 @@ def refuse_unknown(given: Iterable[object], known: Iterable[str]) -> None:
 
 
 def first_problem(error: ValidationError) -> InputError:
-    problem = error.errors()[0]
+    return problem_of(error.errors()[0])
+
+
+def problem_of(problem: Mapping[str, Any]) -> InputError:
+    """From one of pydantic's error details."""
     path = [str(part) for part in problem["loc"]]
     raised = problem.get("ctx", {}).get("error")
     if isinstance(raised, InputError):

@@ -47,7 +47,7 @@ class _Launch(ctypes.Structure):
 
 @cache
 def _core() -> ctypes.CDLL:
-    library = ctypes.CDLL(str(shared_library('#include "run.cpp"')))
+    library = ctypes.CDLL(str(shared_library('#include "run.cpp"', ["-fvisibility=hidden"])))
     library.operation_names.restype = c_char_p
     return library
 
@@ -122,7 +122,7 @@ class Launch:
             tables.constants.buffer_info()[0],
             self.parameters,
             table,
-            (len(entry.statements), entry.registers, len(self.parameters), len(table)),
+            (len(tables.constants), entry.registers, len(self.parameters), len(table)),
             self.grid,
             self.block,
             (

@@ -5,9 +5,9 @@ from __future__ import annotations
 import fcntl
 import hashlib
 import os
-import platform
 import shlex
 import subprocess
+import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -18,7 +18,7 @@ CORE = Path(__file__).with_name("core")
 
 def shared_library(source: str, flags: Sequence[str] = ()) -> Path:
     """Of C++ source that may include the core's files."""
-    parts = [source, *flags, platform.machine(), *(p.read_text() for p in sorted(CORE.iterdir()))]
+    parts = [source, *flags, _processor(), *(p.read_text() for p in sorted(CORE.iterdir()))]
     path = _cache() / f"{hashlib.sha256(chr(0).join(parts).encode()).hexdigest()[:24]}.so"
     with path.with_suffix(".lock").open("w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
@@ -26,6 +26,19 @@ def shared_library(source: str, flags: Sequence[str] = ()) -> Path:
             _compile(source, flags, path.with_suffix(".part"))
             path.with_suffix(".part").rename(path)
     return path
+
+
+def try_compiler() -> str:
+    """Its name, once it has built something."""
+    with tempfile.TemporaryDirectory() as folder:
+        _compile("#include <vector>", (), Path(folder, "trial.so"))
+    return os.environ.get("CXX") or "c++"
+
+
+def _processor() -> str:
+    """Code is compiled for it, and a cache may be shared between machines."""
+    lines = Path("/proc/cpuinfo").read_text().splitlines()
+    return next((line for line in lines if line.startswith(("flags", "Features"))), "")
 
 
 def _cache() -> Path:
@@ -40,7 +53,7 @@ def _cache() -> Path:
 def _compile(source: str, flags: Sequence[str], output: Path) -> None:
     compiler = shlex.split(os.environ.get("CXX") or "c++")
     options = ["-std=c++17", "-O3", "-ffp-contract=off", "-fPIC", "-shared", f"-I{CORE}", *flags]
-    command = [*compiler, *options, "-xc++", "-", "-o", str(output)]
+    command = [*compiler, *options, "-march=native", "-xc++", "-", "-o", str(output)]
     try:
         done = subprocess.run(command, input=source, capture_output=True, text=True, check=False)
     except FileNotFoundError:

@@ -18,8 +18,8 @@ _NEARBY = 0.6  # how often a mutation takes an adjacent value rather than any
 class Genes:
     def __init__(self, space: Space) -> None:
         self.space = space
-        self._sizes = [[len(knob.values) for knob in family.knobs] for family in space.families]
-        self._free = [[i + 1 for i, size in enumerate(row) if size > 1] for row in self._sizes]
+        self.sizes = [[len(knob.values) for knob in family.knobs] for family in space.families]
+        self._free = [[i + 1 for i, size in enumerate(row) if size > 1] for row in self.sizes]
         self._valid: dict[Gene, bool] = {}
 
     def config(self, gene: Gene) -> Config:
@@ -45,22 +45,22 @@ class Genes:
         return self._valid[gene]
 
     def random(self, rng: Random) -> Gene | None:
-        family = rng.randrange(len(self._sizes))
+        family = rng.randrange(len(self.sizes))
         for _ in range(_ATTEMPTS):
-            gene = (family, *(int(rng.random() * size) for size in self._sizes[family]))
+            gene = (family, *(int(rng.random() * size) for size in self.sizes[family]))
             if self.valid(gene):
                 return gene
         return None
 
     def everything(self) -> Iterator[Gene]:
-        for family, sizes in enumerate(self._sizes):
+        for family, sizes in enumerate(self.sizes):
             for places in itertools.product(*map(range, sizes)):
                 yield (family, *places)
 
     def neighbours(self, gene: Gene) -> Iterator[Gene]:
         """Those that differ in one knob, valid or not."""
         for at in self._free[gene[0]]:
-            for value in range(self._sizes[gene[0]][at - 1]):
+            for value in range(self.sizes[gene[0]][at - 1]):
                 if value != gene[at]:
                     yield (*gene[:at], value, *gene[at + 1 :])
 
@@ -69,7 +69,7 @@ class Genes:
         changed, free = list(gene), self._free[gene[0]]
         while free:
             at = rng.choice(free)
-            size = self._sizes[gene[0]][at - 1]
+            size = self.sizes[gene[0]][at - 1]
             step = rng.choice((-1, 1)) if rng.random() < _NEARBY else rng.randrange(1, size)
             changed[at] = (changed[at] + step) % size
             if rng.random() < 0.5:

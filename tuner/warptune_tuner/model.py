@@ -12,7 +12,7 @@ from warptune_tuner.encoding import Matrix
 
 Scores = NDArray[np.float64]
 
-SHARPNESS = 2.0
+SHARPNESS = 1.3
 ROUNDS = 40
 PARAMETERS = {
     "objective": "reg:squarederror",

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from warptune_compiler.space import nearest_schedule
+from warptune_compiler.space import ESTIMATE, nearest_schedule
 from warptune_tuner.encoding import Encoder, Matrix
 from warptune_tuner.genes import Gene, Genes
 from warptune_tuner.model import CostModel, Scores, merits
@@ -40,6 +40,10 @@ class Prior:
     @property
     def learned(self) -> bool:
         return self._model is not None
+
+    @property
+    def informed(self) -> bool:
+        return self.learned or ESTIMATE in self._encoder.columns
 
     def score(self, rows: Matrix) -> Scores | None:
         """About 1 for the promising and 0 for the hopeless; None if there is nothing to go by."""

@@ -8,6 +8,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from random import Random
 
 import numpy as np
+from threadpoolctl import ThreadpoolController
 
 from warptune_compiler.space import Schedule, Space
 from warptune_tuner.encoding import Encoder
@@ -18,16 +19,24 @@ from warptune_tuner.prior import Prior
 from warptune_tuner.selection import choose
 from warptune_tuner.trials import Observation, Related, best_latency
 
-__all__ = ["BATCH", "Observation", "Related", "Search"]
+__all__ = ["BATCH", "Observation", "Related", "Search", "batch_size"]
 
 BATCH = 8
+_EARLY = 64
 
 LEAST_TO_LEARN = 6
-RANDOM_SHARE = 1 / 16
+RANDOM_SHARE = 1 / 32
 _MOST_ROWS = 512
 _PRIOR_WORTH = {False: 8, True: 32}  # in trials; more when it has learned from neighbours
 _MOST_ENUMERATED = 500_000
 _PATIENCE, _MOST_UNASKED, _PROGRESS = 48, 512, 0.99
+
+_BLAS = ThreadpoolController()  # its threads would spin on the cores that kernels are timed on
+
+
+def batch_size(trials: int) -> int:
+    """Small at first, when each result changes the model's mind the most."""
+    return BATCH // 2 if trials < _EARLY else BATCH
 
 
 class Search:
@@ -56,6 +65,12 @@ class Search:
 
     def ask(self, count: int) -> list[Schedule]:
         """Schedules never asked for before; fewer than `count` only if the space has run out."""
+        if count < 1:
+            return []
+        with _BLAS.limit(limits=1):
+            return self._ask(count)
+
+    def _ask(self, count: int) -> list[Schedule]:
         self._learn()
         chosen: list[Gene] = []
         proposals = self._proposals(count)
@@ -71,15 +86,15 @@ class Search:
                 self._taken.add(gene)
                 self._times[gene], self._stale = each.latency_us, True
 
-    def predict(self, schedule: Schedule) -> float | None:
-        """The time of the trials that the model scores alike; None before it has learned."""
-        gene = self._genes.of(schedule)
+    def predict(self, schedules: Sequence[Schedule]) -> list[float | None]:
+        """The times of the trials that the model scores alike; None before it has learned."""
+        genes = [gene for each in schedules if (gene := self._genes.of(each))]
         timed = [time for each in self._learned if (time := self._times[each]) is not None]
-        if self._model is None or gene is None or not timed:
-            return None
+        if self._model is None or len(genes) != len(schedules) or not timed or not genes:
+            return [None] * len(schedules)
         known = merits([self._times[each] for each in self._learned])[: len(timed)]
-        (score,) = self._model.score(self._encoder.rows([gene]))
-        return float(np.interp(score, known[::-1], timed[::-1]))
+        scores = self._model.score(self._encoder.rows(genes))
+        return [float(time) for time in np.interp(scores, known[::-1], timed[::-1])]
 
     @property
     def converged(self) -> bool:
@@ -104,7 +119,13 @@ class Search:
         parents = [gene for gene in self._learned if self._times[gene] is not None]
         parents = parents or [*self._prior.winners, *sorted(self._taken)]
         pool = breed(self._genes, parents, self._taken, self._score, self._rng)
-        yield from choose(pool, self._learned, len(self._times))
+        yield from choose(
+            pool,
+            self._learned,
+            merits([self._times[gene] for gene in self._learned]),
+            self._genes,
+            self._trust * self._prior.informed,
+        )
         # The space is nearly used up, or its valid schedules are too rare to hit.
         yield from filter(
             self._genes.valid, itertools.islice(self._genes.everything(), _MOST_ENUMERATED)

@@ -52,7 +52,10 @@ class Interrupted(WarptuneError):
 class Child:
     """Starts on the first call, and again after it has died. For one thread at a time."""
 
-    def __init__(self, environment: Mapping[str, str] | None = None) -> None:
+    def __init__(
+        self, environment: Mapping[str, str] | None = None, shares_log: bool = False
+    ) -> None:
+        self._shares_log = shares_log
         self._environment = dict(environment or {})
         self._process: _Process | None = None
         self._closed = False
@@ -63,7 +66,7 @@ class Child:
             self.close()
         self._require_open()
         try:
-            self._process = self._process or _Process(self._environment)
+            self._process = self._process or _Process(self._environment, self._shares_log)
             self._require_open()  # an interrupt may just have missed the new process
             reply = self._process.exchange([function.__module__, function.__name__, arguments])
         except BaseException:
@@ -97,7 +100,7 @@ class Child:
 
 
 class _Process:
-    def __init__(self, environment: Mapping[str, str]) -> None:
+    def __init__(self, environment: Mapping[str, str], shares_log: bool) -> None:
         self.calls = 0
         ours, theirs = socket.socketpair()
         lifeline, self._lifeline = os.pipe()
@@ -111,7 +114,7 @@ class _Process:
                 [sys.executable, "-P", "-c", start],
                 stdin=subprocess.DEVNULL,
                 stdout=self._log,
-                stderr=self._log,
+                stderr=None if shares_log else self._log,
                 pass_fds=shared,
                 process_group=0,  # Ctrl-C is for the parent; a kill takes the child's compiler too
                 env={**os.environ, "PYTHONPATH": path, **environment},

@@ -43,18 +43,18 @@ class Device:
 
 def local_devices() -> list[Device]:
     """This machine's GPUs, then its CPU."""
-    return [*_gpus()[0], cpu_device()]
+    return [*gpus()[0], cpu_device()]
 
 
 def find_device(spec: str | None = None) -> Device:
     """The device that a target names. With none: the GPU if there is one, else the CPU."""
-    name = spec.strip().lower() if spec is not None else "cuda" if _gpus()[0] else "cpu"
+    name = spec.strip().lower() if spec is not None else "cuda" if gpus()[0] else "cpu"
     if name in EMULATORS:
         return emulated_device(name)
     if name in ("cpu", cpu_device().key):
         return cpu_device()
-    gpus, why_none = _gpus()
-    matches = [gpu for gpu in gpus if name in ("cuda", gpu.key)]
+    cards, why_none = gpus()
+    matches = [gpu for gpu in cards if name in ("cuda", gpu.key)]
     if len({gpu.key for gpu in matches}) == 1:
         return matches[0]
     if matches:
@@ -63,7 +63,7 @@ def find_device(spec: str | None = None) -> Device:
         problem = f"this machine has no usable GPU ({why_none})"
     else:
         problem = f"there is no device {spec!r}"
-    offer = [*dict.fromkeys(gpu.key for gpu in gpus), f"cpu ({cpu_device().key})", *EMULATORS]
+    offer = [*dict.fromkeys(gpu.key for gpu in cards), f"cpu ({cpu_device().key})", *EMULATORS]
     raise InputError("target", f"{problem}; on offer: {', '.join(offer)}")
 
 
@@ -92,7 +92,7 @@ def host_memory_bytes() -> int:
 
 
 @cache
-def _gpus() -> tuple[list[Device], str]:
+def gpus() -> tuple[list[Device], str]:
     """The GPUs, and why there might be none. A child asks, since a driver cannot be unloaded."""
     if not any(Path(path).exists() for path in _GPU_FILES):
         return [], "no NVIDIA driver is running"

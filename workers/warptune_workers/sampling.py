@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from contextlib import closing
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from random import Random
+from typing import Self
 
 from warptune._host import can_run
 from warptune.workloads import Workload
@@ -20,27 +20,33 @@ from warptune_workers.evaluator import Evaluator
 _DRAWS_PER_SAMPLE = 20  # a small space runs out of new schedules
 
 
-def check_samples(
-    workload: Workload, target: Target, samples: int, seed: int
-) -> Iterator[Candidate]:
-    """Up to `samples` distinct schedules, the default first, run on the CPU or the emulator.
+class Checker:
+    """Runs on the CPU or the emulator. Code that neither can run is only built and verified."""
 
-    Code that neither can run is only built and verified, and its outcome's message says so.
-    """
-    choices = sample_choices(workload, target, samples, seed)
-    if device := _stand_in(target):
-        with Evaluator(replace(device, target=target)) as evaluator:
-            yield from evaluator.verify(workload, choices)
-        return
-    note = {"message": "built and verified, but not run: this machine cannot execute that code"}
-    with closing(BuildPool()) as builders:
-        for future in [builders.submit(workload, target, choice) for choice in choices]:
+    def __init__(self, target: Target) -> None:
+        self._target, self._builders, device = target, BuildPool(), _stand_in(target)
+        self._evaluator = device and Evaluator(replace(device, target=target), self._builders)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._builders.close()
+        if self._evaluator:
+            self._evaluator.close()
+
+    def check(self, workload: Workload, choices: Sequence[Choice]) -> Iterator[Candidate]:
+        if self._evaluator:
+            yield from self._evaluator.verify(workload, choices)
+            return
+        note = {"message": "built and verified, but not run: this machine cannot execute that code"}
+        for future in [self._builders.submit(workload, self._target, each) for each in choices]:
             outcome, bundle = future.result()
             yield Candidate(outcome.model_copy(update=note) if outcome.ok else outcome, bundle)
 
 
 def sample_choices(workload: Workload, target: Target, samples: int, seed: int) -> list[Choice]:
-    """Each bucket has a space of its own, so a sample has a schedule for each."""
+    """Up to `samples` distinct ones, the default first. Each has a schedule for every bucket."""
     spaces = [search_space(bucket.workload, target) for bucket in buckets(workload)]
     columns = [_distinct(space, samples, Random(seed)) for space in spaces]
     rows = [[c[row % len(c)] for c in columns] for row in range(max(map(len, columns)))]

@@ -8,6 +8,8 @@ enum FloatMode { FLUSHES = 1, KEEPS_NAN = 2 };
 
 inline bool is_float(Type type) { return type.kind >= FLOAT; }
 
+inline float single(u32 bits) { return reinterpret<float>(bits); }
+
 inline int compare(const Step& step) {
   if (is_float(step.is.type)) {
     const double a = to_double(step.is.type, step[1]), b = to_double(step.is.type, step[2]);
@@ -112,7 +114,7 @@ inline u64 high_product(const Step& step) {
   return (unsigned __int128)u64(a) * u64(b) >> step.is.type.bits;
 }
 
-inline u64 evaluate(const Step& step) {
+[[gnu::always_inline]] inline u64 evaluate(const Step& step) {
   const Instruction& is = step.is;
   switch (is.op) {
     case Op::mov: return step[1];
@@ -160,6 +162,9 @@ inline u64 evaluate(const Step& step) {
     case Op::to_generic: return is.mode == GLOBAL ? step[1] : u64(is.mode) << WINDOW_SHIFT | u32(step[1]);
     case Op::from_generic: return is.mode == GLOBAL ? step[1] : u32(step[1]);
     case Op::mapa: return (step[1] & low_bits(RANK_SHIFT)) | u32(step[2]) << RANK_SHIFT;
+    case Op::fma:
+      if (is.type.bits != 32) return float_operation(step);
+      return reinterpret<u32>(std::fmaf(single(step[1]), single(step[2]), single(step[3])));
     default: return float_operation(step);
   }
 }

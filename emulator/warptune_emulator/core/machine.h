@@ -109,9 +109,7 @@ struct Step {
       : machine(machine), thread(thread), is(machine.launch.code[thread.pc]),
         operands(machine.launch.operands + is.first) {}
 
-  u64 value_of(i32 operand) const {
-    return operand < 0 ? machine.launch.constants[~operand] : thread.registers[operand];
-  }
+  u64 value_of(i32 operand) const { return thread.registers[operand]; }
   u64 operator[](int i) const { return value_of(operands[i]); }
   i64 integer(int i) const { return narrowed(is.type, (*this)[i]); }
   void set(int i, u64 value) const { thread.registers[operands[i]] = value; }
@@ -128,6 +126,6 @@ inline std::string whose(const Machine& machine, const Thread& thread) {
 }
 
 template <class... Parts>
-[[noreturn]] void fail(const Step& step, Error code, const Parts&... what) {
+[[noreturn, gnu::cold, gnu::noinline]] void fail(const Step& step, Error code, const Parts&... what) {
   throw Fault{code, text(what..., "; by ", whose(step.machine, step.thread))};
 }

@@ -3,7 +3,7 @@
 #include "machine.h"
 
 inline void require_aligned(const Step& step, u64 address, u64 size) {
-  if (address % size)
+  if (address & (size - 1))
     fail(step, MISALIGNED_ADDRESS, "misaligned access of ", size, " bytes at ", (void*)address);
 }
 
@@ -158,15 +158,21 @@ inline Space space_of(u64 generic) {
   return window >= SHARED && window <= PARAM ? Space(window) : GLOBAL;
 }
 
+inline void move_bytes(u8* to, const u8* from, u32 size) {
+  if (size == 16) std::memcpy(to, from, 16);
+  else if (size == 4) std::memcpy(to, from, 4);
+  else std::memcpy(to, from, size);
+}
+
 // Operands: the address, then the values. Mode: the space.
 inline void load_or_store(const Step& step, bool stores) {
   const u64 address = step[0] + step.is.offsets[0];
   const Space space = step.is.mode == GENERIC ? space_of(address) : Space(step.is.mode);
   const u32 count = step.is.count - 1, each = step.is.type.bits / 8, size = count * each;
-  u8 data[32];
+  u8 data[40];  // values move 8 bytes at a time, whatever their size
   for (u32 i = 0; stores && i < count; ++i) {
     const u64 value = step[i + 1];
-    std::memcpy(data + i * each, &value, each);
+    std::memcpy(data + i * each, &value, 8);
   }
   const u8* from = data;
   if (space == SHARED) {
@@ -179,9 +185,10 @@ inline void load_or_store(const Step& step, bool stores) {
     if (stores) std::memcpy(place, data, size);
     from = place;
   }
+  if (!stores) move_bytes(data, from, size);
   for (u32 i = 0; !stores && i < count; ++i) {
-    u64 value = 0;
-    std::memcpy(&value, from + i * each, each);
+    u64 value;
+    std::memcpy(&value, data + i * each, 8);
     step.set(i + 1, narrowed(step.is.type, value));
   }
 }

@@ -63,7 +63,7 @@ struct Launch {
   const u64* constants;
   const u8* parameters;
   Allocation* allocations;
-  i32 code_size, registers, parameter_bytes, allocation_count;
+  i32 constant_count, registers, parameter_bytes, allocation_count;
   u32 grid[3], block[3];
   u32 cluster, overlaps, local_bytes, static_bytes, dynamic_base, dynamic_bytes;
   Counts counts;

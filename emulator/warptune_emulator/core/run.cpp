@@ -45,7 +45,7 @@ void exit_thread(const Step& step) {
 }
 
 // Returns whether the thread goes on to the next instruction.
-bool run_special(const Step& step) {
+[[gnu::noinline]] bool run_special(const Step& step) {
   Thread& thread = step.thread;
   switch (step.is.op) {
     case Op::ld: load_or_store(step, false); break;
@@ -76,8 +76,9 @@ bool run_special(const Step& step) {
   return true;
 }
 
-void run_thread(Machine& machine, Thread& thread) {
-  for (u64& instructions = machine.launch.counts.instructions;; ++instructions) {
+// Returns how many instructions it ran.
+u64 run_thread(Machine& machine, Thread& thread) {
+  for (u64 instructions = 0;; ++instructions) {
     const Step step(machine, thread);
     const Op op = step.is.op;
     if ((step.value_of(step.is.guard) & 1) == u64(step.is.negated)) {
@@ -90,7 +91,7 @@ void run_thread(Machine& machine, Thread& thread) {
       continue;
     }
     if (op == Op::unpack) unpack(step);
-    else if (op > Op::bra && !run_special(step)) return;
+    else if (op > Op::bra && !run_special(step)) return instructions;
     else if (op < Op::bra && op != Op::nop) step.set(0, evaluate(step));
     ++thread.pc;
   }
@@ -117,7 +118,8 @@ void run_cluster(Machine& machine) {
       for (u64 latest = ~0ull; latest != machine.progress;) {
         latest = machine.progress;
         for (u32 lane = 0; lane < warp.size; ++lane)
-          if (warp.lanes[lane].state == State::READY) run_thread(machine, warp.lanes[lane]);
+          if (warp.lanes[lane].state == State::READY)
+            machine.launch.counts.instructions += run_thread(machine, warp.lanes[lane]);
       }
   }
   for (const Block& block : machine.blocks)
@@ -135,7 +137,7 @@ void start_thread(Machine& machine, Block& block, u32 in_block, const SharedCloc
   const u32 size = block.running, id = block.rank * size + in_block, lane = in_block % 32;
   Warp& warp = machine.warps[block.rank * ((size + 31) / 32) + in_block / 32];
   Thread& thread = machine.threads[id];
-  u64* registers = &machine.registers[u64(id) * launch.registers];
+  u64* registers = &machine.registers[u64(id) * (launch.constant_count + launch.registers) + launch.constant_count];
   thread = {registers, machine.local.data() + u64(id) * launch.local_bytes, &block, &warp, id, in_block, lane};
   const u32 first = OWN_AGENTS * id;
   thread.knows = {nothing, {first, first + COPIES, first + STORES, OWN_AGENTS * (id - lane) + WGMMAS}, {1}, {}};
@@ -166,7 +168,11 @@ void run(Launch& launch) {
   machine.blocks.resize(launch.cluster);
   machine.warps.resize((size + 31) / 32 * launch.cluster);
   machine.threads.resize(threads);
-  machine.registers.assign(u64(threads) * launch.registers, 0xdeadbeefdeadbeef);
+  for (u32 i = 0; i < threads; ++i) {  // constant i lies at register ~i, so operands need no test
+    auto& all = machine.registers;
+    all.insert(all.end(), std::reverse_iterator(launch.constants + launch.constant_count), std::reverse_iterator(launch.constants));
+    all.insert(all.end(), launch.registers, 0xdeadbeefdeadbeef);
+  }
   machine.local.assign(u64(threads) * launch.local_bytes, 0xff);
   for (int i = 0; i < launch.allocation_count; ++i) machine.claims.emplace_back(nullptr, std::free);
   const auto nothing = std::make_shared<const Clocks>(OWN_AGENTS * threads + MBARRIERS_PER_BLOCK * launch.cluster);
@@ -178,6 +184,8 @@ void run(Launch& launch) {
 }
 
 }  // namespace
+
+#pragma GCC visibility push(default)
 
 #define NAME(name) #name " "
 extern "C" const char* operation_names() { return OPERATIONS(NAME); }

@@ -3,7 +3,7 @@
 #pragma once
 #include <algorithm>
 #include <array>
-#include <unordered_map>
+#include <memory>
 #include <vector>
 
 #include "program.h"
@@ -22,13 +22,15 @@ inline void count_sectors(Request request, Counts& counts) {
 inline void count_banks(const Request& request, int size, Counts& counts) {
   const int unit = std::max(size, 4), together = 128 / unit;
   for (int first = 0; first < 32; first += together) {
-    u64 units[32];
-    int count = 0, load[32] = {}, worst = 0;
-    for (int lane = first; lane < first + together; ++lane)
-      if (request[lane] != NO_ACCESS) units[count++] = request[lane] / unit;
-    std::sort(units, units + count);
-    count = std::unique(units, units + count) - units;
-    for (int i = 0; i < count; ++i) worst = std::max(worst, ++load[units[i] % together]);
+    u32 wanted[32][32];  // for each group of banks, the distinct units in it
+    u8 load[32] = {};
+    int worst = 0;
+    for (int lane = first; lane < first + together; ++lane) {
+      if (request[lane] == NO_ACCESS) continue;
+      const u32 at = request[lane] >> __builtin_ctz(unit), bank = at & (together - 1);
+      u32* const end = wanted[bank] + load[bank];
+      if (std::find(wanted[bank], end, at) == end) *end = at, worst = std::max<int>(worst, ++load[bank]);
+    }
     counts.shared_wavefronts += worst;
     counts.bank_conflicts += std::max(worst - 1, 0);
   }
@@ -37,7 +39,10 @@ inline void count_banks(const Request& request, int size, Counts& counts) {
 class WarpTraffic {
  public:
   void log(u32 pc, bool shared, int size, int lane, u64 address) {
-    Site& site = sites_[2 * pc + shared];
+    if (sites_.size() <= 2 * pc + 1) sites_.resize(2 * pc + 2);
+    auto& slot = sites_[2 * pc + shared];
+    if (!slot) slot = std::make_unique<Site>();
+    Site& site = *slot;
     if (site.requests.empty()) touched_.push_back(&site), site.size = size, site.shared = shared;
     const size_t visit = site.visits[lane]++;
     if (visit == site.requests.size()) site.requests.emplace_back().fill(NO_ACCESS);
@@ -62,6 +67,6 @@ class WarpTraffic {
     int size;
     bool shared;
   };
-  std::unordered_map<u32, Site> sites_;
+  std::vector<std::unique_ptr<Site>> sites_;
   std::vector<Site*> touched_;
 };

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import logging
 import threading
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from queue import SimpleQueue
 
 from warptune_workers.building import BuildPool
@@ -19,7 +19,8 @@ _Errand = tuple[int, threading.Event]
 
 
 class Crew:
-    def __init__(self, desk: Desk) -> None:
+    def __init__(self, desk: Desk, on_free: Callable[[], None] = lambda: None) -> None:
+        self._on_free = on_free
         self.runners: list[Runner] = []
         self._desk = desk
         self._builders = BuildPool()
@@ -32,7 +33,9 @@ class Crew:
             self.runners.append(runner)
             inbox = self._inboxes.setdefault(device.key, SimpleQueue())
             for _ in range(runner.lanes):
-                lane = threading.Thread(target=_work, args=(runner, inbox), daemon=True)
+                lane = threading.Thread(
+                    target=_work, args=(runner, inbox, self._on_free), daemon=True
+                )
                 self._lanes.append((lane, inbox))
                 lane.start()
 
@@ -56,7 +59,7 @@ class Crew:
             lane.join()
 
 
-def _work(runner: Runner, inbox: SimpleQueue[_Errand | None]) -> None:
+def _work(runner: Runner, inbox: SimpleQueue[_Errand | None], on_free: Callable[[], None]) -> None:
     while errand := inbox.get():
         batch_id, done = errand
         try:
@@ -64,3 +67,4 @@ def _work(runner: Runner, inbox: SimpleQueue[_Errand | None]) -> None:
         except Exception:  # the lease runs out, and the batch is published again
             log.exception("batch %d was abandoned", batch_id)
         done.set()
+        on_free()

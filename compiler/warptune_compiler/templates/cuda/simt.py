@@ -47,7 +47,13 @@ class _Side:
         values = b.local("values", F32, [self.count, _QUAD])
         for i in b.unrolled("i", self.count // self.run):
             if self.k_major:
-                for j, value in enumerate(load_run(b, self.tile.at(self.row(i), k), _QUAD)):
+                apart = self.threads % 8 == 0
+                line = (
+                    self.tile.at(self.position, k, i * self.threads)
+                    if apart
+                    else self.tile.at(self.row(i), k)
+                )
+                for j, value in enumerate(load_run(b, line, _QUAD)):
                     b.store(values.at(i, j), value)
                 continue
             for step in b.unrolled("step", _QUAD):
@@ -102,7 +108,9 @@ class Simt(MainLoop):
 
     def rates(self, config: Config) -> tuple[float, float]:
         # Threads that share a row are served by one broadcast.
-        return cost.SIMT_FLOPS_PER_US, 2 * sum(_own(config)) * self.threads(config)
+        rows, columns = _own(config)
+        rate = cost.SIMT_FLOPS_PER_US * rows * columns / (rows * columns + (rows + columns) / 2 + 2)
+        return rate, 2 * (rows + columns) * self.threads(config)
 
     def launch(
         self, b: Builder, partition: Partition, computed: Product, config: Config, overlaps: bool
@@ -153,7 +161,9 @@ class Simt(MainLoop):
 
     def _layouts(self, config: Config) -> list[Layout]:
         sides = ((self.product.a, "tile_m"), (self.product.b, "tile_n"))
-        return [Layout.of(x, int(config[name]), int(config["tile_k"]), False) for x, name in sides]
+        return [
+            Layout.of(x, int(config[name]), int(config["tile_k"]), x.k_major) for x, name in sides
+        ]
 
 
 def _own(config: Config) -> tuple[int, int]:

@@ -1,0 +1,105 @@
+"""Who may do what. It is decided before a request's body is read."""
+
+from __future__ import annotations
+
+import hashlib
+import hmac
+import ipaddress
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from urllib.parse import urlsplit
+
+from starlette.datastructures import Headers
+from starlette.responses import Response
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from warptune.errors import InputError
+from warptune_service.api.problems import problem
+
+_ROLES = ("read", "submit", "worker")
+_OPEN = ("/", "/healthz", "/openapi.json")
+
+
+@dataclass(frozen=True)
+class Tokens:
+    digests: Mapping[str, bytes] = field(default_factory=dict, repr=False)  # by role
+
+    @staticmethod
+    def from_environment() -> Tokens:
+        digests = {}
+        for role in _ROLES:
+            name = f"WARPTUNE_{role.upper()}_TOKEN"
+            if token := os.environ.get(name, "").strip():
+                if not (token.isascii() and token.isprintable()):
+                    raise InputError(name, "must be printable ASCII")
+                digests[role] = _digest(token)
+        return Tokens(digests)
+
+    @property
+    def required(self) -> bool:
+        return bool(self.digests)
+
+    def roles(self, token: str) -> set[str]:
+        """Digests have one length, so the time taken says nothing about any token."""
+        given = _digest(token)
+        roles = {
+            role for role, digest in self.digests.items() if hmac.compare_digest(given, digest)
+        }
+        return roles | {"read"} if "submit" in roles else roles
+
+
+def role_for(method: str, path: str) -> str | None:
+    if path in _OPEN or path.startswith("/assets/"):
+        return None
+    if path.startswith("/internal"):
+        return "worker"
+    return "read" if method in ("GET", "HEAD") or path == "/v1/records/lookup" else "submit"
+
+
+class Access:
+    def __init__(self, app: ASGIApp, tokens: Tokens) -> None:
+        self._app, self._tokens = app, tokens
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        refusal = None
+        if scope["type"] == "http":
+            headers, role = Headers(scope=scope), role_for(scope["method"], scope["path"])
+            refusal = (
+                self._check_token(headers, role)
+                if self._tokens.required
+                else _check_origin(headers)
+            )
+        await (refusal or self._app)(scope, receive, send)
+
+    def _check_token(self, headers: Headers, role: str | None) -> Response | None:
+        scheme, _, token = headers.get("authorization", "").partition(" ")
+        roles = self._tokens.roles(token.strip()) if scheme.lower() == "bearer" else set()
+        if role is None or role in roles:
+            return None
+        if roles:
+            return problem(403, f"this needs the {role} token", "Authorization")
+        cause = f"this needs the {role} token, as `Bearer TOKEN`; the one given is missing or wrong"
+        return problem(401, cause, "Authorization", {"WWW-Authenticate": "Bearer"})
+
+
+def _check_origin(headers: Headers) -> Response | None:
+    """With no tokens, a web page must not reach the service, whether by a form or by DNS."""
+    host, origin = headers.get("host", ""), headers.get("origin")
+    if not _is_loopback(host):
+        return problem(403, "without tokens, the service answers only to a loopback name", "Host")
+    if origin is not None and origin != f"http://{host}":
+        return problem(403, "without tokens, the service answers only to its own pages", "Origin")
+    return None
+
+
+def _is_loopback(host: str) -> bool:
+    try:
+        name = urlsplit(f"//{host}").hostname or ""
+        return name == "localhost" or ipaddress.ip_address(name).is_loopback
+    except ValueError:
+        return False
+
+
+def _digest(token: str) -> bytes:
+    return hashlib.sha256(token.encode("latin-1")).digest()

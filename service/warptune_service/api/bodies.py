@@ -1,0 +1,68 @@
+"""Reads a request's body within limits, as JSON in any encoding and under any content type."""
+
+from __future__ import annotations
+
+import json
+
+from starlette.datastructures import Headers
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from warptune._files import parse_json
+from warptune.errors import InputError
+from warptune_service.api.problems import problem
+
+MAX_BODY_BYTES = 1 << 20
+MAX_WORKER_BODY_BYTES = 64 << 20  # a worker sends bundles
+MAX_NESTING = 16
+
+
+class Bodies:
+    def __init__(self, app: ASGIApp) -> None:
+        self._app = app
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http" or scope["method"] != "POST":
+            return await self._app(scope, receive, send)
+        limit = MAX_WORKER_BODY_BYTES if scope["path"].startswith("/internal/") else MAX_BODY_BYTES
+        body = await _read(Headers(scope=scope), receive, limit)
+        if body is None:
+            return await problem(413, f"is larger than {limit} bytes", "body")(scope, receive, send)
+        try:
+            plain = _plain(body) if body else b""
+        except InputError as error:
+            return await problem(422, error.cause, error.field)(scope, receive, send)
+        others = [pair for pair in scope["headers"] if pair[0] != b"content-type"]
+        unread: list[Message] = [{"type": "http.request", "body": plain}]
+
+        async def replay() -> Message:
+            return unread.pop() if unread else await receive()
+
+        await self._app(
+            {**scope, "headers": [*others, (b"content-type", b"application/json")]}, replay, send
+        )
+
+
+async def _read(headers: Headers, receive: Receive, limit: int) -> bytes | None:
+    if (stated := headers.get("content-length", "")).isdecimal() and int(stated) > limit:
+        return None
+    body = bytearray()
+    while True:
+        message = await receive()
+        body += message.get("body", b"")
+        if len(body) > limit:
+            return None
+        if not message.get("more_body"):
+            return bytes(body)
+
+
+def _plain(body: bytes) -> bytes:
+    level = [data := parse_json(body, "body")]
+    for _ in range(MAX_NESTING):
+        holders = (
+            each.values() if isinstance(each, dict) else each
+            for each in level
+            if isinstance(each, dict | list)
+        )
+        if not (level := [inner for holder in holders for inner in holder]):
+            return json.dumps(data).encode()
+    raise InputError("body", f"is nested more than {MAX_NESTING} deep")

@@ -1,0 +1,34 @@
+"""Parameters that several routes take."""
+
+from __future__ import annotations
+
+from typing import Annotated, Literal
+
+from fastapi import Depends, Header, Path, Query, Request
+
+from warptune.api import MAX_PAGE
+from warptune_service.front import Front
+from warptune_service.store.paging import Paging
+
+_PRINTABLE = r"^[ -~]*$"
+
+Id = Annotated[int, Path(ge=0, lt=2**53)]
+Word = Annotated[str | None, Query(max_length=200, pattern=_PRINTABLE)]
+IdempotencyKey = Annotated[str | None, Header(min_length=1, max_length=200, pattern=_PRINTABLE)]
+
+
+async def _front(request: Request) -> Front:
+    front: Front = request.app.state.front
+    return front
+
+
+async def _paging(
+    limit: Annotated[int, Query(ge=1, le=MAX_PAGE)] = 100,
+    cursor: Word = None,
+    order: Literal["oldest", "newest"] = "oldest",
+) -> Paging:
+    return Paging(limit, cursor or None, order == "newest")
+
+
+TheFront = Annotated[Front, Depends(_front)]
+Paged = Annotated[Paging, Depends(_paging)]

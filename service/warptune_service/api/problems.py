@@ -1,0 +1,58 @@
+"""Every error as an RFC 9457 problem document."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Mapping
+from http import HTTPStatus
+
+from fastapi import FastAPI, Request, Response
+from fastapi.exceptions import RequestValidationError
+from starlette.exceptions import HTTPException
+
+from warptune._spelling import problem_of
+from warptune.api import Problem
+from warptune.errors import InputError, ServiceError
+from warptune_workers.node.protocol import Refused, Unreachable
+
+MEDIA_TYPE = "application/problem+json"
+
+
+def problem(
+    status: int, cause: str, field: str | None = None, headers: Mapping[str, str] | None = None
+) -> Response:
+    detail = f"{field}: {cause}" if field else cause
+    document = Problem.model_construct(
+        title=HTTPStatus(status).phrase, status=status, detail=detail, field=field, cause=cause
+    )
+    # Escaped to ASCII, since the text may quote a request's lone surrogates.
+    return Response(json.dumps(dict(document)), status, headers, MEDIA_TYPE)
+
+
+def explain_errors(app: FastAPI) -> None:
+    for kind in (
+        RequestValidationError,
+        InputError,
+        ServiceError,
+        Refused,
+        Unreachable,
+        HTTPException,
+        Exception,
+    ):
+        app.add_exception_handler(kind, _answer)
+
+
+async def _answer(request: Request, error: Exception) -> Response:
+    if isinstance(error, RequestValidationError):
+        first = error.errors()[0]
+        error = problem_of({**first, "loc": first["loc"][1:] or first["loc"]})
+    match error:
+        case InputError():
+            return problem(422, error.cause, error.field or None)
+        case ServiceError():
+            return problem(error.status or 503, str(error))
+        case Refused() | Unreachable():
+            return problem(409 if isinstance(error, Refused) else 503, str(error))
+        case HTTPException():
+            return problem(error.status_code, error.detail, headers=error.headers)
+    return problem(500, "the service has a fault; its log has the details")

@@ -1,0 +1,119 @@
+"""Routes for tasks and jobs."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import AsyncIterator, Callable
+from contextlib import suppress
+from typing import Any
+
+from fastapi import APIRouter, Response
+from fastapi.concurrency import run_in_threadpool
+from fastapi.responses import StreamingResponse
+
+from warptune import api
+from warptune_service.api.parameters import Id, IdempotencyKey, Paged, TheFront
+from warptune_service.errors import DatabaseAway
+from warptune_service.store import progress
+
+_POLL_S = 0.25
+_POLLS_BETWEEN_PINGS = 40
+_EVENTS: dict[int | str, dict[str, Any]] = {200: {"content": {"text/event-stream": {}}}}
+
+router = APIRouter(prefix="/v1")
+
+
+@router.post("/tasks", status_code=201)
+def submit_task(
+    request: api.TaskRequest,
+    front: TheFront,
+    response: Response,
+    idempotency_key: IdempotencyKey = None,
+) -> api.Task:
+    task = front.submit_task(request, idempotency_key)
+    response.headers["Location"] = f"/v1/tasks/{task.id}"
+    return task
+
+
+@router.get("/tasks")
+def list_tasks(
+    front: TheFront, paging: Paged, state: api.State | None = None
+) -> api.Page[api.Task]:
+    with front.database.reading() as connection:
+        return progress.task_page(connection, paging, state)
+
+
+@router.get("/tasks/{id}")
+def get_task(id: Id, front: TheFront) -> api.Task:
+    return front.task(id)
+
+
+@router.get("/tasks/{id}/trials")
+def list_trials(id: Id, front: TheFront, paging: Paged) -> api.Page[api.Trial]:
+    with front.database.reading() as connection:
+        return progress.trial_page(connection, id, paging)
+
+
+@router.get("/tasks/{id}/events", response_class=StreamingResponse, responses=_EVENTS)
+def follow_task(id: Id, front: TheFront) -> StreamingResponse:
+    """Server-sent events: the task each time that it changes, until it has ended."""
+    return _events(lambda: front.task(id))
+
+
+@router.post("/tasks/{id}/cancel")
+def cancel_task(id: Id, front: TheFront) -> api.Task:
+    return front.cancel_task(id)
+
+
+@router.post("/jobs", status_code=201)
+def submit_job(
+    request: api.JobRequest,
+    front: TheFront,
+    response: Response,
+    idempotency_key: IdempotencyKey = None,
+) -> api.Job:
+    job = front.submit_job(request, idempotency_key)
+    response.headers["Location"] = f"/v1/jobs/{job.id}"
+    return job
+
+
+@router.get("/jobs")
+def list_jobs(front: TheFront, paging: Paged) -> api.Page[api.Job]:
+    with front.database.reading() as connection:
+        return progress.job_page(connection, paging)
+
+
+@router.get("/jobs/{id}")
+def get_job(id: Id, front: TheFront) -> api.Job:
+    return front.job(id)
+
+
+@router.get("/jobs/{id}/events", response_class=StreamingResponse, responses=_EVENTS)
+def follow_job(id: Id, front: TheFront) -> StreamingResponse:
+    return _events(lambda: front.job(id))
+
+
+@router.post("/jobs/{id}/cancel")
+def cancel_job(id: Id, front: TheFront) -> api.Job:
+    return front.cancel_job(id)
+
+
+def _events(read: Callable[[], api.Task | api.Job]) -> StreamingResponse:
+    first = read()  # so that an unknown id is a plain 404
+
+    async def stream() -> AsyncIterator[str]:
+        latest, sent, quiet = first, None, 0
+        while True:
+            if latest != sent:
+                yield f"data: {latest.model_dump_json()}\n\n"
+                sent = latest
+            elif (quiet := quiet + 1) % _POLLS_BETWEEN_PINGS == 0:
+                yield ": waiting\n\n"
+            if latest.finished:
+                return
+            await asyncio.sleep(_POLL_S)
+            with suppress(DatabaseAway):
+                latest = await run_in_threadpool(read)
+
+    headers = {"Cache-Control": "no-store", "X-Accel-Buffering": "no"}
+    return StreamingResponse(stream(), media_type="text/event-stream", headers=headers)

@@ -1,0 +1,62 @@
+"""The `warptune` command. Each subcommand imports what it needs, so that the others start fast."""
+
+from __future__ import annotations
+
+import json
+import sys
+import warnings
+
+import typer
+from pydantic import ValidationError
+
+from warptune import __version__
+from warptune._spelling import first_problem
+from warptune.errors import InputError, WarptuneError
+from warptune_compiler.space import ScheduleError
+from warptune_service.cli import compiling, doctor, fleet, lookup, tuning
+
+app = typer.Typer(
+    help="Find the fastest correct kernel for an operator, a shape and a device.",
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+for command in (
+    tuning.tune,
+    lookup.best,
+    compiling.build,
+    compiling.check,
+    tuning.extract,
+    fleet.serve,
+    fleet.worker,
+    doctor.doctor,
+):
+    app.command()(command)
+app.command("export")(fleet.export_records)
+app.command("import")(fleet.import_records)
+
+
+@app.callback(invoke_without_command=True)
+def _options(version: bool = typer.Option(False, "--version", help="Print the version.")) -> None:
+    if version:
+        print(__version__)
+        raise typer.Exit
+
+
+def main() -> None:
+    warnings.showwarning = lambda message, *_, **__: print(f"warning: {message}", file=sys.stderr)
+    try:
+        app(prog_name="warptune")
+    except ValidationError as error:
+        _fail(first_problem(error))
+    except ScheduleError as error:
+        _fail(InputError("schedule", str(error)))
+    except (WarptuneError, OSError) as error:
+        _fail(error)
+
+
+def _fail(error: Exception) -> None:
+    print(f"error: {error}", file=sys.stderr)
+    if "--json" in sys.argv:
+        print(json.dumps({"error": str(error), "field": getattr(error, "field", None)}))
+    sys.exit(2 if isinstance(error, InputError) else 1)

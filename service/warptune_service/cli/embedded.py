@@ -1,0 +1,83 @@
+"""The embedded database behind the client's own methods, so that commands need not tell the two apart."""
+
+from __future__ import annotations
+
+import threading
+import uuid
+from collections.abc import Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import ExitStack, closing, contextmanager
+from typing import Any, TypeVar
+
+from warptune import Client, api
+from warptune.workloads import Workload
+from warptune_service.errors import NotFound
+from warptune_service.front import Front, own_devices
+from warptune_service.store.database import Database
+from warptune_workers.devices import find_device
+
+_Work = TypeVar("_Work", api.Task, api.Job)
+
+
+class Embedded:
+    def __init__(self, database: Database, exits: ExitStack) -> None:
+        self._database, self._exits, self._owner = database, exits, uuid.uuid4().hex
+        self._front = exits.enter_context(closing(Front(database, own_devices(), self._owner)))
+        self._running: Future[None] | None = None
+
+    def submit(self, workload: Workload, **budget: Any) -> api.Task:
+        return self._started(self._front.submit_task(api.TaskRequest(workload=workload, **budget)))
+
+    def submit_job(self, items: Iterable[tuple[Workload, float]], **budget: Any) -> api.Job:
+        listed = [api.JobItem(workload=workload, weight=weight) for workload, weight in items]
+        return self._started(self._front.submit_job(api.JobRequest(items=listed, **budget)))
+
+    def refresh(self, work: _Work) -> _Work:
+        if self._running is not None and self._running.done():
+            self._running.result()  # raises what stopped the coordinator
+        return self._front.job(work.id) if isinstance(work, api.Job) else self._front.task(work.id)
+
+    def cancel(self, work: _Work) -> _Work:
+        return (
+            self._front.cancel_job(work.id)
+            if isinstance(work, api.Job)
+            else self._front.cancel_task(work.id)
+        )
+
+    def lookup(self, workload: Workload, target: str | None, fallback: bool) -> api.Lookup | None:
+        try:
+            return self._front.lookup(
+                api.LookupRequest(workload=workload, target=target, fallback=fallback)
+            )
+        except NotFound:
+            return None
+
+    def download(self, found: api.Lookup | api.Record) -> bytes:
+        record = found if isinstance(found, api.Record) else found.record
+        return (
+            self._front.record_bundle(record.id)
+            if record
+            else self._front.bundle(found.bundle_url.rpartition("/")[2])
+        )
+
+    def _started(self, work: _Work) -> _Work:
+        if self._running is None:
+            from warptune_service.coordinator.running import run_locally
+
+            device, stopped = find_device(work.device), threading.Event()
+            alike = [each for each in own_devices() if each.key == device.key]
+            thread = self._exits.enter_context(ThreadPoolExecutor(1, "coordinator"))
+            self._exits.callback(stopped.set)
+            self._running = thread.submit(
+                run_locally, self._database, alike, self._owner, lambda: not stopped.is_set()
+            )
+        return work
+
+
+@contextmanager
+def connect(server: str | None, db: str | None) -> Iterator[Client | Embedded]:
+    with ExitStack() as exits:
+        if server:
+            yield exits.enter_context(Client(server))
+        else:
+            yield Embedded(exits.enter_context(closing(Database(db))), exits)

@@ -1,0 +1,58 @@
+"""Options that several commands take. Each has a WARPTUNE_ variable."""
+
+from __future__ import annotations
+
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from warptune.workloads import Workload, read_workloads
+
+
+def option(name: str, help: str, *aliases: str, **settings: Any) -> Any:
+    variable = f"WARPTUNE_{name.upper().replace('-', '_')}"
+    return typer.Option(f"--{name}", *aliases, help=help, envvar=variable, **settings)
+
+
+class Format(StrEnum):
+    WTK = "wtk"
+    C = "c"
+
+
+File = Annotated[
+    Path, typer.Argument(help="Workloads as JSON, an ONNX model, or a config.json.", metavar="FILE")
+]
+Json = Annotated[bool, option("json", "Print only JSON on standard output.")]
+Device = Annotated[
+    str | None,
+    option(
+        "target", "cpu, cuda, a device's key, or emulator:sm_80. By default the GPU, else the CPU."
+    ),
+]
+Architecture = Annotated[
+    str, option("target", "cpu, an architecture such as sm_80, or a JSON description.")
+]
+Server = Annotated[
+    str | None, option("server", "A service's URL. Without one, the embedded database is used.")
+]
+Db = Annotated[
+    str | None, option("db", "A database's URL or file. By default, the one in WARPTUNE_HOME.")
+]
+Output = Annotated[
+    Path | None, option("output", "Where to write the bundle; a folder, for several.", "-o")
+]
+AsFormat = Annotated[Format, option("format", "A bundle, or a C header and source.")]
+Dtype = Annotated[str | None, option("dtype", "For a model: the type to run it in.")]
+Batch = Annotated[
+    str | None, option("batch", "For a model: a batch size, or a range such as 1..16.")
+]
+
+
+def workloads_in(file: Path, dtype: str | None, batch: str | None) -> tuple[list[Workload], bool]:
+    """Also says whether they are a model's."""
+    from warptune_service.models.reading import extract
+
+    model = extract(file, dtype, batch)
+    return (read_workloads(file), False) if model is None else (list(model.counts), True)

@@ -1,0 +1,101 @@
+"""Where results go: JSON and text to standard output, and kernels to files."""
+
+from __future__ import annotations
+
+import json
+import os
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+
+from warptune._bundle import Bundle
+from warptune._files import replacing
+from warptune.api import Record
+from warptune.errors import InputError
+from warptune.workloads import Workload
+from warptune_service.cli.options import Format
+
+notes = Console(stderr=True, markup=False, highlight=False, soft_wrap=True)
+
+
+def print_json(items: Sequence[Mapping[str, Any]]) -> None:
+    """One result as it is, and several as a list's page."""
+    print(json.dumps(items[0] if len(items) == 1 else {"items": items}, indent=1))
+
+
+def print_table(headings: Sequence[str], rows: Sequence[Sequence[object]]) -> None:
+    table = Table(*headings, box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False)
+    for row in rows:
+        table.add_row(*map(str, row))
+    console = Console(markup=False, highlight=False)
+    console.width = console.width if console.is_terminal else 200
+    console.print(table)
+
+
+def duration(microseconds: float | None) -> str:
+    if microseconds is None:
+        return "-"
+    return f"{microseconds:,.2f} us" if microseconds < 1000 else f"{microseconds / 1000:,.3f} ms"
+
+
+def gain(latency_us: float | None, default_us: float | None) -> str:
+    return f"{default_us / latency_us:.2f}x" if latency_us and default_us else "-"
+
+
+def summary(record: Record) -> str:
+    parts = [duration(record.latency_us) + " (mean over its range)" * bool(record.workload.dynamic)]
+    if record.emulated:
+        parts[0] += " (emulated, so not a real time)"
+    elif record.flops and record.bytes_moved and record.latency_us:
+        per_ns = 1 / record.latency_us / 1000
+        parts += [
+            f"{record.flops * per_ns:,.1f} GFLOP/s",
+            f"{record.bytes_moved * per_ns:,.1f} GB/s",
+        ]
+    if record.default_latency_us:
+        parts.append(
+            f"{gain(record.latency_us, record.default_latency_us)} as fast as the default schedule"
+        )
+    return ", ".join([*parts, f"error {record.error:.1e}"])
+
+
+@dataclass(frozen=True)
+class Destination:
+    path: Path
+    is_folder: bool
+    format: Format
+
+    @staticmethod
+    def checked(path: Path, several: bool, format: Format = Format.WTK) -> Destination:
+        """Before any long work, so that none is done in vain."""
+        is_folder = several or path.is_dir()
+        folder = path if is_folder else path.parent
+        existing = next(each for each in (folder, *folder.absolute().parents) if each.exists())
+        if not existing.is_dir():
+            why = "with several workloads it names a folder, and " * (existing == path)
+            raise InputError("output", f"{why}{existing} is a file")
+        if not os.access(existing, os.W_OK):
+            raise InputError("output", f"{existing} cannot be written to")
+        return Destination(path, is_folder, format)
+
+    def write(self, workload: Workload, bundle: bytes) -> list[str]:
+        path = self.path / f"{workload.op}_{workload.key[:12]}.wtk" if self.is_folder else self.path
+        files = {path: bundle}
+        if self.format is Format.C:
+            from warptune._export import export_c
+
+            base = path.with_suffix("") if path.suffix in (".c", ".h", ".wtk") else path
+            name = re.sub(r"[^A-Za-z0-9_.-]", "_", base.name)
+            texts = export_c(Bundle.read(bundle), name)
+            files = {base.with_name(file): text.encode() for file, text in texts.items()}
+        path.parent.mkdir(parents=True, exist_ok=True)
+        for each, data in files.items():
+            with replacing(each) as file:
+                file.write(data)
+        return [str(each) for each in files]

@@ -1,0 +1,180 @@
+"""`warptune tune` and `warptune extract`."""
+
+from __future__ import annotations
+
+import signal
+from collections.abc import Callable
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from warptune import api, read_workloads
+from warptune.errors import InputError
+from warptune_service.cli import options as o
+from warptune_service.cli.output import (
+    Destination,
+    duration,
+    gain,
+    notes,
+    print_json,
+    print_table,
+    summary,
+)
+from warptune_service.cli.watching import Work, watch
+from warptune_service.models import reading
+
+if TYPE_CHECKING:
+    from warptune import Client
+    from warptune_service.cli.embedded import Embedded
+
+
+def tune(
+    file: o.File,
+    target: o.Device = None,
+    trials: Annotated[
+        int | None,
+        o.option(
+            "trials", "For each workload, or for a whole model. By default, until it converges."
+        ),
+    ] = None,
+    time_limit: Annotated[
+        float | None, o.option("time-limit", "Seconds of searching, shared in the same way.")
+    ] = None,
+    seed: Annotated[int | None, o.option("seed", "For the search.")] = None,
+    output: o.Output = None,
+    dtype: o.Dtype = None,
+    batch: o.Batch = None,
+    server: o.Server = None,
+    db: o.Db = None,
+    json: o.Json = False,
+) -> None:
+    """Search for the fastest correct kernels, and keep them. Ctrl-C keeps what was measured."""
+    from warptune_service.cli.embedded import connect
+
+    model = reading.extract(file, dtype, batch)
+    workloads = list(model.counts) if model else list(dict.fromkeys(read_workloads(file)))
+    if not workloads:
+        raise InputError(str(file), "has nothing to tune; `warptune extract` says what was skipped")
+    budget: dict[str, Any] = {
+        "target": target,
+        "trials": trials,
+        "time_limit_s": time_limit,
+        "seed": seed,
+    }
+    api.TaskRequest(workload=workloads[0], **budget)
+    destination = output and Destination.checked(output, several=bool(model) or len(workloads) > 1)
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    with connect(server, db) as service:
+        if model:
+            for (op, reason), count in model.skipped.items():
+                notes.print(f"skipped {count} x {op}: {reason}")
+            (job,) = _run(
+                service,
+                [lambda: service.submit_job(model.counts.items(), name=file.name[:200], **budget)],
+            )
+            tasks = job.tasks
+        else:
+            tasks = _run(
+                service, [lambda each=each: service.submit(each, **budget) for each in workloads]
+            )  # type: ignore[misc]
+        files = [
+            destination.write(t.workload, service.download(t.best))
+            if destination and t.best
+            else []
+            for t in tasks
+        ]
+    if json:
+        shown = [
+            {**task.model_dump(mode="json"), "files": own}
+            for task, own in zip(tasks, files, strict=True)
+        ]
+        print_json(
+            [{**job.model_dump(mode="json"), "tasks": shown, "skipped": model.to_json()["skipped"]}]
+            if model
+            else shown
+        )
+    elif model:
+        _print_job(job, output)
+    else:
+        _print_tasks(tasks, files)
+    unfinished = [task for task in tasks if task.state != "done"]
+    for task in unfinished:
+        notes.print(f"{task.description}: {task.state}{f': {task.reason}' if task.reason else ''}")
+    raise typer.Exit(1 if unfinished else 0)
+
+
+def _run(service: Client | Embedded, submissions: list[Callable[[], Work]]) -> list[Work]:
+    works: list[Work] = []
+    try:
+        for submit in submissions:
+            works.append(submit())
+        notes.print(f"tuning on {works[0].device or 'the first worker that attaches'}")
+        watch(works, service.refresh)
+    except KeyboardInterrupt:
+        if len(works) < len(submissions):
+            raise
+        notes.print("stopping; what was measured is kept")
+    finally:
+        works[:] = [each if each.finished else service.cancel(each) for each in works]
+    return works
+
+
+def _print_tasks(tasks: list[api.Task], files: list[list[str]]) -> None:
+    for task, own in zip(tasks, files, strict=True):
+        failed = task.trials_done - task.trials_by_status.get("ok", 0)
+        print(f"{task.description} on {task.device}: {task.trials_done} trials, {failed} failed")
+        if task.best:
+            print(f"  best: {summary(task.best)}")
+        for name in own:
+            print(f"  wrote {name}")
+
+
+def _print_job(job: api.Job, output: Path | None) -> None:
+    def seconds(spent: api.TimeSpent) -> list[str]:
+        return [f"{value:.1f}" for _, value in spent]
+
+    rows = [
+        [
+            t.description,
+            f"{t.weight:g}",
+            t.trials_done,
+            duration(t.latency_us),
+            gain(t.latency_us, t.default_latency_us),
+            *seconds(t.time_spent),
+        ]
+        for t in job.tasks
+    ]
+    total = [
+        duration(job.total_us),
+        gain(job.total_us, job.default_total_us),
+        *seconds(job.time_spent),
+    ]
+    stages = [name.replace("_", " ") for name in api.TimeSpent.model_fields]
+    print_table(
+        ["workload", "count", "trials", "best", "gain", *stages],
+        [*rows, ["whole model", "", job.trials_done, *total]],
+    )
+    print(f"on {job.device}{' (emulated, so these are not real times)' * job.emulated}")
+    if output:
+        print(f"wrote the bundles to {output}")
+
+
+def extract(
+    model: Annotated[Path, typer.Argument(help="An ONNX model, or a Llama-style config.json.")],
+    dtype: o.Dtype = None,
+    batch: o.Batch = None,
+    json: o.Json = False,
+) -> None:
+    """Print a model's workloads, how often each occurs, and what was skipped."""
+    found = reading.extract(model, dtype, batch)
+    if found is None:
+        raise InputError(str(model), "is not an ONNX model or a Hugging Face config")
+    if json:
+        print_json([found.to_json()])
+        return
+    print_table(
+        ["count", "workload"], [[count, each.describe()] for each, count in found.counts.items()]
+    )
+    for (op, reason), count in found.skipped.items():
+        print(f"skipped {count} x {op}: {reason}")

@@ -1,0 +1,1 @@
+"""Runs the searches, and cuts their proposals into batches for the workers."""

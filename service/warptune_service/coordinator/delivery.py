@@ -1,0 +1,114 @@
+"""Sees that every batch reaches a worker: publishes it, and again if the worker or message is lost."""
+
+from __future__ import annotations
+
+import logging
+import time
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+
+import sqlalchemy as sa
+
+from warptune_service.store import desk, fleet
+from warptune_service.store.database import Database, Row, now
+from warptune_service.store.tables import batches, jobs, tasks, workers
+from warptune_workers.node.protocol import Unreachable
+
+Publish = Callable[[str, int], object]
+"""Takes a device's key and a batch's id to one of that device's workers. Raises `Unreachable`."""
+
+_MOST_PUBLICATIONS = 30
+
+log = logging.getLogger(__name__)
+
+
+class Delivery:
+    def __init__(self, database: Database, publish: Publish, owner: str | None) -> None:
+        self._database, self._publish, self._owner = database, publish, owner
+        self._since = time.monotonic()
+        self.trouble: str | None = None
+
+    def open_batches(self) -> Sequence[Row]:
+        facts = (
+            batches.c[name]
+            for name in (
+                "id",
+                "device",
+                "state",
+                "attempt",
+                "publications",
+                "published_at",
+                "heartbeat_at",
+            )
+        )
+        query = (
+            sa.select(*facts, workers.c.duty, now().label("now"))
+            .select_from(
+                batches.join(tasks)
+                .join(jobs)
+                .outerjoin(workers, workers.c.id == batches.c.worker_id)
+            )
+            .where(
+                batches.c.state.in_(("waiting", "running")),
+                jobs.c.owner.is_not_distinct_from(self._owner),
+            )
+        )
+        with self._database.reading() as connection:
+            return connection.execute(query.order_by(batches.c.id)).all()
+
+    def recover(self, still_open: Sequence[Row]) -> None:
+        lease_s = fleet.lease_s()
+        # Workers could not be heard while there was no service or database, so give them time.
+        listening = time.monotonic() - self._since > lease_s
+        for batch in still_open:
+            if batch.state == "running" and batch.duty == "gone":
+                self._take_back(batch, None)
+            elif (
+                batch.state == "running" and listening and batch.now - batch.heartbeat_at > lease_s
+            ):
+                self._take_back(batch, "its worker fell silent")
+
+    def send(self, still_open: Sequence[Row], lanes: Mapping[str, int]) -> None:
+        """A waiting batch counts as lost only while a lane that could have taken it is idle."""
+        running = Counter(batch.device for batch in still_open if batch.state == "running")
+        patience_s = fleet.lease_s() / 2
+        for batch in (
+            each for each in still_open if each.state == "waiting" and lanes.get(each.device)
+        ):
+            running[batch.device] += 1
+            idle = running[batch.device] <= lanes[batch.device]
+            if batch.published_at is None or (idle and batch.now - batch.published_at > patience_s):
+                if batch.publications >= _MOST_PUBLICATIONS:
+                    self._take_back(batch, "no worker received it from the broker")
+                elif not self._try_to_publish(batch):
+                    return
+
+    def _try_to_publish(self, batch: Row) -> bool:
+        try:
+            self._publish(batch.device, batch.id)
+        except Unreachable as error:
+            if self.trouble is None:
+                log.warning("%s", error)
+            self.trouble = str(error)
+            return False
+        self.trouble = None
+        with self._database.writing() as connection:
+            sent = batches.update().where(
+                batches.c.id == batch.id, batches.c.attempt == batch.attempt
+            )
+            connection.execute(
+                sent.values(published_at=now(), publications=batches.c.publications + 1)
+            )
+        return True
+
+    def _take_back(self, seen: Row, blame: str | None) -> None:
+        unchanged = sa.select(batches).where(
+            batches.c.id == seen.id,
+            batches.c.state == seen.state,
+            batches.c.attempt == seen.attempt,
+            batches.c.heartbeat_at.is_not_distinct_from(seen.heartbeat_at),
+        )
+        with self._database.writing() as connection:
+            if batch := connection.execute(unchanged.with_for_update(key_share=True)).first():
+                log.info("batch %d is taken back: %s", batch.id, blame or "its worker has left")
+                desk.take_back(connection, batch, blame)

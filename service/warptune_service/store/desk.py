@@ -1,0 +1,155 @@
+"""The service's side of the workers' protocol. Attempt numbers decide whose word counts."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import sqlalchemy as sa
+
+from warptune import __version__
+from warptune.errors import InputError
+from warptune_service.errors import DatabaseAway
+from warptune_service.store import fleet, results
+from warptune_service.store.database import Database, Row, now
+from warptune_service.store.tables import batches, searches, trials, workers
+from warptune_workers.devices import Device
+from warptune_workers.node import protocol as p
+
+MOST_STRIKES = 3
+_BEATS_PER_LEASE = 5
+_LEASED = (
+    sa.select(batches)
+    .where(
+        batches.c.id == sa.bindparam("batch"),
+        batches.c.attempt == sa.bindparam("number"),
+        batches.c.state == "running",
+    )
+    .with_for_update(key_share=True)
+)
+
+
+class SqlDesk:
+    def __init__(self, database: Database, owner: str | None = None) -> None:
+        self._database, self._owner = database, owner
+
+    def register(self, registration: p.Registration) -> p.Welcome:
+        require_compatible(registration.version)
+        with self._writing() as connection:
+            worker_id = fleet.enrol(connection, registration, _device(registration), self._owner)
+        return p.Welcome(worker_id=worker_id, heartbeat_s=fleet.lease_s() / _BEATS_PER_LEASE)
+
+    def heartbeat(self, beat: p.Heartbeat) -> None:
+        with self._writing() as connection:
+            seen = workers.update().where(workers.c.id == beat.worker_id)
+            connection.execute(seen.values(duty=beat.duty, busy_s=beat.busy_s, seen_at=now()))
+            for lease in sorted(beat.leases, key=lambda lease: lease.batch_id):
+                held = batches.update().where(
+                    batches.c.id == lease.batch_id, batches.c.attempt == lease.attempt
+                )
+                connection.execute(held.values(heartbeat_at=now()))
+
+    def claim(self, claim: p.Claim) -> p.Order | None:
+        device = (
+            sa.select(workers.c.device).where(workers.c.id == claim.worker_id).scalar_subquery()
+        )
+        free = batches.update().where(
+            batches.c.id == claim.batch_id, batches.c.state == "waiting", batches.c.device == device
+        )
+        taken = free.values(
+            state="running",
+            attempt=batches.c.attempt + 1,
+            worker_id=claim.worker_id,
+            heartbeat_at=now(),
+        )
+        with self._writing() as connection:
+            batch = connection.execute(taken.returning(batches)).first()
+            return _order(connection, batch) if batch else None
+
+    def report(self, report: p.Report) -> p.Receipt:
+        with self._writing() as connection:
+            if batch := _leased(connection, report.lease):
+                results.add_trial(connection, batch, report.position, report.outcome, report.winner)
+            return p.Receipt(proceed=batch is not None and not batch.stopping)
+
+    def close(self, closing: p.Closing) -> None:
+        with self._writing() as connection:
+            if (batch := _leased(connection, closing.lease)) is None:
+                return
+            if closing.verdict in ("released", "crashed"):
+                take_back(
+                    connection, batch, closing.message if closing.verdict == "crashed" else None
+                )
+                return
+            connection.execute(
+                batches.update().where(batches.c.id == batch.id).values(state="closed")
+            )
+            results.conclude(connection, batch, closing)
+
+    @contextmanager
+    def _writing(self) -> Iterator[sa.Connection]:
+        try:
+            with self._database.writing() as connection:
+                yield connection
+        except DatabaseAway as error:
+            raise p.Unreachable(str(error)) from error
+
+
+def require_compatible(version: str) -> None:
+    if not p.compatible(__version__, version):
+        raise p.Refused(
+            f"the worker is warptune {version[:40]}, and the service is {__version__}: install the service's release"
+        )
+
+
+def take_back(connection: sa.Connection, batch: Row, blame: str | None) -> None:
+    """Offer a batch again. With `blame`, what happened may be its own doing, and counts against it."""
+    strikes = batch.strikes + (blame is not None)
+    hopeless = strikes >= MOST_STRIKES
+    state = "closed" if hopeless or batch.stopping else "waiting"
+    values = {"state": state, "strikes": strikes, "published_at": None, "publications": 0}
+    connection.execute(batches.update().where(batches.c.id == batch.id).values(values))
+    if hopeless and not batch.stopping:
+        results.give_up(
+            connection,
+            batch,
+            f"its batch was given up after {strikes} attempts; the last: {blame}"[:1000],
+        )
+
+
+def _leased(connection: sa.Connection, lease: p.Lease) -> Row | None:
+    return connection.execute(_LEASED, {"batch": lease.batch_id, "number": lease.attempt}).first()
+
+
+def _order(connection: sa.Connection, batch: Row) -> p.Order:
+    reported = sa.select(trials.c.position).where(trials.c.batch_id == batch.id)
+    done = set(connection.scalars(reported)) if batch.attempt > 1 else set()
+    best = sa.select(searches.c.best_us).where(
+        searches.c.task_id == batch.task_id, searches.c.bucket == batch.bucket
+    )
+    return p.Order(
+        lease=p.Lease(batch_id=batch.id, attempt=batch.attempt),
+        kind=batch.kind,
+        workload=batch.workload,
+        schedules={i: schedule for i, schedule in enumerate(batch.schedules) if i not in done},
+        best_us=connection.scalar(best),
+    )
+
+
+def _device(registration: p.Registration) -> Device:
+    try:
+        device = Device.from_json(registration.device)
+    except (TypeError, KeyError, ValueError) as error:
+        raise InputError("device", f"is not a device's description: {error}") from None
+    texts = (device.key, device.name, device.driver)
+    sound = all(isinstance(text, str) and text.isprintable() and len(text) <= 200 for text in texts)
+    sound = (
+        sound and type(device.emulated) is bool and device.kind == device.target.to_json()["kind"]
+    )
+    sound = sound and type(device.memory_bytes) is int and 0 < device.memory_bytes < 2**62
+    if not sound or not re.fullmatch(r"[a-z0-9:_-]+", device.key):
+        raise InputError("device", "has a malformed key, name, kind or size")
+    if device.emulated != device.key.startswith("emulator:"):
+        raise InputError("device", "only an emulator's key starts with emulator:")
+    return device

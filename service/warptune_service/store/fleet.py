@@ -1,0 +1,106 @@
+"""Devices, and the workers that offer them."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping
+from typing import Any
+
+import sqlalchemy as sa
+
+from warptune import api
+from warptune.errors import InputError
+from warptune_service.store.database import Row, now, upsert
+from warptune_service.store.paging import Paging, moment
+from warptune_service.store.tables import batches, devices, workers
+from warptune_workers.devices import Device
+from warptune_workers.node.protocol import Registration
+
+_SET_ASIDE = "its device keeps failing a kernel that is known to be right"
+
+
+def lease_s() -> float:
+    """How long a worker may be silent before its batches go to another."""
+    text = os.environ.get("WARPTUNE_LEASE_S", "10")
+    if not text.replace(".", "", 1).isdigit() or float(text) < 1:
+        raise InputError("WARPTUNE_LEASE_S", f"{text!r} is not a number of seconds from 1 up")
+    return float(text)
+
+
+def is_live() -> sa.ColumnElement[bool]:
+    return (workers.c.seen_at > now() - lease_s()) & (workers.c.duty != "gone")
+
+
+def device_row(device: Device) -> dict[str, Any]:
+    described = device.to_json()
+    return {name: described[name] for name in devices.c.keys()}  # noqa: SIM118
+
+
+def note_device(connection: sa.Connection, row: Mapping[str, Any], refresh: bool = True) -> None:
+    insert = upsert(connection, devices).values(row)
+    if refresh:
+        connection.execute(insert.on_conflict_do_update(index_elements=["key"], set_=dict(row)))
+    else:
+        connection.execute(insert.on_conflict_do_nothing())
+
+
+def enrol(
+    connection: sa.Connection, registration: Registration, device: Device, owner: str | None
+) -> int:
+    note_device(connection, device_row(device))
+    insert = workers.insert().values(
+        **registration.model_dump(include={"name", "version", "lanes"}),
+        device=device.key,
+        driver=device.driver,
+        duty="on",
+        owner=owner,
+        started_at=now(),
+        seen_at=now(),
+    )
+    return int(connection.execute(insert.returning(workers.c.id)).scalar_one())
+
+
+def known_devices(connection: sa.Connection) -> list[Row]:
+    """Each with its count of live `workers`."""
+    return list(connection.execute(_devices().order_by(devices.c.key)))
+
+
+def lanes_by_device(connection: sa.Connection, owner: str | None) -> dict[str, int]:
+    fit = is_live() & (workers.c.duty == "on") & workers.c.owner.is_not_distinct_from(owner)
+    query = (
+        sa.select(workers.c.device, sa.func.sum(workers.c.lanes))
+        .where(fit)
+        .group_by(workers.c.device)
+    )
+    return {device: int(lanes) for device, lanes in connection.execute(query)}
+
+
+def list_devices(connection: sa.Connection, paging: Paging) -> api.Page[api.Device]:
+    rows, cursor = paging.fetch(connection, _devices(), devices.c.key)
+    return api.Page(
+        items=[api.Device(**row._asdict(), limits=row.target) for row in rows], next=cursor
+    )
+
+
+def list_workers(connection: sa.Connection, paging: Paging) -> api.Page[api.Worker]:
+    busy = sa.exists().where(batches.c.state == "running", batches.c.worker_id == workers.c.id)
+    query = (
+        sa.select(workers, devices.c.emulated, busy.label("busy")).join(devices).where(is_live())
+    )
+    rows, cursor = paging.fetch(connection, query, workers.c.id)
+    return api.Page(items=[_worker(row) for row in rows], next=cursor)
+
+
+def _devices() -> sa.Select[Any]:
+    count = sa.select(sa.func.count()).where(workers.c.device == devices.c.key, is_live())
+    return sa.select(devices, count.scalar_subquery().label("workers"))
+
+
+def _worker(row: Row) -> api.Worker:
+    derived = {
+        "state": row.duty if row.duty != "on" else "busy" if row.busy else "idle",
+        "reason": _SET_ASIDE if row.duty == "set_aside" else None,
+        "utilisation": min(1.0, row.busy_s / max(row.seen_at - row.started_at, 1e-3)),
+        "seen_at": moment(row.seen_at),
+    }
+    return api.Worker(**row._asdict() | derived)

@@ -1,0 +1,40 @@
+"""Pages through a table by its ids."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from typing import Any
+
+import sqlalchemy as sa
+
+from warptune.errors import InputError
+from warptune_service.store.database import Row
+
+
+@dataclass(frozen=True)
+class Paging:
+    limit: int = 100
+    cursor: str | None = None
+    newest_first: bool = False
+
+    def fetch(
+        self, connection: sa.Connection, query: sa.Select[Any], id: sa.Column[Any]
+    ) -> tuple[list[Row], str | None]:
+        """The page's rows, and the cursor of the next page."""
+        if self.cursor is not None:
+            if isinstance(id.type, sa.Text):
+                last: int | str = self.cursor
+            elif self.cursor.isascii() and self.cursor.isdigit() and len(self.cursor) < 19:
+                last = int(self.cursor)
+            else:
+                raise InputError("cursor", "is not one that this list gave")
+            query = query.where(id < last if self.newest_first else id > last)
+        ordered = query.order_by(id.desc() if self.newest_first else id)
+        rows = list(connection.execute(ordered.limit(self.limit + 1)))
+        more = len(rows) > self.limit
+        return rows[: self.limit], str(getattr(rows[self.limit - 1], id.name)) if more else None
+
+
+def moment(seconds: float) -> datetime:
+    return datetime.fromtimestamp(seconds, UTC)

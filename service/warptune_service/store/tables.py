@@ -1,0 +1,188 @@
+"""The schema. A change here needs a revision in warptune_migrations. Times are Unix seconds."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from sqlalchemy import (
+    JSON,
+    BigInteger,
+    Boolean,
+    Column,
+    Double,
+    ForeignKey,
+    Index,
+    Integer,
+    LargeBinary,
+    MetaData,
+    Table,
+    Text,
+    UniqueConstraint,
+)
+
+metadata = MetaData()
+
+
+def _id() -> Column[int]:
+    return Column("id", BigInteger().with_variant(Integer, "sqlite"), primary_key=True)
+
+
+def _required(type: Any, *names: str) -> list[Column[Any]]:
+    return [Column(name, type, nullable=False) for name in names]
+
+
+def _optional(type: Any, *names: str) -> list[Column[Any]]:
+    return [Column(name, type) for name in names]
+
+
+def _counter(type: Any, *names: str) -> list[Column[Any]]:
+    return [Column(name, type, nullable=False, default=0) for name in names]
+
+
+def _link(name: str, to: str, type: Any = BigInteger, **options: bool) -> Column[Any]:
+    return Column(name, type, ForeignKey(to), **{"nullable": False, **options})  # type: ignore[arg-type]
+
+
+devices = Table(
+    "devices",
+    metadata,
+    Column("key", Text, primary_key=True),
+    *_required(Text, "name", "kind"),
+    *_required(Boolean, "emulated"),
+    *_required(JSON, "target"),
+    *_required(BigInteger, "memory_bytes"),
+)
+
+workers = Table(
+    "workers",
+    metadata,
+    _id(),
+    _link("device", "devices.key", Text),
+    *_required(Text, "name", "driver", "version", "duty"),
+    *_optional(Text, "owner"),  # as in jobs
+    *_required(Integer, "lanes"),
+    *_required(Double, "started_at", "seen_at"),
+    *_counter(Double, "busy_s"),
+    Index("workers_by_sighting", "seen_at"),
+)
+
+# A budget. A task that was submitted alone has an unlisted job to itself.
+jobs = Table(
+    "jobs",
+    metadata,
+    _id(),
+    _link("device", "devices.key", Text, nullable=True),
+    *_required(Text, "state"),
+    *_required(Boolean, "listed"),
+    *_optional(Text, "name", "reason", "target", "idempotency_key", "request_hash"),
+    *_optional(Text, "owner"),  # a `warptune tune` that runs it, in place of the service
+    *_optional(Integer, "trials"),
+    *_optional(Double, "time_limit_s"),
+    *_required(BigInteger, "seed"),
+    *_counter(Double, "elapsed_s"),
+    *_required(Double, "created_at", "tended_at"),
+    UniqueConstraint("idempotency_key", name="jobs_once"),
+    Index("jobs_by_state", "state"),
+)
+
+tasks = Table(
+    "tasks",
+    metadata,
+    _id(),
+    _link("job_id", "jobs.id"),
+    *_required(JSON, "workload"),
+    *_required(Text, "kin", "state"),
+    *_optional(Text, "reason"),
+    *_required(Double, "weight"),
+    *_counter(Double, "search_s", "finalists_s"),
+    Index("tasks_by_job", "job_id"),
+    Index("tasks_by_kin", "kin", "id"),
+    Index("tasks_by_state", "state", "id"),
+)
+
+# One for each of a task's buckets.
+searches = Table(
+    "searches",
+    metadata,
+    _link("task_id", "tasks.id", primary_key=True),
+    Column("bucket", Integer, primary_key=True),
+    *_required(Text, "label", "state"),  # open or done
+    *_optional(JSON(none_as_null=True), "default_schedule", "best_schedule"),
+    *_optional(Double, "default_us", "best_us"),
+)
+
+batches = Table(
+    "batches",
+    metadata,
+    _id(),
+    _link("task_id", "tasks.id"),
+    _link("device", "devices.key", Text),
+    *_required(Integer, "bucket"),
+    *_required(Text, "kind", "state"),  # waiting, running or closed
+    *_required(JSON, "workload", "schedules", "predictions"),
+    Column("stopping", Boolean, nullable=False, default=False),
+    *_counter(Integer, "attempt", "strikes", "publications"),
+    *_optional(BigInteger, "worker_id"),
+    *_optional(Double, "published_at", "heartbeat_at"),
+    Index("batches_by_state", "state", "task_id"),
+)
+
+trials = Table(
+    "trials",
+    metadata,
+    _id(),
+    _link("task_id", "tasks.id"),
+    _link("batch_id", "batches.id"),
+    *_required(Integer, "bucket", "position"),
+    *_required(JSON, "schedule"),
+    *_required(Text, "device", "status", "message", "source_hash", "toolchain", "driver"),
+    *_optional(Double, "latency_us", "predicted_us", "error"),
+    *_optional(BigInteger, "worker_id"),
+    *_required(Double, "build_s", "check_s", "measure_s", "created_at"),
+    UniqueConstraint("batch_id", "position", name="trials_once"),
+    Index("trials_by_task", "task_id", "id"),
+)
+
+# Running sums over trials, so that progress and metrics need not read them.
+tallies = Table(
+    "tallies",
+    metadata,
+    _link("task_id", "tasks.id", primary_key=True),
+    Column("status", Text, primary_key=True),
+    *_required(Integer, "trials"),
+    *_required(Double, "build_s", "check_s", "measure_s"),
+)
+
+bundles = Table(
+    "bundles",
+    metadata,
+    Column("sha256", Text, primary_key=True),
+    *_required(LargeBinary, "data"),
+)
+
+records = Table(
+    "records",
+    metadata,
+    _id(),
+    _link("task_id", "tasks.id", nullable=True),
+    _link("device", "devices.key", Text),
+    _link("bundle", "bundles.sha256", Text),
+    *_required(JSON, "workload", "schedule"),
+    *_required(Text, "lookup_key", "kin"),
+    *_optional(Text, "algorithm"),
+    *_required(Boolean, "tf32"),
+    Column("superseded", Boolean, nullable=False, default=False),  # by its own task's later winner
+    *_required(Double, "latency_us", "error", "created_at"),
+    *_optional(Double, "default_latency_us"),
+    Index("records_by_key", "lookup_key", "device"),
+    Index("records_by_kin", "kin", "device", "id"),
+    Index("records_by_task", "task_id"),
+)
+
+fallbacks = Table(
+    "fallbacks",
+    metadata,
+    Column("key", Text, primary_key=True),
+    *_required(Text, "match"),
+    _link("bundle", "bundles.sha256", Text),
+)

@@ -1,0 +1,76 @@
+"""`warptune worker`: a machine's devices, fed from their models' Celery queues."""
+
+from __future__ import annotations
+
+import logging
+import os
+import signal
+import socket
+import threading
+from collections.abc import Sequence
+
+from warptune_workers.devices import Device, find_device, local_devices
+from warptune_workers.node import broker
+from warptune_workers.node.crew import Crew
+from warptune_workers.node.protocol import Desk, Refused
+
+log = logging.getLogger(__name__)
+
+
+def devices_for(target: str | None) -> list[Device]:
+    """With no target: every GPU, or else the CPU."""
+    gpus = [each for each in local_devices() if each.kind == "cuda"]
+    if gpus and target in (None, "cuda"):
+        return gpus
+    chosen = find_device(target)
+    return [each for each in gpus if each.key == chosen.key] or [chosen]
+
+
+def run_node(desk: Desk, broker_url: str, devices: Sequence[Device]) -> None:
+    """Returns once SIGTERM or Ctrl-C has drained it."""
+    app, crew, ended = broker.celery_app(broker_url), Crew(desk), threading.Event()
+    try:
+        crew.enlist(devices)
+        log.info("offering %s", ", ".join(each.key for each in devices))
+        threading.Thread(target=_leave_if_refused, args=(crew, ended), daemon=True).start()
+        _consume(app, crew)
+    finally:
+        ended.set()
+        crew.stop()
+    if refusal := _refusal(crew):
+        raise refusal
+
+
+def _consume(app: object, crew: Crew) -> None:
+    from celery import Celery, signals
+
+    assert isinstance(app, Celery)
+
+    def run_batch(device: str, batch_id: int) -> None:
+        crew.deliver(device, batch_id).wait()
+
+    app.task(name=broker.TASK)(run_batch)
+    signals.worker_shutting_down.connect(lambda **_: crew.drain(), weak=False)
+    # Threads, since prefork's children cannot start processes and solo sends no heartbeats.
+    app.Worker(
+        pool="threads",
+        concurrency=sum(runner.lanes for runner in crew.runners),
+        queues=sorted({broker.queue_of(runner.device.key) for runner in crew.runners}),
+        hostname=f"warptune-{os.getpid()}@{socket.gethostname()}",
+        quiet=True,
+        without_gossip=True,
+        without_mingle=True,
+        without_heartbeat=True,
+    ).start()
+
+
+def _refusal(crew: Crew) -> Refused | None:
+    return next((runner.refusal for runner in crew.runners if runner.refusal), None)
+
+
+def _leave_if_refused(crew: Crew, ended: threading.Event) -> None:
+    """The service may be upgraded, or its token changed, under a running worker."""
+    while not ended.wait(1.0):
+        if _refusal(crew):
+            os.kill(os.getpid(), signal.SIGTERM)
+            return

@@ -40,7 +40,7 @@ class CpuLauncher:
             have = host_cpu()
             raise BundleError(f"the bundle needs {isa}, and this CPU ({have.model}) has {have.isa}")
         plans = bundle.manifest.plans
-        self._libraries = {p.module: _library(bundle.files[f"{p.module}.so"]) for p in plans}
+        self._libraries = {p.module: load_library(bundle.files[f"{p.module}.so"]) for p in plans}
 
     def device_for(self, layouts: Mapping[str, Layout]) -> int:
         for name, layout in layouts.items():
@@ -77,7 +77,7 @@ class CpuLauncher:
 
 
 @cache
-def _library(code: bytes) -> ctypes.CDLL:
+def load_library(code: bytes) -> ctypes.CDLL:
     """Never unloaded: that could take OpenMP's runtime from under its own threads."""
     descriptor = os.memfd_create("warptune-kernel")
     try:

@@ -113,6 +113,17 @@ class Kernel:
         chosen = self._plan_for(sizes)
         return workspace_layout(chosen.plan, sizes, chosen.ready)[1]
 
+    def _result_shape(self, shapes: Mapping[str, Sequence[Any]]) -> tuple[Any, ...]:
+        """With no checks, so that the sizes may be a tracer's symbols."""
+        every = {**{name: layout.shape for name, layout in self._bound.items()}, **shapes}
+        sizes: dict[Any, Any] = {"batch": 1}
+        for spec in self._workload.inputs:
+            pairs = zip(reversed(spec.shape), reversed(every[spec.name]), strict=False)
+            sizes.update((name, size) for name, size in pairs if isinstance(name, str))
+        return signature.result_shape(
+            self._workload, len(every[self._workload.inputs[0].name]), sizes
+        )
+
     def _plan_for(self, sizes: Mapping[str, int]) -> BoundPlan:
         for each in self._plans:
             if evaluate(each.plan.when, sizes):
@@ -130,7 +141,8 @@ class Kernel:
         home = _common_device(passed)
         layouts = {**self._bound, **passed}
         sizes = signature.read_sizes(self._workload, layouts)
-        shape = signature.result_shape(self._workload, layouts, sizes)
+        rank = len(layouts[self._workload.inputs[0].name].shape)
+        shape = signature.result_shape(self._workload, rank, sizes)
         result = passed.setdefault("out", Layout(shape, self._workload.dtype, home))
         chosen, device = self._plan_for(sizes), self._launcher.device_for(layouts)
         route = make_route(self._launcher, device, chosen.plan, sizes, names, chosen.ready)

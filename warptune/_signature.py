@@ -37,11 +37,10 @@ def check_ranges(workload: Workload, sizes: Mapping[str, int]) -> None:
             raise InputError(name, f"is {size}, outside this kernel's range of {spans[name]}")
 
 
-def result_shape(
-    workload: Workload, layouts: Mapping[str, Layout], sizes: Mapping[str, int]
-) -> tuple[int, ...]:
+def result_shape(workload: Workload, rank: int, sizes: Mapping[str, int]) -> tuple[int, ...]:
+    """`rank` is the first input's, which the result follows in leaving the batch out."""
     shape = tuple(sizes[size] if isinstance(size, str) else size for size in workload.output.shape)
-    return shape[-len(layouts[workload.inputs[0].name].shape) :]
+    return shape[-rank:]
 
 
 def _check_dtype(spec: TensorSpec, dtype: str) -> None:

@@ -21,25 +21,30 @@ class Bodies:
         self._app = app
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] != "http" or scope["method"] != "POST":
-            return await self._app(scope, receive, send)
-        limit = MAX_WORKER_BODY_BYTES if scope["path"].startswith("/internal/") else MAX_BODY_BYTES
-        body = await _read(Headers(scope=scope), receive, limit)
-        if body is None:
-            return await problem(413, f"is larger than {limit} bytes", "body")(scope, receive, send)
-        try:
-            plain = _plain(body) if body else b""
-        except InputError as error:
-            return await problem(422, error.cause, error.field)(scope, receive, send)
-        others = [pair for pair in scope["headers"] if pair[0] != b"content-type"]
-        unread: list[Message] = [{"type": "http.request", "body": plain}]
+        app = self._app
+        if scope["type"] == "http" and scope["method"] == "POST":
+            limit = (
+                MAX_WORKER_BODY_BYTES if scope["path"].startswith("/internal/") else MAX_BODY_BYTES
+            )
+            try:
+                if (body := await _read(Headers(scope=scope), receive, limit)) is None:
+                    app = problem(413, f"is larger than {limit} bytes", "body")
+                else:
+                    receive = _replaying(_plain(body) if body else b"", receive)
+                    others = [pair for pair in scope["headers"] if pair[0] != b"content-type"]
+                    scope = {**scope, "headers": [*others, (b"content-type", b"application/json")]}
+            except InputError as error:
+                app = problem(422, error.cause, error.field)
+        await app(scope, receive, send)
 
-        async def replay() -> Message:
-            return unread.pop() if unread else await receive()
 
-        await self._app(
-            {**scope, "headers": [*others, (b"content-type", b"application/json")]}, replay, send
-        )
+def _replaying(body: bytes, receive: Receive) -> Receive:
+    unread: list[Message] = [{"type": "http.request", "body": body}]
+
+    async def replay() -> Message:
+        return unread.pop() if unread else await receive()
+
+    return replay
 
 
 async def _read(headers: Headers, receive: Receive, limit: int) -> bytes | None:

@@ -13,7 +13,9 @@ from warptune import Client, api
 from warptune.workloads import Workload
 from warptune_service.errors import NotFound
 from warptune_service.front import Front, own_devices
+from warptune_service.store import progress
 from warptune_service.store.database import Database
+from warptune_service.store.paging import Paging
 from warptune_workers.devices import find_device
 
 _Work = TypeVar("_Work", api.Task, api.Job)
@@ -43,6 +45,10 @@ class Embedded:
             if isinstance(work, api.Job)
             else self._front.cancel_task(work.id)
         )
+
+    def trials(self, task: api.Task) -> list[api.Trial]:
+        with self._database.reading() as connection:
+            return progress.trial_page(connection, task.id, Paging(limit=2 * api.MAX_TRIALS)).items
 
     def lookup(self, workload: Workload, target: str | None, fallback: bool) -> api.Lookup | None:
         try:

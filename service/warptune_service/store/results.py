@@ -79,11 +79,7 @@ def conclude(connection: sa.Connection, batch: Row, closing: Closing) -> None:
     elif batch.kind == "finalists" and winner:
         default = _locked_search(connection, batch).default_schedule
         timed = zip(batch.schedules, closing.latencies_us, strict=False)
-        again = {
-            "default_us": time
-            for schedule, time in timed
-            if schedule == default and time is not None
-        }
+        again = next(({"default_us": us} for each, us in timed if each == default and us), {})
         best = {"best_us": winner.outcome.latency_us, "best_schedule": winner.outcome.schedule}
         _update_search(connection, batch, state="done", **best, **again)
         _add_record(connection, batch, winner)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any
@@ -26,13 +25,11 @@ from warptune_workers.rigs.comparer import Comparer
 from warptune_workers.rigs.rig import INPUT_GUARD, LEAST_ALIGNMENT, OUTPUT_GUARD, Call, Guarded
 
 _BAND = 4096
-_GRAPH_FLOPS = 2e11  # a graph of slow calls has fewer of them
 
 
 class CudaRig:
     methods = timing.GPU
     _slowest_rate = 2e10  # operations or bytes a second
-    _least_calls = graphs.LEAST_CALLS
 
     def __init__(self, device: Device) -> None:
         self._index = device.index
@@ -113,7 +110,7 @@ class CudaRig:
                 "stream": self._stream,
             }
             sets.append(partial(kernel, **inputs, **extras))
-        least = min(self._least_calls, math.ceil(_GRAPH_FLOPS / fixed.flops))
+        least = 1 if self.methods is timing.EMULATED else graphs.least_calls(fixed)
         calls = sets * -(-least // len(sets))
         replay = graphs.capture(self._index, self._stream, calls)
         return graphs.replay_sampler(self._index, self._stream, replay, len(calls))
@@ -134,7 +131,6 @@ class CudaRig:
 class EmulatedRig(CudaRig):
     methods = timing.EMULATED
     _slowest_rate = 1e5
-    _least_calls = 1
 
     def __init__(self, device: Device) -> None:
         warptune_emulator.install(device.key.removeprefix("emulator:"), shift_shared=True)

@@ -2,21 +2,29 @@
 
 from __future__ import annotations
 
+import math
 import statistics
 from collections.abc import Callable, Sequence
 
 from warptune._cuda.driver import check, cu
 from warptune._cuda.memory import Handle
+from warptune.workloads import Workload
 from warptune_workers.timing import Sampler
 
 _MOST_SETS = 32
 _MOST_REPLAYS = 200
-LEAST_CALLS = 16  # in a graph, so that its own launch counts for little
+_LEAST_CALLS = 16
+_GRAPH_FLOPS = 2e11
+
+
+def least_calls(workload: Workload) -> int:
+    """In a graph, so that its own launch counts for little. Slow calls need fewer."""
+    return min(_LEAST_CALLS, math.ceil(_GRAPH_FLOPS / workload.flops))
 
 
 def set_count(bytes_each: int, l2_bytes: int) -> int:
     """How many sets of tensors to rotate through, so that none is still in L2 on its next turn."""
-    return max(1, min(-(-2 * l2_bytes // bytes_each), _MOST_SETS)) + (bytes_each < 2 * l2_bytes)
+    return min(-(-2 * l2_bytes // bytes_each) + (bytes_each < 2 * l2_bytes), _MOST_SETS)
 
 
 def capture(device: int, stream: int, calls: Sequence[Callable[[], object]]) -> Callable[[], None]:

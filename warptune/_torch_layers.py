@@ -1,0 +1,123 @@
+"""Finds a PyTorch module's Linear and Conv2d layers, and the workloads that could stand for each."""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from collections.abc import Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from warptune.errors import InputError
+from warptune.workloads import MAX_GEMV_ROWS, Workload, parse_workload
+
+Shape = tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Layer:
+    name: str
+    module: Any
+    wanted: Sequence[Workload]  # the preferred one first
+    why_not: str = ""
+
+
+def survey(root: Any, example_inputs: Sequence[Any]) -> list[Layer]:
+    if not example_inputs:
+        raise InputError("example_inputs", "are needed, to learn the size of each layer's input")
+    layers = {
+        each: name
+        for name, each in root.named_modules()
+        if isinstance(each, torch.nn.Linear | torch.nn.Conv2d)
+    }
+    seen: dict[Any, set[Shape]] = defaultdict(set)
+
+    def note(module: Any, arguments: Any, named: Any) -> None:
+        seen[module].add(tuple([*arguments, *named.values()][0].shape))
+
+    with ExitStack() as undo, torch.no_grad():
+        for each in root.modules():  # or the example would move BatchNorm's statistics
+            undo.callback(setattr, each, "training", each.training)
+            each.training = False
+        for each in layers:
+            undo.enter_context(each.register_forward_pre_hook(note, with_kwargs=True))
+        root(*example_inputs)
+    return [_layer(name, module, seen[module]) for module, name in layers.items()]
+
+
+def _layer(name: str, module: Any, shapes: set[Shape]) -> Layer:
+    if why := _why_not(name, module, shapes):
+        return Layer(name, module, (), why)
+    common = {"dtype": str(module.weight.dtype), "bias": module.bias is not None}
+    options = (
+        _linear(module, shapes)
+        if isinstance(module, torch.nn.Linear)
+        else _convolution(module, shapes)
+    )
+    try:
+        return Layer(name, module, [parse_workload({**common, **each}) for each in options])
+    except InputError as error:
+        return Layer(name, module, (), str(error))
+
+
+def _why_not(name: str, module: Any, shapes: set[Shape]) -> str | None:
+    problems = {
+        "it is the module itself; put it in a Sequential": not name,
+        "the example does not call it": not shapes,
+        "it is a subclass, which may compute something else": type(module)
+        not in (torch.nn.Linear, torch.nn.Conv2d),
+        "it has hooks, which would be lost": module._forward_hooks or module._forward_pre_hooks,
+    }
+    if isinstance(module, torch.nn.Conv2d):
+        uneven = module.padding == "same" and any(reach % 2 for reach in _reaches(module))
+        problems |= {
+            "it is grouped": module.groups != 1,
+            "its padding is not zeros on both sides alike": module.padding_mode != "zeros"
+            or uneven,
+            "its input has no batch axis": any(len(shape) != 4 for shape in shapes),
+            "it is called on images of several sizes": len({shape[1:] for shape in shapes}) > 1,
+        }
+    return next(filter(problems.get, problems), None)
+
+
+def _linear(module: Any, shapes: set[Shape]) -> list[dict[str, Any]]:
+    rows = [math.prod(shape[:-1]) for shape in shapes]
+    sizes = {
+        "m": {"min": min(rows), "max": max(rows)},
+        "n": module.out_features,
+        "k": module.in_features,
+    }
+    matmul = {"op": "batch_matmul", **sizes}
+    constants = ["b", *["bias"] * (module.bias is not None)]
+    return [
+        *[{"op": "gemv", **sizes}] * (max(rows) <= MAX_GEMV_ROWS),
+        {**matmul, "constants": constants},
+        matmul,
+    ]
+
+
+def _convolution(module: Any, shapes: set[Shape]) -> list[dict[str, Any]]:
+    batches, (_, channels, height, width) = [shape[0] for shape in shapes], next(iter(shapes))
+    named = {"valid": 0, "same": [reach // 2 for reach in _reaches(module)]}
+    fields = {
+        "op": "conv2d",
+        "batch": {"min": min(batches), "max": max(batches)},
+        "height": height,
+        "width": width,
+        "in_channels": channels,
+        "out_channels": module.out_channels,
+        "kernel": module.kernel_size,
+        "stride": module.stride,
+        "dilation": module.dilation,
+        "padding": named.get(module.padding, module.padding),
+    }
+    return [{**fields, "layout": layout} for layout in ("nhwc", "nchw")]
+
+
+def _reaches(module: Any) -> list[int]:
+    return [
+        step * (taps - 1) for step, taps in zip(module.dilation, module.kernel_size, strict=True)
+    ]

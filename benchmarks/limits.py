@@ -70,9 +70,8 @@ def cpu_probes(workload):
     data = host_array((workload.bytes_moved // 4,), np.dtype(np.float32))
     data[:] = 1
     arguments = ctypes.c_void_p(data.ctypes.data), ctypes.c_long(data.size // _lanes())
-    reads = [
-        (lambda f=_library()[f"read_{n}"], held=data: f(*arguments), data.nbytes) for n in STREAMS
-    ]
+    readers = [_library()[f"read_{n}"] for n in STREAMS]
+    reads = [(lambda read=read, held=data: read(*arguments), data.nbytes) for read in readers]
     flops = 2 * _lanes() * CHAINS * TURNS * host_cpu().threads
     return {"bytes": reads, "flops": [(_library().multiply, flops)]}
 

@@ -9,6 +9,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from pathlib import Path
 from typing import TypeVar
 
 from warptune import __version__
@@ -178,6 +179,9 @@ class Runner:
         )
         try:
             self._desk.heartbeat(beat)
+            if self.duty != "set_aside" and (path := os.environ.get("WARPTUNE_HEALTH_FILE")):
+                with suppress(OSError):  # the health check will say so
+                    Path(path).touch()
         except Refused as refusal:
             self.refusal = refusal
         except Unreachable as error:

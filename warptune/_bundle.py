@@ -11,7 +11,7 @@ import zlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, NamedTuple
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, PlainSerializer, ValidationError
 
@@ -22,6 +22,7 @@ from warptune.workloads import Workload, parse_workload
 
 FORMAT_VERSION = 1
 _MANIFEST = "manifest.json"
+_SEAL = "manifest_checksum"
 
 
 class Manifest(BaseModel):
@@ -38,10 +39,22 @@ class Manifest(BaseModel):
     checksums: dict[str, str]  # SHA-256, of every other file
 
 
+class Code(NamedTuple):
+    """All that a launcher needs of a bundle."""
+
+    target: Mapping[str, Any]
+    plans: Sequence[Plan]
+    files: Mapping[str, bytes]
+
+
 @dataclass(frozen=True)
 class Bundle:
     manifest: Manifest
     files: Mapping[str, bytes]
+
+    @property
+    def code(self) -> Code:
+        return Code(self.manifest.target, self.manifest.plans, self.files)
 
     @staticmethod
     def create(
@@ -65,7 +78,8 @@ class Bundle:
 
     def to_bytes(self) -> bytes:
         """Equal bundles give equal bytes."""
-        manifest = self.manifest.model_dump_json(indent=1).encode()
+        fields = self.manifest.model_dump(mode="json")
+        manifest = json.dumps({**fields, _SEAL: _seal(fields)}, indent=1).encode()
         data = io.BytesIO()
         with zipfile.ZipFile(data, "w") as archive:
             for name, content in [(_MANIFEST, manifest), *sorted(self.files.items())]:
@@ -88,6 +102,11 @@ class Bundle:
 
 def _checksum(data: bytes) -> str:
     return hashlib.sha256(data).hexdigest()
+
+
+def _seal(fields: Mapping[str, Any]) -> str:
+    """The manifest's own checksum: a wrong launch size would do as much harm as wrong code."""
+    return _checksum(json.dumps(fields, sort_keys=True, separators=(",", ":")).encode())
 
 
 def _read_file(path: Path) -> bytes:
@@ -116,7 +135,10 @@ def _manifest(text: bytes | None) -> Manifest:
                 f"the bundle has the newer format version {version}, and this release reads "
                 f"up to {FORMAT_VERSION}: upgrade warptune"
             )
-        return Manifest.model_validate(data)
+        manifest = Manifest.model_validate(data)
+        if data.pop(_SEAL) != _seal(data):
+            raise BundleError(f"the bundle is damaged: {_MANIFEST} has a bad checksum")
+        return manifest
     except ValidationError as error:
         raise BundleError(f"{_MANIFEST} is damaged: {first_problem(error)}") from None
     except (ValueError, KeyError, TypeError) as error:

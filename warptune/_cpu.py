@@ -10,7 +10,7 @@ import threading
 from collections.abc import Mapping, Sequence
 from functools import cache
 
-from warptune._bundle import Bundle
+from warptune._bundle import Code
 from warptune._host import can_run, host_cpu
 from warptune._plan import Launch
 from warptune._route import Caller, Picker, Route, Step
@@ -34,13 +34,13 @@ _loads = itertools.count()
 
 
 class CpuLauncher:
-    def __init__(self, bundle: Bundle) -> None:
-        isa = bundle.manifest.target["isa"]
+    def __init__(self, code: Code) -> None:
+        isa = code.target["isa"]
         if not can_run(isa):
             have = host_cpu()
             raise BundleError(f"the bundle needs {isa}, and this CPU ({have.model}) has {have.isa}")
-        plans = bundle.manifest.plans
-        self._libraries = {p.module: load_library(bundle.files[f"{p.module}.so"]) for p in plans}
+        plans = code.plans
+        self._libraries = {p.module: load_library(code.files[f"{p.module}.so"]) for p in plans}
 
     def device_for(self, layouts: Mapping[str, Layout]) -> int:
         for name, layout in layouts.items():
@@ -64,8 +64,8 @@ class CpuLauncher:
         ctypes.memmove(copy.pointer, tensor.pointer, tensor.layout.bytes)
         return copy
 
-    def settle(self, route: Route) -> None:
-        route.run([], 0, 0)
+    def settle(self, route: Route, workspace: int = 0) -> None:
+        route.run([], workspace, 0)
 
     def caller(self, route: Route, layouts: Sequence[Layout], like: object) -> Caller:
         def call(pointers: list[int], stream: int | None, workspace: int | None) -> None:
@@ -77,12 +77,12 @@ class CpuLauncher:
 
 
 @cache
-def load_library(code: bytes) -> ctypes.CDLL:
+def load_library(image: bytes) -> ctypes.CDLL:
     """Never unloaded: that could take OpenMP's runtime from under its own threads."""
     descriptor = os.memfd_create("warptune-kernel")
     try:
         with os.fdopen(descriptor, "wb", closefd=False) as file:
-            file.write(code)
+            file.write(image)
         # The loader knows a library by its path, and descriptors are reused: vary the spelling.
         detour = f"{next(_loads):b}".replace("0", "//").replace("1", "/.")
         return ctypes.CDLL(f"/proc/self/fd{detour}/{descriptor}")

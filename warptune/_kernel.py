@@ -10,7 +10,8 @@ import numpy as np
 
 from warptune import _signature as signature
 from warptune._binding import BoundPlan, bind_plans
-from warptune._bundle import Bundle
+from warptune._bundle import Bundle, Code
+from warptune._cpu import CpuLauncher
 from warptune._dtypes import ITEM_BYTES
 from warptune._plan import evaluate
 from warptune._route import Caller, Launcher, make_route, workspace_layout
@@ -175,17 +176,16 @@ class Kernel:
 def load(source: bytes | str | os.PathLike[str]) -> Kernel:
     """Load a bundle from a path or from its bytes. A bundle is code: trust its source."""
     bundle = Bundle.read(bytes(source) if isinstance(source, bytearray | memoryview) else source)
-    launcher: Launcher
-    if bundle.manifest.target.get("kind") == "cpu":
-        from warptune._cpu import CpuLauncher
-
-        launcher = CpuLauncher(bundle)
-    else:
-        from warptune._cuda.launcher import CudaLauncher
-
-        launcher = CudaLauncher(bundle)
     plans = [BoundPlan(plan, {}) for plan in bundle.manifest.plans]
-    return Kernel(bundle.manifest.workload, launcher, plans, {})
+    return Kernel(bundle.manifest.workload, open_launcher(bundle.code), plans, {})
+
+
+def open_launcher(code: Code) -> Launcher:
+    if code.target.get("kind") == "cpu":
+        return CpuLauncher(code)
+    from warptune._cuda.launcher import CudaLauncher  # loads cuda-python
+
+    return CudaLauncher(code)
 
 
 def _stream_handle(stream: Any) -> int:

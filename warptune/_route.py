@@ -53,7 +53,7 @@ class Launcher(Protocol):
     def keep(self, tensor: Memory, device: int) -> Memory:
         """An input to be bound, on `device`."""
 
-    def settle(self, route: Route) -> None:
+    def settle(self, route: Route, workspace: int = 0) -> None:
         """Run a route that has no tensors of a caller, and wait for it."""
 
     def caller(self, route: Route, layouts: Sequence[Layout], like: object) -> Caller:

@@ -7,6 +7,7 @@ import gc
 import itertools
 import threading
 import traceback
+from collections import Counter
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -40,6 +41,7 @@ class State:
     def __init__(self, capability: int, devices: int, shift_shared: bool) -> None:
         self.capability, self.shift_shared = capability, shift_shared
         self.counts = Counts()
+        self.calls: Counter[str] = Counter()
         self.messages: dict[int, bytes] = {}
         self.thread = _PerThread()
         self._handles: dict[int, object] = {}
@@ -52,6 +54,7 @@ class State:
             # A finalizer that freed memory in the middle of a call would find queues half run.
             collecting = gc.isenabled()
             gc.disable()
+            self.calls[entry_point.__name__] += 1
             try:
                 entry_point(*arguments)
             except CudaError as error:

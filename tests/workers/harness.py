@@ -72,7 +72,7 @@ def _loads_cubins(bundle):
     from warptune._bundle import Bundle
     from warptune._cuda.modules import Modules
 
-    return Modules(Bundle.read(bundle), 0).from_cubins
+    return Modules(Bundle.read(bundle).code, 0).from_cubins
 
 
 def in_emulator(arch, function, *arguments):

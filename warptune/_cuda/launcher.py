@@ -6,7 +6,7 @@ import sys
 import threading
 from collections.abc import Mapping, Sequence
 
-from warptune._bundle import Bundle
+from warptune._bundle import Code
 from warptune._cuda import driver, memory
 from warptune._cuda.driver import check, cu
 from warptune._cuda.modules import Modules, why_unfit
@@ -20,9 +20,9 @@ _PER_THREAD_STREAM = 2  # one handle that names another stream in each thread
 
 
 class CudaLauncher:
-    def __init__(self, bundle: Bundle) -> None:
-        self._bundle = bundle
-        reasons = [why_unfit(bundle, device) for device in range(driver.device_count())]
+    def __init__(self, code: Code) -> None:
+        self._code = code
+        reasons = [why_unfit(code, device) for device in range(driver.device_count())]
         if all(reasons):
             raise BundleError(next(iter(reasons), None) or "this machine has no GPU")
         self._first_fit = reasons.index(None)
@@ -34,9 +34,9 @@ class CudaLauncher:
     def modules(self, device: int) -> Modules:
         with self._lock:
             if device not in self._modules:
-                if reason := why_unfit(self._bundle, device):
+                if reason := why_unfit(self._code, device):
                     raise BundleError(reason)
-                self._modules[device] = Modules(self._bundle, device)
+                self._modules[device] = Modules(self._code, device)
             return self._modules[device]
 
     def device_for(self, layouts: Mapping[str, Layout]) -> int:
@@ -65,9 +65,9 @@ class CudaLauncher:
             check(cu.cuCtxSynchronize())  # any stream may still be writing it
         return tensor
 
-    def settle(self, route: Route) -> None:
+    def settle(self, route: Route, workspace: int = 0) -> None:
         with driver.on_device(route.device):
-            route.run([], 0, 0)
+            route.run([], workspace, 0)
             check(cu.cuStreamSynchronize(0))
 
     def caller(self, route: Route, layouts: Sequence[Layout], like: object) -> Caller:
@@ -137,6 +137,6 @@ def _staged(call: Caller, device: int, layouts: Sequence[Layout]) -> Caller:
         with driver.on_device(device):
             call([copy.pointer for copy in (*copies, result)], stream, workspace)
             check(cu.cuStreamSynchronize(stream or 0))
-            check(cu.cuMemcpyDtoH(pointers[-1], result.pointer, result.layout.bytes))
+        memory.download(pointers[-1], result)
 
     return with_copies

@@ -32,6 +32,11 @@ def allocate(layout: Layout) -> Memory:
     return Memory(int(pointer), layout, Handle(layout.device, pointer, cu.cuMemFree))
 
 
+def download(pointer: int, source: Memory) -> None:
+    with on_device(source.layout.device):
+        check(cu.cuMemcpyDtoH(pointer, source.pointer, source.layout.bytes))
+
+
 def upload(source: Memory, device: int) -> Memory:
     """A copy of host memory, complete for every stream on return."""
     copy = allocate(source.layout._replace(device=device))

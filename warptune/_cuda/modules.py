@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from warptune._bundle import Bundle
+from warptune._bundle import Code
 from warptune._cuda import driver
 from warptune._cuda.driver import check, cu
 from warptune._cuda.memory import Handle
@@ -13,13 +13,13 @@ from warptune.errors import DeviceError
 PLAIN_SHARED_BYTES = 48 * 1024  # a kernel must opt in to more
 
 
-def why_unfit(bundle: Bundle, device: int) -> str | None:
-    arch, have = bundle.manifest.target["arch"], driver.capability(device)
+def why_unfit(code: Code, device: int) -> str | None:
+    arch, have = code.target["arch"], driver.capability(device)
     need = int(arch.removeprefix("sm_").removesuffix("a"))
     if have < need or (arch.endswith("a") and have != need):
         scope = "alone" if arch.endswith("a") else "or newer"
         return f"the bundle is for sm_{need} {scope}, and GPU {device} is sm_{have}"
-    asked = max(launch.shared_bytes for plan in bundle.manifest.plans for launch in plan.launches)
+    asked = max(launch.shared_bytes for plan in code.plans for launch in plan.launches)
     limit = driver.attribute(device, "MAX_SHARED_MEMORY_PER_BLOCK_OPTIN")
     if asked > limit:
         return f"the bundle needs {asked} bytes of shared memory, and GPU {device} has {limit}"
@@ -29,24 +29,24 @@ def why_unfit(bundle: Bundle, device: int) -> str | None:
 class Modules:
     """Every kernel of a bundle, on one device."""
 
-    def __init__(self, bundle: Bundle, device: int) -> None:
+    def __init__(self, code: Code, device: int) -> None:
         self.functions: dict[tuple[str, str], Any] = {}
         self.from_cubins = True
         self._handles: list[Handle] = []
         with driver.on_device(device), driver.despite_capture():
-            for plan in bundle.manifest.plans:
-                module = self._load(bundle, plan.module)
+            for plan in code.plans:
+                module = self._load(code, plan.module)
                 self._handles.append(Handle(device, module, _unload))
                 for launch in plan.launches:
                     function = _function(module, launch.kernel, launch.shared_bytes)
                     self.functions[plan.module, launch.kernel] = function
 
-    def _load(self, bundle: Bundle, name: str) -> Any:
-        result = cu.cuModuleLoadData(bundle.files[f"{name}.cubin"])
+    def _load(self, code: Code, name: str) -> Any:
+        result = cu.cuModuleLoadData(code.files[f"{name}.cubin"])
         if result[0] != cu.CUresult.CUDA_ERROR_NO_BINARY_FOR_GPU:
             return check(result)
         self.from_cubins = False  # a newer GPU, whose driver compiles the PTX
-        return check(cu.cuModuleLoadData(bundle.files[f"{name}.ptx"] + b"\0"))
+        return check(cu.cuModuleLoadData(code.files[f"{name}.ptx"] + b"\0"))
 
 
 def _function(module: Any, name: str, shared_bytes: int) -> Any:

@@ -1,0 +1,166 @@
+"""What the default schedules compile to."""
+
+import re
+from dataclasses import replace
+
+import pytest
+
+import warptune
+from benchmarks.disassembly import disassemble, main_loop
+from tests.making import SUITES, bundle_of, conv, gemv, matmul, problem
+from tests.workers.harness import assert_bundle_right, in_emulator
+from warptune import read_workloads
+from warptune._bundle import Bundle
+from warptune._plan import evaluate
+from warptune_compiler.build import build, functions
+from warptune_compiler.errors import CompileError
+from warptune_compiler.ir import stmt as s
+from warptune_compiler.ir import walk
+from warptune_compiler.module import compile_module
+from warptune_compiler.passes.pipeline import lower
+from warptune_compiler.space import Schedule
+from warptune_compiler.targets import parse_target
+from warptune_compiler.templates.registry import search_space
+from warptune_compiler.toolchain import nvrtc
+
+LARGE = matmul(4096, 4096, 4096, "bfloat16")
+LARGE_CONV = conv(28, 128, 128, batch=32, padding=1, bias=True, activation="relu")
+SM_90 = parse_target("sm_90")
+
+
+@pytest.mark.parametrize(
+    ("workload", "arch", "instructions"),
+    [
+        (LARGE, "sm_90", ["HGMMA", "UTMALDG", "UTMASTG", "STSM", "USETMAXREG"]),
+        (LARGE_CONV, "sm_90", ["HGMMA", "LDGSTS"]),
+        (LARGE, "sm_80", ["HMMA", "LDSM", "LDGSTS.E.BYPASS.128", "STG.E.128"]),
+        (matmul(2048, 2048, 2048), "sm_80", ["FFMA", "LDS.128"]),
+        (gemv(4, 8192, 8192, quant=("gptq", 128)), "sm_90", ["HMMA", "LDG.E.128", "HFMA2"]),
+    ],
+)
+def test_large_defaults_use_the_fast_instructions_and_do_not_spill(workload, arch, instructions):
+    bundle = bundle_of(workload, arch)
+    sass = disassemble(bundle.files["kernel.cubin"])
+    assert [each for each in instructions if each not in sass] == []
+    assert not re.search(r"\b(LDL|STL)\b", sass)
+    log = nvrtc.compile_cuda(bundle.files["kernel.cu"].decode(), bundle.manifest.target["arch"]).log
+    assert "registers" in log
+    assert not re.search("C7508|C7518|C7520", log)
+
+
+def test_the_hopper_main_loop_has_no_barrier_and_little_else():
+    loop = main_loop(disassemble(bundle_of(LARGE, "sm_90").files["kernel.cubin"]), "HGMMA")
+    assert "BAR" not in loop
+    assert loop.total() < 60
+
+
+def test_defaults_keep_clear_of_what_no_other_compiler_confirms():
+    for workload in read_workloads(SUITES / "h100.json"):
+        for default in search_space(workload, SM_90).defaults:
+            assert (default.knobs.get("cluster", 1), default.knobs["overlap"]) == (1, False)
+
+
+def conflicts(workload, arch, schedule):
+    import warptune_emulator
+
+    counts = warptune_emulator.installed().counts
+    kernel = warptune.load(build(workload, parse_target(arch), schedule).to_bytes())
+    counts.clear()
+    kernel(**problem(workload)[0])
+    return counts.totals["bank_conflicts"], counts.totals["shared_wavefronts"]
+
+
+@pytest.mark.parametrize(
+    ("large", "small", "arch"),
+    [
+        *(
+            (
+                matmul(4096, 4096, 4096, "float16", layout=x),
+                matmul(256, 256, 256, "float16", layout=x),
+                "sm_80",
+            )
+            for x in ("nt", "tn")
+        ),
+        (LARGE, matmul(256, 256, 256, "bfloat16"), "sm_90"),
+        (matmul(2048, 2048, 2048, layout="nn"), matmul(128, 128, 32, layout="nn"), "sm_80"),
+        (LARGE_CONV, conv(12, 128, 128, padding=1), "sm_90"),
+    ],
+)
+def test_default_main_loops_have_no_bank_conflicts(large, small, arch):
+    default = search_space(large, parse_target(arch)).default
+    schedule = Schedule(default.template, {**default.knobs, "group_m": 1})
+    found, wavefronts = in_emulator(arch, conflicts, small, arch, schedule)
+    assert found == 0 < wavefronts
+
+
+def test_roles_that_ask_for_more_registers_than_the_launch_has():
+    ((_, function),) = functions(LARGE, SM_90, search_space(LARGE, SM_90).default)
+    program = lower(function, SM_90)
+
+    def greedy(stmt):
+        return [
+            s.Roles(tuple(replace(r, registers=r.registers + 16) for r in stmt.roles))
+            if isinstance(stmt, s.Roles)
+            else stmt
+        ]
+
+    (kernel,) = program.kernels
+    kernel = replace(
+        kernel, region=replace(kernel.region, body=walk.rewrite(kernel.region.body, greedy))
+    )
+    with pytest.raises(CompileError, match="roles of matmul ask for"):
+        compile_module(replace(program, kernels=(kernel,)), SM_90)
+
+
+def test_persistent_blocks_go_from_tile_to_tile():
+    knobs = {
+        "tile_m": 64,
+        "tile_n": 32,
+        "consumers": 1,
+        "producer": "warp",
+        "persistent": True,
+        "stages": 3,
+        "group_m": 2,
+    }
+    bundle = build(
+        matmul(328, 104, 136, "float16"),
+        replace(SM_90, multiprocessors=2),
+        Schedule("matmul_wgmma", knobs),
+    )
+    assert bundle.manifest.plans[0].launches[0].blocks <= 4
+    assert_bundle_right(bundle, "emulator:sm_90")
+
+
+def test_the_source_is_deterministic_and_includes_no_header():
+    first, second = (build(LARGE_CONV, SM_90) for _ in range(2))
+    assert first.to_bytes() == second.to_bytes()
+    assert b"#include" not in Bundle.read(first.to_bytes()).files["kernel.cu"]
+
+
+def last_rows(target):
+    """Runs a result of over 2^32 elements; on the emulator, only the last block of it."""
+    import numpy as np
+
+    from tests.emulator import raw
+    from warptune._cuda import memory
+    from warptune._tensors import Layout, Memory
+
+    workload = matmul(2**16 + 128, 2**16, 16, "float16")
+    bundle = bundle_of(workload, target)
+    (launch,) = bundle.manifest.plans[0].launches
+    blocks = evaluate(launch.blocks, {})
+    ptx = bundle.files["kernel.ptx"].decode().replace("%ctaid.x", str(blocks - 1))
+    a, b = (raw.upload(np.ones(spec.shape, np.float16)) for spec in workload.inputs)
+    out = memory.allocate(Layout(workload.output.shape, "float16", 0))
+    function = raw.function_of(ptx, launch.kernel)
+    raw.allow_shared(function, launch.shared_bytes)
+    raw.launch(function, (1,), launch.threads, launch.shared_bytes, a, b, out)
+    return blocks, raw.download(
+        Memory(out.pointer + out.layout.bytes - 16, Layout((8,), "float16", 0)), np.float16
+    )
+
+
+def test_neither_the_grid_nor_32_bit_offsets_set_a_limit():
+    blocks, tail = in_emulator("sm_80", last_rows, "sm_80")
+    assert blocks > 65535
+    assert list(tail) == [16] * 8

@@ -1,0 +1,82 @@
+import os
+import subprocess
+import sys
+import threading
+import time
+
+import psutil
+import pytest
+
+from tests.waiting import until
+from tests.workers.harness import in_emulator
+from warptune import InputError
+from warptune_workers import locks, timing
+from warptune_workers.devices import Device, find_device, local_devices
+from warptune_workers.probe import describe_gpus
+
+PARENT = """
+import os, time
+from warptune_workers.child import Child
+child = Child()
+print(child.call(os.getpid), flush=True)
+child.call(time.sleep, 600)
+"""
+
+
+def test_a_busy_child_ends_with_its_parent():
+    with subprocess.Popen([sys.executable, "-c", PARENT], stdout=subprocess.PIPE) as parent:
+        child = psutil.Process(int(parent.stdout.readline()))
+        parent.kill()
+    assert until(lambda: not child.is_running() or child.status() == psutil.STATUS_ZOMBIE)
+
+
+def test_nothing_is_timed_on_the_cpu_while_other_work_runs():
+    order = []
+
+    def time_something():
+        with locks.exclusive(locks.CPU):
+            order.append("timed")
+
+    with locks.cpu_work():
+        timer = threading.Thread(target=time_something)
+        timer.start()
+        time.sleep(0.2)
+        order.append("built")
+    timer.join()
+    assert order == ["built", "timed"]
+
+
+def test_clear_losers_get_few_rounds_and_finalists_take_turns():
+    calls = []
+
+    def sampler(name, microseconds):
+        return [lambda seconds: calls.append(name) or microseconds]
+
+    assert timing.race([sampler("slow", 9.0)], timing.GPU.trial, best_us=1.0) == [9.0]
+    assert calls == ["slow"]
+    calls.clear()
+    assert timing.race([sampler("a", 1.0), sampler("b", 2.0)], timing.GPU.final) == [1.0, 2.0]
+    assert calls[:4] == ["a", "b", "b", "a"]
+
+
+def test_a_gpus_limits_are_read_from_its_driver():
+    ((described,), _) = in_emulator("sm_90", describe_gpus)
+    device = Device.from_json(described)
+    assert (device.key, device.target.arch, device.target.max_shared_bytes) == (
+        "emulated-sm-90",
+        "sm_90",
+        232448,
+    )
+
+
+def test_a_cpus_key_has_its_instruction_set_and_threads():
+    device = find_device("cpu")
+    assert device.key.endswith(f"-{device.target.isa}-{device.target.threads}t")
+    assert device.target.threads <= len(os.sched_getaffinity(0))
+
+
+def test_with_no_gpu_cuda_says_what_is_on_offer():
+    if len(local_devices()) > 1:
+        pytest.skip("this machine has a GPU")
+    with pytest.raises(InputError, match=r"no usable GPU.*on offer: cpu .*emulator:sm_80"):
+        find_device("cuda")

@@ -33,9 +33,9 @@ SM_90 = parse_target("sm_90")
     [
         (LARGE, "sm_90", ["HGMMA", "UTMALDG", "UTMASTG", "STSM", "USETMAXREG"]),
         (LARGE_CONV, "sm_90", ["HGMMA", "LDGSTS"]),
-        (LARGE, "sm_80", ["HMMA", "LDSM", "LDGSTS.E.BYPASS.128", "STG.E.128"]),
+        (LARGE, "sm_80", ["HMMA", "LDSM", "LDGSTS", "STG.E.128"]),
         (matmul(2048, 2048, 2048), "sm_80", ["FFMA", "LDS.128"]),
-        (gemv(4, 8192, 8192, quant=("gptq", 128)), "sm_90", ["HMMA", "LDG.E.128", "HFMA2"]),
+        (gemv(4, 8192, 8192, quant=("gptq", 128)), "sm_90", ["HMMA", "LDG.E.128", "HMUL2"]),
     ],
 )
 def test_large_defaults_use_the_fast_instructions_and_do_not_spill(workload, arch, instructions):

@@ -108,6 +108,12 @@ def test_a_cpu_export_dispatches_among_buckets(tmp_path):
         assert_close(result, expected, workload)
 
 
+def path_of_the_driver():
+    """The emulator's libcuda.so.1, since a machine with no GPU has no other to link with."""
+    paths = {line.split()[-1] for line in Path("/proc/self/maps").read_text().splitlines()}
+    return next(p for p in paths if "/emulator/" in p and hasattr(ctypes.CDLL(p), "cuInit"))
+
+
 def test_a_cuda_export_links_with_nvcc_and_runs_on_the_emulator(tmp_path):
     nvcc = shutil.which("nvcc", path=f"{os.environ['PATH']}:/usr/local/cuda/bin")
     require(nvcc, "nvcc")
@@ -122,7 +128,7 @@ def test_a_cuda_export_links_with_nvcc_and_runs_on_the_emulator(tmp_path):
         "producer": "warp",
     }
     source = write(tmp_path, bundle_of(workload, "sm_90", "matmul_wgmma", **knobs), "k")
-    stubs = next(Path(nvcc).resolve().parents[1].glob("**/stubs/libcuda.so")).parent
+    driver = in_emulator("sm_90", path_of_the_driver)
     subprocess.run(
         [
             nvcc,
@@ -130,8 +136,7 @@ def test_a_cuda_export_links_with_nvcc_and_runs_on_the_emulator(tmp_path):
             "-cudart=none",
             "-Xcompiler=-fPIC,-Wall",
             source,
-            f"-L{stubs}",
-            "-lcuda",
+            f"-Xlinker=--no-undefined,{driver}",
             "-o",
             tmp_path / "k.so",
         ],

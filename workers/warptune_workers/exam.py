@@ -77,7 +77,7 @@ class _Redraws:
         rig, shape, size = self._rig, self.answers.shape[1:], self.answers[0].size
         pitch = -(-size // ALIGNED_ELEMENTS) * ALIGNED_ELEMENTS
         outs = rig.scratch((len(self._inputs) * pitch,), self._workload.dtype, _NAN)
-        workspace = rig.workspace(kernel.workspace_bytes(**self._size), _NAN)
+        workspace = rig.workspace(_workspace_bytes(kernel, self._workload, self._size), _NAN)
         for draw, inputs in enumerate(self._inputs):
             with deadline(hang_s):
                 out = rig.window(outs.tensor, draw * pitch, shape)
@@ -157,7 +157,9 @@ class Exam:
         with deadline(self._hang_s):
             kernel, inputs = call.bound() if bound else (kernel, call.inputs)
             out = self._rig.scratch(case.answer.shape, self._workload.dtype, poison)
-            workspace = self._rig.workspace(kernel.workspace_bytes(**case.size), poison)
+            workspace = self._rig.workspace(
+                _workspace_bytes(kernel, self._workload, case.size), poison
+            )
             kernel(**inputs, out=out.tensor, workspace=workspace.tensor)
             self._rig.synchronize()
         for name, buffer in (("its result", out), ("its workspace", workspace)):
@@ -212,6 +214,12 @@ class Exam:
 
     def _locate(self, out: Tensor, case: _Case, allowed: float) -> str:
         return _differences(self._rig.read(out), case.answer, allowed)
+
+
+def _workspace_bytes(kernel: Kernel, part: Workload, size: Sizes) -> int:
+    """A kernel for a whole range also asks for the sizes that this bucket fixes."""
+    sizes = {name: size.get(name, getattr(part, name)) for name in kernel.workload.dynamic}
+    return kernel.workspace_bytes(**sizes)
 
 
 def _differences(result: np.ndarray[Any, Any], expected: Exact, allowed: float) -> str:

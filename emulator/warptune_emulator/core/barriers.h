@@ -99,7 +99,10 @@ inline void try_to_complete(Machine& machine, Mbarrier& barrier) {
 
 // Operands: the address, and the bytes to expect.
 inline void arrive_at_mbarrier(const Step& step) {
-  Mbarrier& barrier = mbarrier_at(step, step[0] + step.is.offsets[0]);
+  const u32 address = step[0] + step.is.offsets[0];
+  Mbarrier& barrier = mbarrier_at(step, address);
+  Block& host = step.machine.blocks[address >> RANK_SHIFT];
+  if (&host != step.thread.block) host.visits[step.thread.id] = {stamp_of(step.thread, How::PLAIN), step.thread.pc};
   if (!barrier.pending) fail(step, LAUNCH_FAILED, "more arrivals than the mbarrier counts");
   barrier.bytes += u32(step[1]);
   --barrier.pending;

@@ -48,6 +48,7 @@ struct Block {
   std::map<u32, Mbarrier> mbarriers;
   u32 mbarriers_made;
   Barrier barriers[16];
+  std::map<u32, Access> visits;  // other blocks' latest arrivals here, by thread
 };
 
 struct Thread;
@@ -88,7 +89,7 @@ struct Machine {
   std::vector<Thread> threads;
   std::vector<u64> registers;
   std::vector<u8> local;
-  std::vector<std::unique_ptr<Claim[], decltype(&std::free)>> claims;  // by allocation
+  std::vector<std::shared_ptr<Claim>> claims;  // by allocation
   Barrier cluster_barrier;
   u32 cluster_phase = 0;
   SharedClocks cluster_knows;

@@ -1,5 +1,7 @@
 // Every access to memory, with its checks: bounds, alignment, races and uninitialised reads.
 #pragma once
+#include <sys/mman.h>
+
 #include "machine.h"
 
 inline void require_aligned(const Step& step, u64 address, u64 size) {
@@ -17,6 +19,14 @@ inline int allocation_of(const Step& step, u64 address, u64 size) {
   return after - 1 - launch.allocations;
 }
 
+// Only the pages that are touched take memory.
+inline std::shared_ptr<Claim> zeroed_claims(const Step& step, u64 count) {
+  const u64 size = count * sizeof(Claim);
+  void* pages = mmap(nullptr, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+  if (pages == MAP_FAILED) fail(step, LAUNCH_FAILED, "the host has too little memory to watch this allocation");
+  return {(Claim*)pages, [size](Claim* held) { munmap(held, size); }};
+}
+
 // `width` says which of the allocation's counts a read goes to.
 inline u8* touch_global(const Step& step, u64 address, u64 size, bool writes, int width) {
   Machine& machine = step.machine;
@@ -27,10 +37,10 @@ inline u8* touch_global(const Step& step, u64 address, u64 size, bool writes, in
   Allocation& allocation = machine.launch.allocations[index];
   if (!writes) allocation.loaded[width] += size;
   auto& claims = machine.claims[index];
-  if (!claims) claims.reset((Claim*)std::calloc(allocation.size / 2 + 1, sizeof(Claim)));
+  if (!claims) claims = zeroed_claims(step, allocation.size / 2 + 1);
   const u64 start = address - allocation.base, block = thread.block->index;
   for (u64 i = start / 2; i < (start + size + 1) / 2; ++i) {
-    Claim& claim = claims[i];
+    Claim& claim = claims.get()[i];
     if (claim.taken && claim.block != block && (writes || claim.written))
       fail(step, LAUNCH_FAILED, "race between blocks on global memory at ", (void*)address, ", also ",
            claim.written ? "written" : "read", " by ", whose(machine, claim.block, claim.thread, claim.pc));

@@ -40,6 +40,15 @@ void exit_thread(const Step& step) {
   Thread& thread = step.thread;
   if (thread.knows.seen[STORES] < thread.newest_store)
     fail(step, LAUNCH_FAILED, "race with the block's exit: nothing waits for a bulk store");
+  auto& visits = thread.block->visits;
+  for (auto visit = visits.begin(); visit != visits.end();) {
+    const Thread& visitor = step.machine.threads[visit->first];
+    if (thread.knows.sees(visit->second.stamp)) visit = visits.erase(visit);
+    else if (thread.block->running > 1) ++visit;
+    else
+      fail(step, LAUNCH_FAILED, "race between the block's exit and an arrival from ",
+           whose(step.machine, visitor.block->index, visitor.in_block, visit->second.pc));
+  }
   thread.state = State::EXITED;
   --thread.block->running, ++step.machine.progress;
 }
@@ -174,7 +183,7 @@ void run(Launch& launch) {
     all.insert(all.end(), launch.registers, 0xdeadbeefdeadbeef);
   }
   machine.local.assign(u64(threads) * launch.local_bytes, 0xff);
-  for (int i = 0; i < launch.allocation_count; ++i) machine.claims.emplace_back(nullptr, std::free);
+  machine.claims.resize(launch.allocation_count);
   const auto nothing = std::make_shared<const Clocks>(OWN_AGENTS * threads + MBARRIERS_PER_BLOCK * launch.cluster);
   for (u64 first = 0; first < u64(launch.grid[0]) * launch.grid[1] * launch.grid[2]; first += launch.cluster) {
     for (u32 rank = 0; rank < launch.cluster; ++rank) start_block(machine, rank, first + rank, size, nothing);

@@ -59,7 +59,7 @@ class GemvSimt(GemvTemplate):
         return self.fastest(
             batch_rows=(rows,),
             rows_per_thread=(1, 2) if along_k else (1,),
-            threads_k=(32, 128) if along_k else (4, 16, 32),
+            threads_k=(32, 128, 512) if along_k else (4, 16, 32),
             threads_n=(1, 4) if along_k else (1, 8, 16),
             in_flight=(1, 2, 4),
             split_k=(1, 2, 4, 8, 16),

@@ -1,0 +1,183 @@
+import json
+import os
+import signal
+import sqlite3
+import subprocess
+import sys
+from contextlib import closing
+from pathlib import Path
+
+import pytest
+
+import warptune
+from tests.making import assert_close, conv, gemv, matmul, problem, span
+from tests.service.servers import WARPTUNE, Process, Service
+from tests.waiting import until
+from tests.workers.harness import GPU
+from warptune._bundle import Bundle
+
+SMALL = matmul(24, 24, 24)
+
+
+def count(table):
+    if not Path("home/warptune.db").exists():
+        return 0
+    with closing(sqlite3.connect("home/warptune.db", timeout=30)) as connection:
+        made = connection.execute("SELECT 1 FROM sqlite_master WHERE name = ?", [table]).fetchone()
+        return connection.execute(f"SELECT count(*) FROM {table}").fetchone()[0] if made else 0
+
+
+def test_tune_then_best_then_export_and_import(cli):
+    done = cli("tune", SMALL.to_json(), "--target", "cpu", "--trials", 5, "-o", "tuned.wtk")
+    assert "tuning on cpu-" in done.stderr
+    assert "GFLOP/s" in done.stdout
+    assert "as fast as the default schedule" in done.stdout
+    inputs, expected = problem(SMALL)
+    assert_close(warptune.load("tuned.wtk")(**inputs), expected, SMALL)
+    assert cli("export", "all.zip", "--json") == {"exported": 1}
+    assert cli("import", "all.zip", "--db", "other.db", "--json") == {"added": 1, "present": 0}
+    found = cli(
+        "best", "task.json", "--target", "cpu", "--db", "other.db", "-o", "found.wtk", "--json"
+    )
+    assert (found["match"], Path("found.wtk").read_bytes()) == (
+        "exact",
+        Path("tuned.wtk").read_bytes(),
+    )
+    both = [SMALL.to_json(), matmul(8, 8, 8).to_json()]
+    assert "no record on this target" in cli("best", both, "--target", "cpu", status=1).stderr
+    found = cli(
+        "best", both, "--target", "cpu", "--fallback", "--format", "c", "-o", "kernels", "--json"
+    )["items"]
+    assert [each["match"] for each in found] == ["exact", "nearest"]
+    assert sorted(each.suffix for each in Path("kernels").iterdir()) == [".c", ".c", ".h", ".h"]
+
+
+@pytest.mark.parametrize("target", ["emulator:sm_80", GPU])
+def test_the_same_loop_runs_through_the_cuda_worker(cli, target):
+    workloads = [
+        matmul(32, 32, 64, "float16").to_json(),
+        conv(6, 8, 8, algorithm="winograd").to_json(),
+    ]
+    for task in cli(
+        "tune", workloads, "--target", target, "--trials", 4, "-o", "kernels", "--json"
+    )["items"]:
+        assert (task["state"], task["trials_by_status"], task["best"]["emulated"]) == (
+            "done",
+            {"ok": 4},
+            target != "cuda",
+        )
+        assert "kernel.cubin" in Bundle.read(task["files"][0]).files
+
+
+@pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGKILL])
+def test_an_interrupted_tune_loses_nothing(cli, how):
+    Path("task.json").write_text(json.dumps(SMALL.to_json()))
+    with Process([*WARPTUNE, "tune", "task.json", "--target", "cpu", "--trials", 12]) as tuning:
+        measured = until(lambda: (seen := count("trials")) >= 2 and seen)
+        assert tuning.stop(how) == (1 if how == signal.SIGINT else -9)
+    assert cli("best", "task.json", "--target", "cpu", "--json")["match"] == "exact"
+    assert measured <= count("trials") < 12
+    if how == signal.SIGKILL:  # a service takes the orphan up
+        with Service("home/warptune.db", environment={"WARPTUNE_LEASE_S": "2"}) as service:
+            assert service.client.wait(1, timeout=90).trials_done == 12
+            assert (
+                cli(
+                    "tune",
+                    "task.json",
+                    "--target",
+                    "cpu",
+                    "--trials",
+                    1,
+                    "--server",
+                    service.url,
+                    "--json",
+                )["id"]
+                == 2
+            )
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (
+            ["tune", [SMALL.to_json(), {**SMALL.to_json(), "kk": 1}]],
+            "[1].kk: unknown field; did you mean k?",
+        ),
+        (["tune", SMALL.to_json(), "--trials", 0], "trials: "),
+        (["tune", SMALL.to_json(), "--target", "sm_80"], "on offer: "),
+        (["tune", SMALL.to_json(), "-o", "task.json/x.wtk"], "output: task.json is a file"),
+        (["tune", SMALL.to_json(), "--dtype", "float16"], "dtype: applies only to a model"),
+        (["tune", "absent.json"], "absent.json: No such file"),
+        (["best", SMALL.to_json(), "--db", "task.json"], "db: "),
+        (
+            [
+                "build",
+                SMALL.to_json(),
+                "--target",
+                "cpu",
+                "-o",
+                "x",
+                "--schedule",
+                '{"template": "cpu_matmul", "knobs": {"rows": 99}}',
+            ],
+            "knobs.rows: 99",
+        ),
+    ],
+)
+def test_bad_input_gives_status_2_and_stores_nothing(cli, arguments, message):
+    assert message in cli(*arguments, status=2).stderr
+    assert count("tasks") == 0
+
+
+def test_build_takes_a_sample_or_a_schedule_and_warns_once_of_an_unknown_limit(cli):
+    workload, target = (
+        gemv(span(1, 2), 128, 128).to_json(),
+        '{"kind": "cuda", "max_threads_per_block": 1024}',
+    )
+    done = cli("build", workload, "--target", target, "--sample", 3, "-o", "sampled.wtk")
+    assert done.stderr.count("warning") == 1
+    schedule = json.dumps({"buckets": Bundle.read("sampled.wtk").manifest.schedules})
+    cli("build", workload, "--target", target, "--schedule", schedule, "-o", "again.wtk", "--json")
+    assert Path("again.wtk").read_bytes() == Path("sampled.wtk").read_bytes()
+
+
+def test_check_prints_launches_shared_maps_and_the_ir(cli):
+    done = cli(
+        "check",
+        conv(6, 8, 8, algorithm="winograd").to_json(),
+        "--target",
+        "sm_80",
+        "--samples",
+        2,
+        "--dump-ir",
+    )
+    assert done.stdout.count(": ok, error") == 2
+    assert "kernel transform_weights: 1 blocks of 128 threads, 0 shared bytes" in done.stdout
+    assert " a_tile\n" in done.stdout
+    assert all(
+        f"=== after {name}" in done.stderr for name in ("split", "merge_shared", "insert_barriers")
+    )
+
+
+def test_doctor_names_what_is_missing(cli, monkeypatch):
+    assert cli("doctor", "--json")["ok"]
+    monkeypatch.setenv("CC", "absent-cc")
+    assert (
+        "FAILED C compiler: no C compiler: install one as absent-cc"
+        in cli("doctor", status=1).stdout
+    )
+
+
+def test_shell_completion():
+    environment = {
+        "_WARPTUNE_COMPLETE": "complete_bash",
+        "COMP_WORDS": "warptune tune --ti",
+        "COMP_CWORD": "2",
+    }
+    done = subprocess.run(
+        [sys.executable, "-m", "warptune_service"],
+        env=os.environ | environment,
+        capture_output=True,
+        text=True,
+    )
+    assert done.stdout.split() == ["--time-limit"]

@@ -11,6 +11,7 @@ from collections.abc import Mapping
 from ctypes import c_char, c_char_p, c_int32, c_uint32, c_uint64, c_void_p
 from dataclasses import dataclass, field
 from functools import cache, cached_property
+from itertools import starmap
 
 from warptune_emulator.decoding import Tables
 from warptune_emulator.errors import Code, CudaError
@@ -20,7 +21,7 @@ from warptune_emulator.ptx import Entry
 PLAIN_SHARED_BYTES = 48 << 10
 _SHARED_START = 1024
 _COUNTS = ("instructions", "sectors", "shared_wavefronts", "bank_conflicts", "tensor_flops")
-_WIDTHS = (1, 2, 4, 8, 16, "tma")
+_WIDTHS: tuple[int | str, ...] = (1, 2, 4, 8, 16, "tma")
 
 Triple = tuple[int, int, int]
 
@@ -98,7 +99,7 @@ class Launch:
 
     def run(self, allocations: Mapping[int, int], counts: Counts) -> float:
         """Returns a figure to stand for its time. It is a function of the counts, and no more."""
-        table = (_Allocation * len(allocations))(*sorted(allocations.items()))
+        table = (_Allocation * len(allocations))(*starmap(_Allocation, sorted(allocations.items())))
         launch = self._describe(table)
         if code := _core().run_launch(ctypes.byref(launch)):
             raise CudaError(Code(code), self.function.quote(launch.fault.decode()))

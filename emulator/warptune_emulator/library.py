@@ -20,13 +20,23 @@ _HEAD = """\
 using Word = unsigned long long;
 extern "C" {{
 void* entry_points[{count}];
+{forwarders}
+static void* const symbols[] = {{{symbols}}};
 static const char* names[] = {{{names}}};
 int cuGetProcAddress_v2(const char* name, void** found, int, Word, int* status) {{
   *found = nullptr;
   for (int i = 0; i < {count}; ++i)
-    if (!std::strcmp(name, names[i])) *found = entry_points[i];
+    if (!std::strcmp(name, names[i])) *found = symbols[i];
   if (status) *status = *found == nullptr;
   return 0;
+}}
+}}
+"""
+
+_IDLE = """
+extern "C" {{
+int succeed() {{ return 0; }}
+int current(unsigned long long* context) {{ return *context = {context}ull, 0; }}
 }}
 """
 
@@ -38,7 +48,7 @@ def load_driver(driver: Driver) -> None:
         ctypes.CDLL(_SONAME, mode=os.RTLD_NOLOAD)
         raise EmulatorError(f"another {_SONAME} is already loaded; install the emulator first")
     methods = {name: getattr(driver, name) for name in dir(driver) if _is_entry_point(name)}
-    path = shared_library(_source(methods), [f"-Wl,-soname,{_SONAME}"])
+    path = shared_library(_source(methods), [f"-Wl,-soname,{_SONAME},-Bsymbolic"])
     library = ctypes.CDLL(str(path), mode=ctypes.RTLD_GLOBAL)
     table = (ctypes.c_void_p * len(methods)).in_dll(library, "entry_points")
     for i, method in enumerate(methods.values()):
@@ -46,6 +56,15 @@ def load_driver(driver: Driver) -> None:
         callback = ctypes.CFUNCTYPE(ctypes.c_int, *types)(partial(driver.answer, method))
         table[i] = ctypes.cast(callback, ctypes.c_void_p)
         _kept.append(callback)
+
+
+def make_idle(context: int) -> None:
+    """From now on a launch does nothing, in native code. For timing a launcher by itself."""
+    names = [name for name in dir(Driver) if _is_entry_point(name)]
+    table = (ctypes.c_void_p * len(names)).in_dll(ctypes.CDLL(_SONAME), "entry_points")
+    idle = ctypes.CDLL(str(shared_library(_IDLE.format(context=context))))
+    for name, function in (("cuLaunchKernel", idle.succeed), ("cuCtxGetCurrent", idle.current)):
+        table[names.index(name)] = ctypes.cast(function, ctypes.c_void_p)
 
 
 def _is_entry_point(name: str) -> bool:
@@ -58,10 +77,15 @@ def _argument_type(parameter: inspect.Parameter) -> Any:
 
 def _source(methods: dict[str, Callable[..., None]]) -> str:
     """Each is also a symbol, plain and as `_v2`, for programs that link against the driver."""
-    lines = [_HEAD.format(count=len(methods), names=", ".join(f'"{name}"' for name in methods))]
+    lines = []
     for i, (name, method) in enumerate(methods.items()):
         names = [f"a{n}" for n in range(len(inspect.signature(method).parameters))]
         declared = ", ".join(f"Word {each}" for each in names)
         call = f"((int (*)({declared}))entry_points[{i}])({', '.join(names)})"
         lines += [f"int {name}{suffix}({declared}) {{ return {call}; }}" for suffix in ("", "_v2")]
-    return "\n".join([*lines, "}"])
+    return _HEAD.format(
+        count=len(methods),
+        forwarders="\n".join(lines),
+        symbols=", ".join(f"(void*){name}" for name in methods),
+        names=", ".join(f'"{name}"' for name in methods),
+    )

@@ -110,7 +110,7 @@ class Front:
 
     def _placed(self, connection: sa.Connection, target: str | None) -> dict[str, str | None]:
         """A new job's device, or else why it waits."""
-        offered = self._devices or [
+        offered: Sequence[targets.Offered] = self._devices or [
             each for each in fleet.known_devices(connection) if each.workers
         ]
         key = targets.choose(target, offered)

@@ -60,7 +60,7 @@ def _listen(host: str, port: int, tokens: Tokens) -> socket.socket:
         names = "WARPTUNE_READ_TOKEN, WARPTUNE_SUBMIT_TOKEN or WARPTUNE_WORKER_TOKEN"
         raise InputError("host", f"{host} is not a loopback address; to listen there, set {names}")
     try:
-        listener = socket.create_server(address[:2], family=family, backlog=2048)  # type: ignore[arg-type]
+        listener = socket.create_server(address[:2], family=family, backlog=2048)
     except OSError as error:
         raise WarptuneError(f"cannot listen on {host}:{port}: {error.strerror}") from None
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # connections inherit it

@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 import zlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 from numpy.typing import NDArray
@@ -58,7 +58,7 @@ def _number(value: Value) -> float:
     return zlib.crc32(value.encode()) % 4096 if isinstance(value, str) else float(value)
 
 
-def _guesses(family: Family, config: Config) -> Mapping[str, float]:
+def _guesses(family: Family, config: Config) -> dict[str, float]:
     """For a family that explains nothing: sizes tend to matter in pairs, and as powers of two."""
     sizes = {
         knob.name: int(config[knob.name])

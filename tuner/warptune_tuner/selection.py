@@ -93,4 +93,5 @@ def _relevance(gaps: Floats, values: Floats) -> Floats:
         pull = (np.outer(fitted := inverse @ values, fitted) - inverse) * likeness
         slope = -0.5 * np.tensordot(pull, gaps, 2) * np.exp(logs) - (logs - start)
         logs = logs + 0.35 * np.tanh(slope / 3)
-    return np.exp(logs)
+    weights: Floats = np.exp(logs)
+    return weights

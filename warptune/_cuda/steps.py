@@ -30,7 +30,7 @@ class CudaStep:
         self._shape = (blocks, 1, 1, launch.threads, 1, 1, launch.shared_bytes)
         self._config = _overlapping(blocks, launch) if launch.overlaps else None
         count = len(launch.arguments)
-        self._cells = (ctypes.c_uint64 * count)()  # a 32-bit size is the low half of its cell
+        self._cells: Any = (ctypes.c_uint64 * count)()  # a 32-bit size is the low half of its cell
         first = ctypes.addressof(self._cells)
         self._table = (ctypes.c_void_p * count)(*range(first, first + 8 * count, 8))
         self._address = ctypes.addressof(self._table)

@@ -6,6 +6,7 @@ from functools import cache
 
 from warptune_compiler.intrinsics.spelling import asm, device, registers, shared
 from warptune_compiler.ir.intrinsic import Effect, Intrinsic, Queue
+from warptune_compiler.ir.types import BOOL
 
 
 def _coordinates(rank: int) -> tuple[str, list[str]]:
@@ -84,6 +85,20 @@ proxy_fence = Intrinsic(
     "proxy_fence",
     _plain("proxy_fence", "fence.proxy.async.shared::cta"),
     fences_proxy=True,
+    hopper_only=True,
+)
+elect = Intrinsic(
+    "elect",
+    device(
+        "bool elect()",
+        "u32 chosen;",
+        asm(
+            "{ .reg .pred p; elect.sync _|p, 0xffffffff; selp.u32 %0, 1, 0, p; }", ['"=r"(chosen)']
+        ),
+        "return chosen;",
+    ),
+    BOOL,
+    threads=32,
     hopper_only=True,
 )
 prefetch_map = Intrinsic(

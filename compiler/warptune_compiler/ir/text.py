@@ -125,6 +125,6 @@ def kernel_text(kernel: Kernel) -> str:
 def text(unit: Function | Program) -> str:
     if isinstance(unit, Program):
         return "\n\n".join(map(kernel_text, unit.kernels))
-    parameters = ", ".join(map(_declared, (*unit.tensors, *unit.sizes)))
+    parameters = ", ".join([*map(_declared, unit.tensors), *map(_declared, unit.sizes)])
     workspace = tuple(s.Allocate(buffer) for buffer in unit.workspace)
     return "\n".join(_headed(f"function {unit.name}({parameters})", workspace + unit.body))

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from warptune_compiler.ir import walk
-from warptune_compiler.ir.intrinsic import Call, Intrinsic
+from warptune_compiler.ir.intrinsic import Call, Queue
 from warptune_compiler.ir.memory import Load, Ref, Scope
 from warptune_compiler.ir.stmt import Stmt, Store
 
@@ -15,7 +15,7 @@ class Access(NamedTuple):
     ref: Ref
     writes: bool
     bytes: int | None  # None if it may be anywhere in the buffer
-    intrinsic: Intrinsic | None = None
+    queue: Queue | None = None  # what completes it, if it is asynchronous
 
 
 def shared_accesses(stmt: Stmt) -> list[Access]:
@@ -30,6 +30,6 @@ def _accesses(stmt: Stmt) -> Iterator[Access]:
         elif isinstance(expr, Call):
             for effect in expr.intrinsic.effects:
                 if isinstance(ref := expr.arguments[effect.argument], Ref):
-                    yield Access(ref, effect.writes, effect.bytes, expr.intrinsic)
+                    yield Access(ref, effect.writes, effect.bytes, expr.intrinsic.issues)
     if isinstance(stmt, Store):
         yield Access(stmt.ref, True, stmt.value.type.bytes)

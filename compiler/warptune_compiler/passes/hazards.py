@@ -28,8 +28,7 @@ class Touch:
             start, end = index.facts.low * element, index.facts.high * element + access.bytes
         if isinstance(index, Binary) and index.op == "+" and isinstance(index.right, Const):
             index = index.left
-        queue = access.intrinsic.issues if access.intrinsic else None
-        return Touch(buffer, access.writes, start, end, index, queue)
+        return Touch(buffer, access.writes, start, end, index, access.queue)
 
 
 def clash(a: Touch, b: Touch, offsets: Mapping[Buffer, int]) -> bool:

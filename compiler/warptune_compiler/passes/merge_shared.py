@@ -108,7 +108,7 @@ class _Liveness:
         if isinstance(stmt, Allocate):
             self._declared[stmt.buffer] = self._position
         for access in shared_accesses(stmt):
-            buffer, queue = access.ref.buffer, access.intrinsic and access.intrinsic.issues
+            buffer, queue = access.ref.buffer, access.queue
             self._use(buffer)
             if buffer.ring is not None:
                 self._undrained.add(buffer)

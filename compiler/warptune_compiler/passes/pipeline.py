@@ -8,6 +8,7 @@ from dataclasses import replace
 from warptune_compiler.ir.function import Function, Kernel, Program
 from warptune_compiler.ir.text import text
 from warptune_compiler.passes.check_bindings import check_bindings
+from warptune_compiler.passes.elect_leaders import elect_leaders
 from warptune_compiler.passes.insert_barriers import insert_barriers
 from warptune_compiler.passes.lower_rings import lower_rings
 from warptune_compiler.passes.merge_shared import merge_shared
@@ -40,4 +41,4 @@ def lower(function: Function, target: Target, dump: Dump | None = None) -> Progr
     # Barriers come after merging, so that hazards between buffers that share bytes show.
     program = each_kernel(program, insert_barriers)
     verify(program, target)
-    return each_kernel(program, lower_rings)
+    return each_kernel(each_kernel(program, lower_rings), elect_leaders)

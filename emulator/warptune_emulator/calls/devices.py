@@ -13,6 +13,10 @@ _NAMES = {code: f"CUDA_ERROR_{code.name}".encode() for code in Code} | {0: b"CUD
 SHARED_LIMITS = {80: 163 << 10, 90: 227 << 10}
 
 
+def _address(text: bytes) -> int:
+    return ctypes.cast(ctypes.c_char_p(text), ctypes.c_void_p).value or 0
+
+
 class DeviceCalls(State):
     def cuInit(self, flags: Int) -> None:
         require(flags == 0, "flags must be 0")
@@ -22,11 +26,11 @@ class DeviceCalls(State):
 
     def cuGetErrorName(self, code: Int, name: int) -> None:
         require(code in _NAMES, "unknown error")
-        put(name, ctypes.cast(_NAMES[code], ctypes.c_void_p).value or 0)
+        put(name, _address(_NAMES[code]))
 
     def cuGetErrorString(self, code: Int, text: int) -> None:
         require(code in _NAMES, "unknown error")
-        put(text, ctypes.cast(self.messages.get(code, _NAMES[code]), ctypes.c_void_p).value or 0)
+        put(text, _address(self.messages.get(code, _NAMES[code])))
 
     def cuDeviceGetCount(self, count: int) -> None:
         put(count, len(self.primaries), c_int32)

@@ -15,6 +15,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 from warptune import __version__, api
 from warptune_service.api.parameters import Paged, TheFront
 from warptune_service.store import fleet
+from warptune_service.store.database import Query
 from warptune_service.store.paging import Paging
 from warptune_service.store.tables import batches, tallies, tasks
 from warptune_workers.outcome import Status
@@ -82,7 +83,7 @@ class _Metrics:
     def _filled(
         self,
         metric: GaugeMetricFamily | CounterMetricFamily,
-        query: sa.Select[Any],
+        query: Query,
         labels: list[str],
     ) -> Metric:
         rows = self.connection.execute(query.group_by(query.selected_columns[0]))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import signal
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -75,9 +76,7 @@ def tune(
             )
             tasks = job.tasks
         else:
-            tasks = _run(
-                service, [lambda each=each: service.submit(each, **budget) for each in workloads]
-            )  # type: ignore[misc]
+            tasks = _run(service, [partial(service.submit, each, **budget) for each in workloads])
         files = [
             destination.write(t.workload, service.download(t.best))
             if destination and t.best

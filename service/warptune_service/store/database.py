@@ -19,7 +19,8 @@ from warptune._host import home
 from warptune.errors import InputError, WarptuneError
 from warptune_service.errors import DatabaseAway
 
-Row = sa.Row[Any]
+Row = sa.Row[*tuple[Any, ...]]
+Query = sa.Select[*tuple[Any, ...]]
 
 _WRITERS_LOCK = 0x77745F77
 _BUSY_S = 30

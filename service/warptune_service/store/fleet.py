@@ -10,7 +10,7 @@ import sqlalchemy as sa
 
 from warptune import api
 from warptune.errors import InputError
-from warptune_service.store.database import Row, now, upsert
+from warptune_service.store.database import Query, Row, now, upsert
 from warptune_service.store.paging import Paging, moment
 from warptune_service.store.tables import batches, devices, workers
 from warptune_workers.devices import Device
@@ -91,7 +91,7 @@ def list_workers(connection: sa.Connection, paging: Paging) -> api.Page[api.Work
     return api.Page(items=[_worker(row) for row in rows], next=cursor)
 
 
-def _devices() -> sa.Select[Any]:
+def _devices() -> Query:
     count = sa.select(sa.func.count()).where(workers.c.device == devices.c.key, is_live())
     return sa.select(devices, count.scalar_subquery().label("workers"))
 

@@ -9,7 +9,7 @@ from typing import Any
 import sqlalchemy as sa
 
 from warptune.errors import InputError
-from warptune_service.store.database import Row
+from warptune_service.store.database import Query, Row
 
 
 @dataclass(frozen=True)
@@ -19,7 +19,7 @@ class Paging:
     newest_first: bool = False
 
     def fetch(
-        self, connection: sa.Connection, query: sa.Select[Any], id: sa.Column[Any]
+        self, connection: sa.Connection, query: Query, id: sa.Column[Any]
     ) -> tuple[list[Row], str | None]:
         """The page's rows, and the cursor of the next page."""
         if self.cursor is not None:

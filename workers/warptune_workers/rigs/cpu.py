@@ -23,6 +23,7 @@ from warptune_workers.problems.inputs import shape_at
 from warptune_workers.problems.questions import window
 from warptune_workers.problems.reference import Exact
 from warptune_workers.rigs.rig import INPUT_GUARD, LEAST_ALIGNMENT, OUTPUT_GUARD, Call, Guarded
+from warptune_workers.timing import Sampler
 
 Bytes = NDArray[np.uint8]
 
@@ -84,7 +85,7 @@ class CpuRig:
     def identical(self, first: NDArray[Any], second: NDArray[Any]) -> bool:
         return same_bits(first, second)
 
-    def sampler(self, call: Call) -> timing.Sampler:
+    def sampler(self, call: Call) -> Sampler:
         """One set of tensors, in ordinary memory: the caches hold whatever fits in them."""
         copies = {name: aligned_copy(tensor) for name, tensor in call.inputs.items()}
         kernel, inputs = Call(call.kernel, call.workload, call.size, copies).bound()

@@ -23,6 +23,7 @@ from warptune_workers.problems.reference import Exact
 from warptune_workers.rigs import graphs
 from warptune_workers.rigs.comparer import Comparer
 from warptune_workers.rigs.rig import INPUT_GUARD, LEAST_ALIGNMENT, OUTPUT_GUARD, Call, Guarded
+from warptune_workers.timing import Sampler
 
 _BAND = 4096
 
@@ -94,7 +95,7 @@ class CudaRig:
     def identical(self, first: Memory, second: Memory) -> bool:
         return self._comparer.identical(first, second)
 
-    def sampler(self, call: Call) -> timing.Sampler:
+    def sampler(self, call: Call) -> Sampler:
         """Over sets of tensors that together are larger than L2, bound constants included."""
         fixed = call.workload.with_sizes(call.size)
         result = Layout(shape_at(fixed.output, {}), fixed.dtype, self._index)

@@ -91,7 +91,7 @@ class BlockedProduct:
                 "packed_b", F32, [threads, size.n // columns, size.k, columns]
             )
         elif size.pack_b == "whole":
-            shape = [p.batch, ceil_div(p.n, columns), ceil_div(p.k, lanes) * lanes, columns]
+            shape = (p.batch, ceil_div(p.n, columns), ceil_div(p.k, lanes) * lanes, columns)
             self._panels = b.workspace("packed_b", F32, shape)
         if p.k.high > size.k:
             self._partial = b.workspace("partial", F32, [threads, size.m * size.n])

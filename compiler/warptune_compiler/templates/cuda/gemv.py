@@ -78,7 +78,6 @@ class GemvSimt(GemvTemplate):
         cut = Partition(weights.product, rows, across * columns, depth, int(config["split_k"]))
         layers = up(along, 32) if self._k_fastest else along // min(along, max(32 // across, 1))
         decoding = 4 if self.workload.quant else 1
-        # Unaligned sizes have a shorter turn, and so may round k up a little less.
         staged = rows * cut.steps.high * depth * weights.product.a.type.bytes
         return Shape(
             cut,
@@ -90,6 +89,7 @@ class GemvSimt(GemvTemplate):
             + 32,
             flight * weights.depth * (columns * (rows + decoding) + rows) + 10,
             own * flight,
+            weights.load_bytes * (along if self._k_fastest else across),
             (staged * bool(config["stage_vector"]), 16),
         )
 

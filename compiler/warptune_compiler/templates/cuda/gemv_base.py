@@ -24,6 +24,8 @@ from warptune_compiler.templates.cuda.weights import Weights, weights_of
 from warptune_compiler.templates.product import Product
 from warptune_compiler.templates.template import Arguments, Template, covering
 
+_BURST_BYTES = 64  # of device memory
+
 
 @dataclass(frozen=True)
 class Shape:
@@ -35,6 +37,7 @@ class Shape:
     registers: int
     instructions: float  # of one thread, in one turn
     loads: int  # the same
+    run_bytes: int  # what neighbouring threads read of one line together
     staged: Request = (0, 16)
 
     @property
@@ -95,6 +98,7 @@ class GemvTemplate(Template[Gemv, CudaTarget]):
         cut, busy = shape.cut, shape.threads * min(1, n / shape.cut.n)
         turn_bytes, turns = busy * shape.loads * weights.load_bytes, cut.steps.high
         vector_bytes = min(cut.m, m) * cut.k * cut.product.a.type.bytes
+        waste = max(1.0, _BURST_BYTES / shape.run_bytes)
         launch = cost.Launch(
             blocks=cut.count.high,
             threads=shape.threads,
@@ -102,12 +106,12 @@ class GemvTemplate(Template[Gemv, CudaTarget]):
             shared_bytes=shape.shared_bytes,
             flops=2 * shape.threads * shape.instructions * turns,
             flops_per_us=cost.SIMT_FLOPS_PER_US,
-            traffic_bytes=turns * (turn_bytes * 16 / max(weights.load_bytes, 8) + vector_bytes / 4),
+            traffic_bytes=turns * (turn_bytes * waste + vector_bytes / 4),
             shared_traffic_bytes=turns
             * (turn_bytes + vector_bytes * shape.threads / 32 / shape.layers),
             bytes_in_flight=turn_bytes,
             useful_flops=self.workload.flops / (16 if self.tensor_cores else 1),
-            compulsory_bytes=self.workload.bytes_moved * cut.down.high,
+            compulsory_bytes=self.workload.bytes_moved * cut.down.high * waste**0.5,
             serial_us=cost.LATENCY_US + 0.02 * shape.layers,
         )
         return cost.features(

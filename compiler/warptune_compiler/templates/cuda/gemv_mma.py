@@ -73,6 +73,7 @@ class GemvMma(GemvTemplate):
             flight * (tiles * (decoding + groups * weights.depth + 6) + groups * weights.depth / 4)
             + 10,
             2 * tiles * flight,
+            4 * weights.load_bytes,
         )
 
     def accumulate(
@@ -137,6 +138,8 @@ def _multiply(
         for half in range(2):
             for i, word in enumerate(weights.pairs(b, loaded[2 * tile + half])):
                 b.store(pairs.at(i, half), word)
-        for i in b.loop("i", weights.depth // 2, step=2, unroll=8):
+        for at in b.loop("at", weights.depth // 2, step=2, unroll=8):
             for group in b.unrolled("group", sums.shape[1]):
-                b.do(instruction(sums.at(tile, group, 0), pairs.at(i, 0), activations.at(group, i)))
+                b.do(
+                    instruction(sums.at(tile, group, 0), pairs.at(at, 0), activations.at(group, at))
+                )

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import ClassVar
 
@@ -109,7 +109,13 @@ class Simt(MainLoop):
     def rates(self, config: Config) -> tuple[float, float]:
         # Threads that share a row are served by one broadcast.
         rows, columns = _own(config)
-        rate = cost.SIMT_FLOPS_PER_US * rows * columns / (rows * columns + (rows + columns) / 2 + 2)
+        filling = 2 * (int(config["tile_m"]) + int(config["tile_n"])) / self.threads(config)
+        rate = (
+            cost.SIMT_FLOPS_PER_US
+            * rows
+            * columns
+            / (rows * columns + (rows + columns) / 2 + filling + 1)
+        )
         return rate, 2 * (rows + columns) * self.threads(config)
 
     def launch(
@@ -121,7 +127,7 @@ class Simt(MainLoop):
             work = partition.work(b, block)
             pipe = Pipeline.of_copies(b, stages) if stages > 1 else None
             tiles = [
-                x.declare(b, f"{name}_tile", pipe and pipe.ring)
+                x.declare(b, f"{name}_tile", pipe.ring if pipe else None)
                 for name, x in zip("ab", self._layouts(config), strict=True)
             ]
             left = _Side(
@@ -135,24 +141,8 @@ class Simt(MainLoop):
                 for tile, window in zip(tiles, work.windows(p), strict=True):
                     fill(b, tile, window, k, thread, threads)
 
-            def ready_stretches() -> Iterator[None]:
-                for step in b.loop("step", stages - 1, unroll=1):
-                    with pipe.filling():  # type: ignore[union-attr]
-                        load(step)
-                for step in b.loop("step", partition.steps, unroll=1):
-                    if pipe is None:
-                        yield load(step)
-                        continue
-                    pipe.wait(stages - 2)
-                    with pipe.filling():
-                        load(step + (stages - 1))
-                    yield None
-                    pipe.release()
-
-            for _ in ready_stretches():
+            for _ in _ready_stretches(b, pipe, partition.steps, load):
                 _accumulate(b, sums, left, right, partition.k)
-            if pipe is not None:
-                pipe.drain()
             for i in b.unrolled("i", rows):
                 row = b.let("row", work.m + left.row(i // left.run) + i % left.run)
                 for j in b.unrolled("j", columns // right.run):
@@ -170,6 +160,28 @@ def _own(config: Config) -> tuple[int, int]:
     """The rows and columns of one thread."""
     rows, columns = (int(config[f"tile_{x}"]) // int(config[f"threads_{x}"]) for x in "mn")
     return rows, columns
+
+
+def _ready_stretches(
+    b: Builder, pipe: Pipeline | None, steps: Expr, load: Callable[[Expr], None]
+) -> Iterator[None]:
+    """The loop over k. Its body runs with the tiles filled."""
+    if pipe is None:
+        for step in b.loop("step", steps, unroll=1):
+            load(step)
+            yield
+        return
+    ahead = pipe.ring.stages - 1
+    for step in b.loop("step", ahead, unroll=1):
+        with pipe.filling():
+            load(step)
+    for step in b.loop("step", steps, unroll=1):
+        pipe.wait(ahead - 1)
+        with pipe.filling():
+            load(step + ahead)
+        yield
+        pipe.release()
+    pipe.drain()
 
 
 def _accumulate(b: Builder, sums: Tensor, left: _Side, right: _Side, depth: int) -> None:

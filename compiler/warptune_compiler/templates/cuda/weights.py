@@ -73,7 +73,8 @@ class Int4Weights:
         self._type, self._gemv = a.type, gemv
         # The main loops take only sizes and the activations from this.
         left = Dense(a, True)
-        self.product = Product(*out.shape, a.shape[2], left, left, result_of(gemv, arguments))
+        batch, m, n = out.shape
+        self.product = Product(batch, m, n, a.shape[2], left, left, result_of(gemv, arguments))
 
     def prepare(self, b: Builder, threads: int) -> None:
         source, n, groups = self._source, self.product.n, self._gemv.groups

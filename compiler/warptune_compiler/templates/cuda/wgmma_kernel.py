@@ -65,7 +65,7 @@ class WgmmaKernel:
         stage_bytes = sum(layout.size * layout.type.bytes for layout in design.layouts)
         self._pipe = Pipeline.of_boxes(b, design.stages, stage_bytes, self._threads // 32, cluster)
         self._declare_tiles()
-        staging = design.staging and design.staging.declare(b, "staging")
+        staging = self._declare_staging()
         with b.role("consumers", 0, self._threads, design.consumer_registers):
             for work in self._each_work():
                 sums = self._start_sums()
@@ -174,9 +174,13 @@ class WgmmaKernel:
             self._pipe.release()
         self._finish_sums(sums)
         self._pipe.drain()
-        self._write(sums, work, design.staging and design.staging.declare(b, "staging"))
+        self._write(sums, work, self._declare_staging())
         if design.staging:
             finish_tma(b, self._thread)
+
+    def _declare_staging(self) -> Tile | None:
+        layout = self._design.staging
+        return layout.declare(self._b, "staging") if layout else None
 
     def _declare_tiles(self) -> None:
         layouts = zip("ab", self._design.layouts, strict=True)

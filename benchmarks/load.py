@@ -1,0 +1,150 @@
+"""The service under load: lookups while a search runs, results from many workers, and its memory.
+
+Give it an empty database and a Redis of their own. The workers are stand-ins that speak the real
+protocol, take their batches from the broker, and make their times up.
+"""
+
+import argparse
+import json
+import os
+import subprocess
+import sys
+import threading
+import time
+from contextlib import closing, contextmanager
+from multiprocessing import get_context
+from random import Random
+
+import filling
+import numpy as np
+import psutil
+
+from warptune import Client, __version__
+from warptune_service.store.database import Database
+from warptune_workers.node import broker
+from warptune_workers.node import protocol as p
+from warptune_workers.node.http_desk import HttpDesk
+from warptune_workers.outcome import Outcome
+
+
+def stand_in(url, broker_url, trial_s):
+    desk, rng, leases = HttpDesk(url), Random(), []
+    welcome = desk.register(
+        p.Registration(
+            name="stand-in", version=__version__, device=filling.DEVICE.to_json(), lanes=1
+        )
+    )
+
+    def beat():
+        while True:
+            desk.heartbeat(
+                p.Heartbeat(worker_id=welcome.worker_id, duty="on", leases=leases[-1:], busy_s=0)
+            )
+            time.sleep(welcome.heartbeat_s)
+
+    threading.Thread(target=beat, daemon=True).start()
+    app = broker.celery_app(broker_url)
+    queue = app.connection_for_read().SimpleQueue(
+        app.amqp.queues[broker.queue_of(filling.DEVICE.key)], no_ack=True
+    )
+    while True:
+        (_, batch_id), *_ = queue.get().payload
+        if order := desk.claim(p.Claim(worker_id=welcome.worker_id, batch_id=batch_id)):
+            leases[:] = [order.lease]
+            for position, schedule in order.schedules.items():
+                time.sleep(trial_s)
+                outcome = Outcome(
+                    schedule=schedule, status="ok", latency_us=rng.uniform(10, 20), error=0
+                )
+                desk.report(p.Report(lease=order.lease, position=position, outcome=outcome))
+            desk.close(p.Closing(lease=order.lease, verdict="done"))
+
+
+def stand_ins(count, *arguments):
+    for _ in range(count):
+        threading.Thread(target=stand_in, args=arguments).start()
+
+
+@contextmanager
+def searching(url, broker_url, workers, trial_s):
+    process = get_context("spawn").Process(
+        target=stand_ins, args=(workers, url, broker_url, trial_s)
+    )
+    process.start()
+    with Client(url) as client:
+        task = client.submit(filling.workload(7), filling.DEVICE.key, trials=100_000)
+        try:
+            while client.refresh(task).trials_done < 4 * workers:
+                time.sleep(0.5)
+            yield lambda: client.refresh(task).trials_done
+        finally:
+            client.cancel(task)
+            process.kill()
+
+
+def time_lookups(url, stored, count=3000):
+    times, rng = [], Random(0)
+    with Client(url) as client:
+        for workload in [filling.workload(rng.randrange(stored)) for _ in range(count)]:
+            start = time.perf_counter()
+            found = client.lookup(workload, filling.DEVICE.key)
+            times.append(1000 * (time.perf_counter() - start))
+            assert found.match == "exact"
+    median, p99 = np.percentile(times, [50, 99])
+    print(f"lookups among {stored:,} records: median {median:.1f} ms, p99 {p99:.1f} ms")
+
+
+def time_results(trials_done, service, seconds):
+    family = [service, *service.children(recursive=True)]
+    start, before, memory = time.monotonic(), trials_done(), []
+    for _ in range(6):
+        time.sleep(seconds / 6)
+        memory.append(" + ".join(str(each.memory_info().rss >> 20) for each in family))
+    print(
+        f"32 workers: {(trials_done() - before) / (time.monotonic() - start):.0f} results a second"
+    )
+    print(f"memory in MiB over that time, API + coordinator: {', '.join(memory)}")
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--db", required=True)
+    parser.add_argument("--broker", required=True)
+    parser.add_argument("--trials", type=int, default=1_000_000)
+    parser.add_argument("--records", type=int, default=2000)
+    parser.add_argument("--seconds", type=float, default=60)
+    options = parser.parse_args()
+    command = [
+        sys.executable,
+        "-m",
+        "warptune_service",
+        "serve",
+        "--json",
+        "--port",
+        "0",
+        "--db",
+        options.db,
+        "--broker",
+        options.broker,
+    ]
+    without_tokens = {
+        name: value for name, value in os.environ.items() if not name.endswith("_TOKEN")
+    }
+    with closing(Database(options.db)) as database:
+        filling.add_trials(database, options.trials)
+        service = psutil.Popen(command, stdout=subprocess.PIPE, env=without_tokens)
+        try:
+            url = json.loads(service.stdout.readline())["url"]
+            for first, last in ((0, options.records), (options.records, 10 * options.records)):
+                filling.add_records(database, range(first, last))
+                with searching(url, options.broker, workers=1, trial_s=0.1):
+                    time_lookups(url, last)
+            with searching(url, options.broker, workers=32, trial_s=0) as trials_done:
+                time_results(trials_done, service, options.seconds)
+        finally:
+            service.terminate()
+            service.wait()
+
+
+if __name__ == "__main__":
+    main()

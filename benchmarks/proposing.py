@@ -1,0 +1,64 @@
+"""What the coordinator spends on proposing a trial, with an empty and with a full database."""
+
+import argparse
+import tempfile
+import time
+from contextlib import closing
+from random import Random
+
+import filling
+
+from warptune import __version__, api
+from warptune_compiler.space import Schedule
+from warptune_compiler.templates.registry import search_space
+from warptune_service.coordinator.loop import Coordinator
+from warptune_service.front import Front
+from warptune_service.store.database import Database
+from warptune_service.store.desk import SqlDesk
+from warptune_workers.node import protocol as p
+from warptune_workers.outcome import Outcome
+
+TRIALS = 256
+
+
+def milliseconds_a_trial(database, workload):
+    """All of the coordinator's time, its queries and its learning from neighbours included."""
+    desk, front, waiting = SqlDesk(database), Front(database, None), []
+    coordinator = Coordinator(database, lambda _, batch: waiting.append(batch), None, local=True)
+    worker = desk.register(
+        p.Registration(
+            name="stand-in", version=__version__, device=filling.DEVICE.to_json(), lanes=1
+        )
+    ).worker_id
+    task = front.submit_task(api.TaskRequest(workload=workload, trials=TRIALS))
+    space, rng, spent = search_space(workload, filling.DEVICE.target), Random(0), 0.0
+    while front.task(task.id).trials_done < TRIALS:
+        desk.heartbeat(p.Heartbeat(worker_id=worker, duty="on", leases=[], busy_s=0))
+        start = time.perf_counter()
+        coordinator.turn()
+        spent += time.perf_counter() - start
+        order = desk.claim(p.Claim(worker_id=worker, batch_id=waiting.pop()))
+        for position, schedule in order.schedules.items():
+            latency_us = filling.made_up_time(space, Schedule.from_json(schedule), rng)
+            outcome = Outcome(schedule=schedule, status="ok", latency_us=latency_us, error=0)
+            desk.report(p.Report(lease=order.lease, position=position, outcome=outcome))
+        desk.close(p.Closing(lease=order.lease, verdict="done"))
+    return 1000 * spent / TRIALS
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--stored", type=int, default=100_000)
+    for stored in (0, parser.parse_args().stored):
+        with (
+            tempfile.TemporaryDirectory() as folder,
+            closing(Database(f"{folder}/full.db")) as database,
+        ):
+            filling.add_trials(database, stored)
+            print(
+                f"{stored:,} trials stored: {milliseconds_a_trial(database, filling.workload(450)):.1f} ms a trial"
+            )
+
+
+if __name__ == "__main__":
+    main()

@@ -14,6 +14,7 @@ def pytest_configure(config):
     os.environ["WARPTUNE_HOME"] = os.environ["WARPTUNE_LOCK_DIR"] = home.name
     # Building the emulator takes seconds, so it is kept from run to run.
     os.environ["WARPTUNE_EMULATOR_CACHE"] = str(config.rootpath / ".pytest_cache" / "emulator")
+    os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # or each child would take seconds to start
     # Tests share the cores, and an idle OpenMP thread would spin on one.
     os.environ.setdefault("OMP_WAIT_POLICY", "passive")
 

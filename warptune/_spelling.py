@@ -37,7 +37,7 @@ def whole(value: object, low: int, high: int) -> int:
             number = None
     if isinstance(number, bool) or not isinstance(number, numbers.Real) or number % 1 != 0:
         raise ValueError(f"must be a whole number, not {shown(value)}")
-    if not low <= (result := math.floor(number)) <= high:
+    if not low <= (result := int(math.floor(number))) <= high:
         raise ValueError(f"must be from {low} to {high}, not {shown(value)}")
     return result
 

@@ -16,7 +16,7 @@ from warptune_compiler.space import Schedule, ScheduleError
 from warptune_service.coordinator.inquiry import Inquiry
 from warptune_service.store import records, work
 from warptune_service.store.database import Database, Row
-from warptune_service.store.tables import batches, searches, tasks, trials
+from warptune_service.store.tables import batches, jobs, searches, tasks, trials
 from warptune_tuner.budget import next_search
 from warptune_workers.capacity import require_fits
 from warptune_workers.devices import Device
@@ -122,6 +122,8 @@ class Campaign:
 
     def _conclude(self, inquiry: Inquiry) -> None:
         with self._database.writing() as connection:
+            own_job = jobs.update().where(jobs.c.id == self.id)
+            connection.execute(own_job.values(elapsed_s=self.elapsed_s))
             if inquiry.has_time:
                 inquiry.call_finalists(connection)
                 return

@@ -16,7 +16,7 @@ from warptune_compiler.templates.cuda.epilogue import widest
 from warptune_compiler.templates.product import Operand
 from warptune_compiler.templates.template import up
 
-_MOST_UNROLLED = 16
+_MOST_UNROLLED = 32
 
 
 @dataclass(frozen=True)
@@ -111,6 +111,12 @@ def spread(
             line, more = line + more, const(0)
         with b.when(index < lines * per_line):
             yield b.let("line", line), more, b.let("place", place)
+
+
+def fills_in_a_loop(layout: Layout, operand: Operand, threads: int) -> bool:
+    """Whether `fill` has too many turns to unroll them all."""
+    run = widest(operand.type, operand.contiguous)
+    return layout.outer * layout.inner > _MOST_UNROLLED * threads * run
 
 
 def fill(b: Builder, tile: Tile, window: Window, k: Expr, thread: Expr, threads: int) -> None:

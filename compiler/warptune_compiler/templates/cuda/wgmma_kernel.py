@@ -21,7 +21,7 @@ from warptune_compiler.templates.cuda.fragments import (
 )
 from warptune_compiler.templates.cuda.mma import STEP_BYTES
 from warptune_compiler.templates.cuda.partition import Partition, Work
-from warptune_compiler.templates.cuda.tiles import Layout, Tile, fill
+from warptune_compiler.templates.cuda.tiles import Layout, Tile, fill, fills_in_a_loop
 from warptune_compiler.templates.product import Dense, Product
 
 WARPGROUP = 128
@@ -148,7 +148,11 @@ class WgmmaKernel:
         b, cut, design = self._b, self._cut, self._design
         work, self._pipe = cut.work(b, self._block), Pipeline.of_copies(b, design.stages)
         self._declare_tiles()
-        lag = int(design.stages > 2)  # steps of wgmma left in flight, each of which holds a slot
+        # ptxas loses track of a wgmma that is in flight across a loop, and serialises them all.
+        operands = zip(design.layouts, (self._product.a, self._product.b), strict=True)
+        loads_first = any(fills_in_a_loop(*each, self._threads) for each in operands)
+        # Steps of wgmma that are left in flight, each of which holds a slot.
+        lag = int(design.stages > 2 and not loads_first)
         ahead = design.stages - 1 - lag
 
         def load(step: Expr) -> None:
@@ -160,8 +164,11 @@ class WgmmaKernel:
         def advance(step: Expr) -> None:
             self._pipe.wait(ahead - 1)
             b.do(proxy_fence())
+            if loads_first:
+                load(step + ahead)
             self._multiply(sums)
-            load(step + ahead)
+            if not loads_first:
+                load(step + ahead)
 
         for step in b.loop("step", ahead, unroll=1):
             load(step)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-import math
 import numbers
 from collections.abc import Callable, Iterable, Mapping
 from difflib import get_close_matches
@@ -37,9 +36,9 @@ def whole(value: object, low: int, high: int) -> int:
             number = None
     if isinstance(number, bool) or not isinstance(number, numbers.Real) or number % 1 != 0:
         raise ValueError(f"must be a whole number, not {shown(value)}")
-    if not low <= (result := int(math.floor(number))) <= high:
+    if number < low or not number <= high:
         raise ValueError(f"must be from {low} to {high}, not {shown(value)}")
-    return result
+    return round(float(number))
 
 
 def pair(low: int, high: int) -> Callable[[object], tuple[int, int]]:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable
 
 import numpy as np
 
@@ -13,8 +12,6 @@ from warptune_compiler.ir import walk
 from warptune_compiler.ir.expr import Var
 from warptune_compiler.ir.memory import Ring
 from warptune_compiler.verify.values import Values
-
-_MOST_TURNS = 8  # of an outer loop; later ones are like them
 
 
 def check_turns(region: s.Region) -> None:
@@ -64,10 +61,11 @@ def _count(block: s.Block, values: Values, ring: Ring, step: s.Step) -> int:
                 raise VerifyError(
                     f"the turns of {ring.name} in loop {stmt.var.name} cannot be counted"
                 )
-            turns, flat = range(*bounds), not _nests(stmt, is_turn)
-            for turn in turns[: 1 if flat else _MOST_TURNS]:
-                values.bind(stmt.var, turn)
-                total += _count(stmt.body, values, ring, step) * (len(turns) if flat else 1)
+            turns = range(*bounds)
+            # Only the first and the last turn are taken to differ from the others.
+            for alike in filter(None, (turns[:1], turns[1:-1], turns[1:][-1:])):
+                values.bind(stmt.var, alike[0])
+                total += _count(stmt.body, values, ring, step) * len(alike)
         elif isinstance(stmt, s.If):
             taken = stmt.then if np.any(values.truth(stmt.condition)[0]) else stmt.otherwise
             total += _count(taken, values, ring, step)
@@ -76,12 +74,3 @@ def _count(block: s.Block, values: Values, ring: Ring, step: s.Step) -> int:
                 _count(inner, values, ring, step) for inner in walk.blocks(stmt)
             )
     return total
-
-
-def _nests(loop: s.For, is_turn: Callable[[s.Stmt], bool]) -> bool:
-    return any(
-        is_turn(each)
-        for stmt in loop.body
-        for inner in walk.blocks(stmt)
-        for each in walk.statements(inner)
-    )

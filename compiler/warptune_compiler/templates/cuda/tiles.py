@@ -16,7 +16,7 @@ from warptune_compiler.templates.cuda.epilogue import widest
 from warptune_compiler.templates.product import Operand
 from warptune_compiler.templates.template import up
 
-_MOST_UNROLLED = 32
+_MOST_UNROLLED = 16
 
 
 @dataclass(frozen=True)
@@ -113,10 +113,11 @@ def spread(
             yield b.let("line", line), more, b.let("place", place)
 
 
-def fills_in_a_loop(layout: Layout, operand: Operand, threads: int) -> bool:
-    """Whether `fill` has too many turns to unroll them all."""
+def fill_branches(layout: Layout, operand: Operand, threads: int) -> bool:
+    """Whether `fill` guards plain loads, or has too many turns to unroll them all."""
     run = widest(operand.type, operand.contiguous)
-    return layout.outer * layout.inner > _MOST_UNROLLED * threads * run
+    rolled = layout.outer * layout.inner > _MOST_UNROLLED * threads * run
+    return rolled or run * operand.type.bytes not in SIZES
 
 
 def fill(b: Builder, tile: Tile, window: Window, k: Expr, thread: Expr, threads: int) -> None:

@@ -21,7 +21,7 @@ from warptune_compiler.templates.cuda.fragments import (
 )
 from warptune_compiler.templates.cuda.mma import STEP_BYTES
 from warptune_compiler.templates.cuda.partition import Partition, Work
-from warptune_compiler.templates.cuda.tiles import Layout, Tile, fill, fills_in_a_loop
+from warptune_compiler.templates.cuda.tiles import Layout, Tile, fill, fill_branches
 from warptune_compiler.templates.product import Dense, Product
 
 WARPGROUP = 128
@@ -148,9 +148,9 @@ class WgmmaKernel:
         b, cut, design = self._b, self._cut, self._design
         work, self._pipe = cut.work(b, self._block), Pipeline.of_copies(b, design.stages)
         self._declare_tiles()
-        # ptxas loses track of a wgmma that is in flight across a loop, and serialises them all.
+        # ptxas loses track of a wgmma that is in flight across branches, and serialises them all.
         operands = zip(design.layouts, (self._product.a, self._product.b), strict=True)
-        loads_first = any(fills_in_a_loop(*each, self._threads) for each in operands)
+        loads_first = any(fill_branches(*each, self._threads) for each in operands)
         # Steps of wgmma that are left in flight, each of which holds a slot.
         lag = int(design.stages > 2 and not loads_first)
         ahead = design.stages - 1 - lag

@@ -39,7 +39,7 @@ def _describe(name: str, descriptor: Descriptor) -> str:
 
 @cache
 def wgmma(operand: Type, n: int, a: Descriptor, b: Descriptor) -> Intrinsic:
-    """(d, a, a_step, b, b_step): d[n/2] += a x b, for a 64 x n tile and 32 bytes of k.
+    """(d, a, a_step, b, b_step, adds): d[n/2] = a x b, plus d if it adds; 64 x n, 32 bytes of k.
 
     Each operand starts `step` bytes after its pointer, before swizzling.
     """
@@ -47,13 +47,15 @@ def wgmma(operand: Type, n: int, a: Descriptor, b: Descriptor) -> Intrinsic:
     name = f"wgmma_{kind}_n{n}"
     transposes = "" if kind == "tf32" else f", {int(not a.k_major)}, {int(not b.k_major)}"
     statement = asm(
+        f"{{ .reg .pred adds; setp.ne.b32 adds, %{count + 2}, 0; "
         f"wgmma.mma_async.sync.aligned.m64n{n}k{32 // operand.bytes}.f32.{kind}.{kind} "
-        f"{registers(0, count)}, %{count}, %{count + 1}, 1, 1, 1{transposes};",
+        f"{registers(0, count)}, %{count}, %{count + 1}, adds, 1, 1{transposes}; }}",
         elements("+f", "d", count),
-        ['"l"(a_descriptor)', '"l"(b_descriptor)'],
+        ['"l"(a_descriptor)', '"l"(b_descriptor)', '"r"(adds)'],
         memory=True,
     )
-    signature = f"void {name}(f32* d, const void* a, u32 a_step, const void* b, u32 b_step)"
+    operands = "const void* a, u32 a_step, const void* b, u32 b_step"
+    signature = f"void {name}(f32* d, {operands}, int adds)"
     return Intrinsic(
         name,
         device(signature, _describe("a", a), _describe("b", b), statement),

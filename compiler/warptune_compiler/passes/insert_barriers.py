@@ -25,6 +25,14 @@ def insert_barriers(kernel: Kernel) -> Kernel:
     return replace(kernel, region=replace(kernel.region, body=body))
 
 
+def _is_preamble(stmt: s.Stmt) -> bool:
+    """Such as wgmma's fence, which ptxas wants right before the instructions that it guards."""
+    if not isinstance(stmt, s.Do):
+        return False
+    how = stmt.call.intrinsic
+    return not (how.effects or how.commits or how.waits or how.fences_proxy)
+
+
 class _Planner:
     """`barrier` is the kind that joins the threads which run the code at hand."""
 
@@ -45,6 +53,8 @@ class _Planner:
                 if self._matters(stmt)
                 else ((stmt,), hazards)
             )
+            if planned[0] is barrier and result and _is_preamble(result[-1]):
+                planned = (barrier, result.pop(), *planned[1:])
             result += planned
         return tuple(result), hazards
 

@@ -11,8 +11,8 @@ from cuda.bindings import nvrtc
 from warptune_compiler.errors import CompileError
 
 # With these notes ptxas repairs or ignores something, and the kernel is no longer the one meant:
-# register reallocation ignored, and wgmma serialised or given a wait.
-_REFUSED_NOTES = re.compile(r"^.*\(C75(?:08|1[0-9]|20)\).*$", re.MULTILINE)
+# register reallocation ignored, or wgmma serialised.
+_REFUSED_NOTES = re.compile(r"^.*(?:C75(?:08|18|20)|Potential Performance Loss).*$", re.MULTILINE)
 _REPORT = re.compile(
     r"Function properties for (\w+)\s.*?(\d+) bytes stack frame, (\d+) bytes spill stores"
     r".*?Used (\d+) registers",

@@ -69,9 +69,9 @@ class WgmmaKernel:
         with b.role("consumers", 0, self._threads, design.consumer_registers):
             for work in self._each_work():
                 sums = self._start_sums()
-                self._consume(sums)
+                self._consume(sums, const(False))
                 for _ in b.loop("step", self._cut.steps, 1, unroll=1):
-                    self._consume(sums)
+                    self._consume(sums, const(True))
                     b.do(instruction.wgmma_wait(1)())
                     self._pipe.release()
                 self._finish_sums(sums)
@@ -140,9 +140,9 @@ class WgmmaKernel:
             corner = inner + panel * layout.width, outer + part * lines, batch
             self._b.do(load(tile.panel(panel, part * lines), map, self._pipe.full_barrier, *corner))
 
-    def _consume(self, sums: Tensor) -> None:
+    def _consume(self, sums: Tensor, adds: Expr) -> None:
         self._pipe.wait()
-        self._multiply(sums)
+        self._multiply(sums, adds)
 
     def _with_copies(self) -> None:
         b, cut, design = self._b, self._cut, self._design
@@ -166,7 +166,7 @@ class WgmmaKernel:
             b.do(proxy_fence())
             if loads_first:
                 load(step + ahead)
-            self._multiply(sums)
+            self._multiply(sums, step > 0)
             if not loads_first:
                 load(step + ahead)
 
@@ -203,9 +203,8 @@ class WgmmaKernel:
         return self._cut.m // self._design.consumers // 64
 
     def _start_sums(self) -> Tensor:
-        sums = self._b.local("sums", F32, [self._down, self._cut.n // 8, 4], fill=0.0)
-        self._pin(sums)
-        return sums
+        """They need no zeros, since the first wgmma does not add."""
+        return self._b.local("sums", F32, [self._down, self._cut.n // 8, 4])
 
     def _finish_sums(self, sums: Tensor) -> None:
         self._b.do(instruction.wgmma_wait(0)())
@@ -215,7 +214,7 @@ class WgmmaKernel:
         for i in self._b.unrolled("i", sums.buffer.size):
             self._b.do(instruction.pin_register(Ref(F32, sums.buffer, i)))
 
-    def _multiply(self, sums: Tensor) -> None:
+    def _multiply(self, sums: Tensor, adds: Expr) -> None:
         b, p, (left, right) = self._b, self._product, self._tiles
         described = [
             instruction.Descriptor(
@@ -237,6 +236,7 @@ class WgmmaKernel:
                         i * piece_bytes + k * a_step,
                         right.panel(0),
                         k * b_step,
+                        adds | (k > 0),
                     )
                 )
         b.do(instruction.wgmma_commit())

@@ -32,7 +32,7 @@ def parse_options():
     add("--seed", type=int, default=0)
     add(
         "--subset",
-        help="all, quick (two of each operator; a GPU's default), an operator, or positions such as 0,4",
+        help="all, quick (two of each operator; a GPU's default), an op, or places such as 0,4",
     )
     add(
         "--time-limit",
@@ -169,9 +169,8 @@ def print_report(report):
         return [row["description"], f"{row['latency_us']:.1f}", ", ".join(others), *figures, *rates]
 
     rows = report["workloads"].values()
-    print(
-        f"{report['device']['name']}{' (emulated: these are not times)' * report['device']['emulated']}"
-    )
+    device = report["device"]
+    print(device["name"] + " (emulated: these are not times)" * device["emulated"])
     print_table(
         ["workload", "ours, us", "peers, us", "speedup", "floor, us", "GFLOP/s", "GB/s"],
         [cells(row) for row in rows],

@@ -61,8 +61,9 @@ def stand_in(url, broker_url, trial_s):
 
 
 def stand_ins(count, *arguments):
-    for _ in range(count):
+    for _ in range(count - 1):
         threading.Thread(target=stand_in, args=arguments).start()
+    stand_in(*arguments)
 
 
 @contextmanager

@@ -55,9 +55,8 @@ def main():
             closing(Database(f"{folder}/full.db")) as database,
         ):
             filling.add_trials(database, stored)
-            print(
-                f"{stored:,} trials stored: {milliseconds_a_trial(database, filling.workload(450)):.1f} ms a trial"
-            )
+            cost = milliseconds_a_trial(database, filling.workload(450))
+            print(f"{stored:,} trials stored: {cost:.1f} ms a trial")
 
 
 if __name__ == "__main__":

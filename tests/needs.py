@@ -4,7 +4,7 @@ import pytest
 
 
 def require(found, what):
-    """Skip without something that is not a Python dependency; but never in CI, which installs it."""
+    """Skip without a program that is no Python dependency; but never in CI, which has them."""
     if not found:
         (pytest.fail if os.environ.get("CI") else pytest.skip)(f"needs {what}")
     return found

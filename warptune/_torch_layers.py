@@ -1,4 +1,4 @@
-"""Finds a PyTorch module's Linear and Conv2d layers, and the workloads that could stand for each."""
+"""Finds a PyTorch module's Linear and Conv2d layers, and the workloads for each."""
 
 from __future__ import annotations
 

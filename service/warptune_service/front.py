@@ -1,4 +1,4 @@
-"""What users can ask of the service, apart from how they ask: the API and the CLI both come here."""
+"""What users can ask of the service. The API and the command line both come here."""
 
 from __future__ import annotations
 

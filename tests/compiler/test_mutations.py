@@ -1,4 +1,4 @@
-"""Breaks what the passes made. The verifier alone must refuse it, and so must the emulator alone."""
+"""Breaks what the passes made. The verifier alone must refuse it, and so must the emulator."""
 
 from dataclasses import replace
 

@@ -8,7 +8,10 @@ from tests.workers.harness import in_emulator
 from warptune import DeviceError
 from warptune_compiler.toolchain import nvrtc
 
-HEAD = 'extern __shared__ volatile int s[];\nextern "C" __global__ void k(int* g) {\nconst int t = threadIdx.x;\n'
+HEAD = (
+    'extern __shared__ volatile int s[];\nextern "C" __global__ void k(int* g) {\n'
+    "const int t = threadIdx.x;\n"
+)
 SPIN = "{ .reg .pred p; w: mbarrier.try_wait.parity.shared::cta.b64 p, [%0], 0; @!p bra w; }"
 AT = '"r"((int)__cvta_generic_to_shared((int*)s))'
 WHERE = r"thread \d+ of block \d+ at line \d+ `"
@@ -54,7 +57,10 @@ def run(body, blocks=1, dtype=np.int32):
             f"divergent barrier: {WHERE}bar.*waits for thread 32",
         ),
         (
-            f'if (!t) asm volatile("mbarrier.init.shared::cta.b64 [%0], 1;" :: {AT}); __syncthreads(); asm volatile("{SPIN}" :: {AT});',
+            (
+                f'if (!t) asm volatile("mbarrier.init.shared::cta.b64 [%0], 1;" :: {AT}); '
+                f'__syncthreads(); asm volatile("{SPIN}" :: {AT});'
+            ),
             1,
             f"deadlock.*{WHERE}.*mbarrier.try_wait",
         ),
@@ -67,7 +73,10 @@ def test_a_fault_is_reported(body, blocks, report):
 
 
 def test_synchronised_threads_may_exchange_values():
-    body = "s[t] = g[t]; __syncthreads(); int x = s[63 - t]; __syncthreads(); s[t] = x; __syncwarp(); g[t] = s[t ^ 1];"
+    body = (
+        "s[t] = g[t]; __syncthreads(); int x = s[63 - t]; __syncthreads(); s[t] = x; "
+        "__syncwarp(); g[t] = s[t ^ 1];"
+    )
     assert list(in_emulator("sm_90", run, body)[0]) == [63 - (t ^ 1) for t in range(64)]
 
 
@@ -78,7 +87,11 @@ def test_bank_conflicts_and_sectors_are_counted(stride, conflicts):
 
 
 def test_integer_arithmetic_matches_numpy():
-    body = "int x = g[t] * 77777 - 2000000; g[t] = x / 7 + x % (t + 1) + (x >> 3) + abs(x) + (int)((long long)x * x >> 33) + __byte_perm(x, t, 0x4031);"
+    body = (
+        "int x = g[t] * 77777 - 2000000; "
+        "g[t] = x / 7 + x % (t + 1) + (x >> 3) + abs(x) + "
+        "(int)((long long)x * x >> 33) + __byte_perm(x, t, 0x4031);"
+    )
     t = np.arange(64)
     x = t * 77777 - 2000000
     permuted = (x >> 8 & 255) | (x >> 24 & 255) << 8 | (x & 255) << 16 | t << 24
@@ -94,7 +107,10 @@ def test_integer_arithmetic_matches_numpy():
 
 
 def test_rounding_to_float16_matches_numpy_from_subnormals_to_overflow():
-    body = 'unsigned short h; float x = __int_as_float(0x32001000 + t * 0x5a3000); asm("cvt.rn.f16.f32 %0, %1;" : "=h"(h) : "f"(x)); g[t] = h;'
+    body = (
+        "unsigned short h; float x = __int_as_float(0x32001000 + t * 0x5a3000); "
+        'asm("cvt.rn.f16.f32 %0, %1;" : "=h"(h) : "f"(x)); g[t] = h;'
+    )
     with np.errstate(over="ignore"):
         expected = (
             (0x32001000 + np.arange(64) * 0x5A3000)

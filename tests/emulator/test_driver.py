@@ -100,6 +100,9 @@ def test_it_refuses_to_install_behind_another_driver(tmp_path):
     subprocess.run(
         ["cc", "-shared", "-Wl,-soname,libcuda.so.1", "-xc", "/dev/null", "-o", library], check=True
     )
-    program = f"import ctypes, warptune_emulator; ctypes.CDLL({str(library)!r}); warptune_emulator.install('sm_80')"
+    program = (
+        f"import ctypes, warptune_emulator; ctypes.CDLL({str(library)!r}); "
+        f"warptune_emulator.install('sm_80')"
+    )
     done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
     assert "another libcuda.so.1 is already loaded" in done.stderr

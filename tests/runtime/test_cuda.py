@@ -170,7 +170,10 @@ def on_the_second_device():
 
 
 def test_a_call_runs_on_its_tensors_device():
-    program = f"import warptune_emulator as e; e.install('sm_90', devices=2); import {__name__} as t; t.on_the_second_device()"
+    program = (
+        f"import warptune_emulator as e; e.install('sm_90', devices=2); "
+        f"import {__name__} as t; t.on_the_second_device()"
+    )
     subprocess.run([sys.executable, "-c", program], check=True, cwd=ROOT)
 
 

@@ -35,7 +35,7 @@ def database(location):
 
 @pytest.fixture
 def cli(tmp_path, monkeypatch):
-    """Runs the command in a fresh folder and home. A dict or list stands for a file that holds it."""
+    """Runs the command in a fresh folder and home. A dict or list stands for its file."""
     monkeypatch.setenv("WARPTUNE_HOME", str(tmp_path / "home"))
     monkeypatch.chdir(tmp_path)
 

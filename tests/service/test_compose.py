@@ -1,4 +1,4 @@
-"""There is no Docker engine in CI, so the file is validated and its commands run as plain processes."""
+"""CI has no Docker engine, so the file is validated and its commands run as plain processes."""
 
 import json
 import os

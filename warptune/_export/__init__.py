@@ -76,7 +76,7 @@ def _needs_only_constants(launch: Launch, constants: tuple[str, ...]) -> bool:
 
 
 def _cpu_pieces(bundle: Bundle) -> Iterator[str]:
-    """Every plan's source, a definition at a time. Helpers repeat; kernels get their plan's name."""
+    """Every plan's source, a definition at a time. Kernels get their plan's name."""
     for plan in bundle.manifest.plans:
         source = bundle.files[f"{plan.module}.c"].decode().partition("\n")[2]
         yield from _renamed(source, plan).strip().split("\n\n")

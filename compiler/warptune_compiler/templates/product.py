@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from functools import cached_property
 from math import gcd
 
 from warptune.workloads import BatchMatmul, Conv2d, Gemv, Workload
@@ -125,7 +126,7 @@ class Product:
     b: Dense
     result: Result
 
-    @property
+    @cached_property
     def largest(self) -> tuple[int, int, int, int]:
         """Batch, m, n and k: what rules and features go by."""
         return self.batch.high, self.m.high, self.n.high, self.k.high

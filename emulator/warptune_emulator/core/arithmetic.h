@@ -30,26 +30,40 @@ inline u64 convert(const Step& step) {
   const double value = to_double(from, step[1]);
   if (is_float(to)) return from_double(to, value);
   const int mode = step.is.mode;
-  const double whole = mode == TOWARD_ZERO ? std::trunc(value) : mode == DOWN ? std::floor(value)
-                       : mode == UP        ? std::ceil(value)  : std::nearbyint(value);
-  const double high = std::ldexp(1, to.bits - (to.kind == SIGNED)), low = to.kind == SIGNED ? -high : 0;
+  const double whole = mode == TOWARD_ZERO ? std::trunc(value)
+                       : mode == DOWN      ? std::floor(value)
+                       : mode == UP        ? std::ceil(value)
+                                           : std::nearbyint(value);
+  const double high = std::ldexp(1, to.bits - (to.kind == SIGNED)),
+               low = to.kind == SIGNED ? -high : 0;
   return std::isnan(whole) ? 0 : i64(std::clamp(whole, low, std::nextafter(high, 0)));
 }
 
 inline double float_result(const Instruction& is, double a, double b, double c) {
   const bool poisoned = (is.mode & KEEPS_NAN) && (std::isnan(a) || std::isnan(b));
   switch (is.op) {
-    case Op::fadd: return a + b;
-    case Op::fsub: return a - b;
-    case Op::fmul: return a * b;
-    case Op::fma: return is.type.bits == 32 ? std::fmaf(a, b, c) : std::fma(a, b, c);
-    case Op::fdiv: return a / b;
-    case Op::fneg: return -a;
-    case Op::fabs: return std::fabs(a);
-    case Op::fmin: return poisoned ? NAN : std::fmin(a, b);
-    case Op::fmax: return poisoned ? NAN : std::fmax(a, b);
-    case Op::ex2: return std::exp2(a);
-    default: return 1 / a;
+    case Op::fadd:
+      return a + b;
+    case Op::fsub:
+      return a - b;
+    case Op::fmul:
+      return a * b;
+    case Op::fma:
+      return is.type.bits == 32 ? std::fmaf(a, b, c) : std::fma(a, b, c);
+    case Op::fdiv:
+      return a / b;
+    case Op::fneg:
+      return -a;
+    case Op::fabs:
+      return std::fabs(a);
+    case Op::fmin:
+      return poisoned ? NAN : std::fmin(a, b);
+    case Op::fmax:
+      return poisoned ? NAN : std::fmax(a, b);
+    case Op::ex2:
+      return std::exp2(a);
+    default:
+      return 1 / a;
   }
 }
 
@@ -57,7 +71,9 @@ inline u64 float_operation(const Step& step) {
   const Type type = step.is.type;
   u64 result = 0;
   for (int shift = 0; shift < type.bits * type.lanes; shift += type.bits) {
-    const auto operand = [&](int i) { return i < step.is.count ? to_double(type, step[i] >> shift) : 0; };
+    const auto operand = [&](int i) {
+      return i < step.is.count ? to_double(type, step[i] >> shift) : 0;
+    };
     double value = float_result(step.is, operand(1), operand(2), operand(3));
     if ((step.is.mode & FLUSHES) && std::fabs(value) < 0x1p-126) value = std::copysign(0.0, value);
     result |= from_double(type, value) << shift;
@@ -71,7 +87,8 @@ inline u64 extract_field(const Step& step) {
   const u32 start = u8(step[2]), length = u8(step[3]);
   if (!length) return 0;
   const Type type = step.is.type;
-  if (type.kind == UNSIGNED) return start >= 64 ? 0 : u64(step.integer(1)) >> start & low_bits(length);
+  if (type.kind == UNSIGNED)
+    return start >= 64 ? 0 : u64(step.integer(1)) >> start & low_bits(length);
   return narrowed({SIGNED, u8(std::min(length, 64u))}, step.integer(1) >> std::min(start, 63u));
 }
 
@@ -117,39 +134,63 @@ inline u64 high_product(const Step& step) {
 [[gnu::always_inline]] inline u64 evaluate(const Step& step) {
   const Instruction& is = step.is;
   switch (is.op) {
-    case Op::mov: return step[1];
-    case Op::selp: return step[3] & 1 ? step[1] : step[2];
-    case Op::add: return step[1] + step[2];
-    case Op::sub: return step[1] - step[2];
+    case Op::mov:
+      return step[1];
+    case Op::selp:
+      return step[3] & 1 ? step[1] : step[2];
+    case Op::add:
+      return step[1] + step[2];
+    case Op::sub:
+      return step[1] - step[2];
     // Narrowed operands give the wide product, whose low half is the plain one.
-    case Op::mul: return u64(step.integer(1)) * step.integer(2);
-    case Op::mad: return u64(step.integer(1)) * step.integer(2) + step[3];
-    case Op::mul_hi: return high_product(step);
-    case Op::div: return divide(step, false);
-    case Op::rem: return divide(step, true);
-    case Op::abs: return step.integer(1) < 0 ? -step[1] : step[1];
-    case Op::neg: return -step[1];
-    case Op::min: return compare(step) == LESS ? step[1] : step[2];
-    case Op::max: return compare(step) == LESS ? step[2] : step[1];
-    case Op::bit_and: return step[1] & step[2];
-    case Op::bit_or: return step[1] | step[2];
-    case Op::bit_xor: return step[1] ^ step[2];
-    case Op::bit_not: return ~step[1];
-    case Op::shl: return u32(step[2]) >= 64 ? 0 : step[1] << u32(step[2]);
+    case Op::mul:
+      return u64(step.integer(1)) * step.integer(2);
+    case Op::mad:
+      return u64(step.integer(1)) * step.integer(2) + step[3];
+    case Op::mul_hi:
+      return high_product(step);
+    case Op::div:
+      return divide(step, false);
+    case Op::rem:
+      return divide(step, true);
+    case Op::abs:
+      return step.integer(1) < 0 ? -step[1] : step[1];
+    case Op::neg:
+      return -step[1];
+    case Op::min:
+      return compare(step) == LESS ? step[1] : step[2];
+    case Op::max:
+      return compare(step) == LESS ? step[2] : step[1];
+    case Op::bit_and:
+      return step[1] & step[2];
+    case Op::bit_or:
+      return step[1] | step[2];
+    case Op::bit_xor:
+      return step[1] ^ step[2];
+    case Op::bit_not:
+      return ~step[1];
+    case Op::shl:
+      return u32(step[2]) >= 64 ? 0 : step[1] << u32(step[2]);
     case Op::shr:
       if (is.type.kind == SIGNED) return step.integer(1) >> std::min(u32(step[2]), 63u);
       return u32(step[2]) >= 64 ? 0 : u64(step.integer(1)) >> u32(step[2]);
-    case Op::shf: return funnel_shift(step);
-    case Op::bfe: return extract_field(step);
+    case Op::shf:
+      return funnel_shift(step);
+    case Op::bfe:
+      return extract_field(step);
     case Op::bfi: {
       const u32 start = u8(step[3]);
       const u64 field = start >= 64 ? 0 : low_bits(u8(step[4])) << start;
       return (step[2] & ~field) | (step[1] << (start & 63) & field);
     }
-    case Op::prmt: return permute_bytes(step);
-    case Op::lop3: return truth_table(step);
-    case Op::setp: return (compare(step) & is.mode) != 0;
-    case Op::cvt: return convert(step);
+    case Op::prmt:
+      return permute_bytes(step);
+    case Op::lop3:
+      return truth_table(step);
+    case Op::setp:
+      return (compare(step) & is.mode) != 0;
+    case Op::cvt:
+      return convert(step);
     case Op::cvt_pair:
       return from_double(is.type, to_double(is.source, step[1])) << 16 |
              from_double(is.type, to_double(is.source, step[2]));
@@ -159,13 +200,17 @@ inline u64 high_product(const Step& step) {
       for (int i = 1; i < is.count; ++i) whole |= (step[i] & low_bits(bits)) << bits * (i - 1);
       return whole;
     }
-    case Op::to_generic: return is.mode == GLOBAL ? step[1] : u64(is.mode) << WINDOW_SHIFT | u32(step[1]);
-    case Op::from_generic: return is.mode == GLOBAL ? step[1] : u32(step[1]);
-    case Op::mapa: return (step[1] & low_bits(RANK_SHIFT)) | u32(step[2]) << RANK_SHIFT;
+    case Op::to_generic:
+      return is.mode == GLOBAL ? step[1] : u64(is.mode) << WINDOW_SHIFT | u32(step[1]);
+    case Op::from_generic:
+      return is.mode == GLOBAL ? step[1] : u32(step[1]);
+    case Op::mapa:
+      return (step[1] & low_bits(RANK_SHIFT)) | u32(step[2]) << RANK_SHIFT;
     case Op::fma:
       if (is.type.bits != 32) return float_operation(step);
       return reinterpret<u32>(std::fmaf(single(step[1]), single(step[2]), single(step[3])));
-    default: return float_operation(step);
+    default:
+      return float_operation(step);
   }
 }
 

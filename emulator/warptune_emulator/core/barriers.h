@@ -3,7 +3,8 @@
 #include "memory.h"
 
 inline void acquire(Machine& machine, Thread& thread, const SharedClocks& news) {
-  thread.knows.common = machine.acquiring(thread.knows.common, news, [&](Clocks& mine) { mine.join(*news); });
+  thread.knows.common =
+      machine.acquiring(thread.knows.common, news, [&](Clocks& mine) { mine.join(*news); });
 }
 
 // Operands: the barrier's number, and its thread count or 0 for the whole block.
@@ -13,9 +14,11 @@ inline void arrive_at_barrier(const Step& step) {
   const u32 size = machine.threads.size() / machine.blocks.size(), count = step[1];
   thread.barrier = step[0];
   if (thread.barrier >= 16 || count % 32) fail(step, LAUNCH_FAILED, "no such barrier");
-  const Thread& neighbour = thread.warp->lanes[thread.lane ? thread.lane - 1 : thread.warp->size - 1];
+  const Thread& neighbour =
+      thread.warp->lanes[thread.lane ? thread.lane - 1 : thread.warp->size - 1];
   if (neighbour.state == State::AT_BARRIER && neighbour.pc != thread.pc)
-    fail(step, LAUNCH_FAILED, "divergent barrier: another is awaited by ", whose(machine, neighbour));
+    fail(step, LAUNCH_FAILED, "divergent barrier: another is awaited by ",
+         whose(machine, neighbour));
   Barrier& barrier = thread.block->barriers[thread.barrier];
   thread.state = State::AT_BARRIER;
   barrier.meeting.arrive(thread.knows);
@@ -43,18 +46,21 @@ inline void arrive_at_cluster(const Step& step) {
 }
 
 inline bool try_cluster_wait(const Step& step) {
-  if (!step.thread.cluster_phase || step.machine.cluster_phase < step.thread.cluster_phase) return false;
+  if (!step.thread.cluster_phase || step.machine.cluster_phase < step.thread.cluster_phase)
+    return false;
   acquire(step.machine, step.thread, step.machine.cluster_knows);
   return true;
 }
 
 inline void wait_for_groups(Thread& thread, Own agent, u32 committed, u32 pending) {
-  if (committed > pending) thread.knows.seen[agent] = std::max(thread.knows.seen[agent], committed - pending);
+  if (committed > pending)
+    thread.knows.seen[agent] = std::max(thread.knows.seen[agent], committed - pending);
 }
 
 inline void fence_proxies(const Step& step) {
   Knowledge& knows = step.thread.knows;
-  knows.common = step.machine.fencing(knows.common, nullptr, [](Clocks& mine) { mine.fenced = mine.seen; });
+  knows.common =
+      step.machine.fencing(knows.common, nullptr, [](Clocks& mine) { mine.fenced = mine.seen; });
   std::copy_n(knows.seen, OWN_AGENTS, knows.fenced);
   ++knows.seen[SELF];
 }
@@ -66,16 +72,18 @@ inline void init_mbarrier(const Step& step) {
   write_shared(step, address, &opaque, 8, How::MBARRIER);
   const SharedPlace place = shared_place(step, address, 8);
   if (!count || count >= 1 << 20) fail(step, LAUNCH_FAILED, "an mbarrier cannot count to ", count);
-  if (place.block.mbarriers_made == MBARRIERS_PER_BLOCK) fail(step, LAUNCH_FAILED, "too many mbarriers to emulate");
-  const u32 agent = OWN_AGENTS * step.machine.threads.size() + place.block.rank * MBARRIERS_PER_BLOCK +
-                    place.block.mbarriers_made++;
+  if (place.block.mbarriers_made == MBARRIERS_PER_BLOCK)
+    fail(step, LAUNCH_FAILED, "too many mbarriers to emulate");
+  const u32 agent = OWN_AGENTS * step.machine.threads.size() +
+                    place.block.rank * MBARRIERS_PER_BLOCK + place.block.mbarriers_made++;
   place.block.mbarriers[place.address] = {agent, 0, count, count, 0, {}, nullptr};
 }
 
 inline Mbarrier& mbarrier_at(const Step& step, u32 address) {
   const SharedPlace place = shared_place(step, address, 8);
   const auto found = place.block.mbarriers.find(place.address);
-  if (found == place.block.mbarriers.end()) fail(step, LAUNCH_FAILED, "use of an uninitialised mbarrier");
+  if (found == place.block.mbarriers.end())
+    fail(step, LAUNCH_FAILED, "use of an uninitialised mbarrier");
   check_written(step, place, place.mask(8), How::MBARRIER);
   return found->second;
 }
@@ -102,7 +110,8 @@ inline void arrive_at_mbarrier(const Step& step) {
   const u32 address = step[0] + step.is.offsets[0];
   Mbarrier& barrier = mbarrier_at(step, address);
   Block& host = step.machine.blocks[address >> RANK_SHIFT];
-  if (&host != step.thread.block) host.visits[step.thread.id] = {stamp_of(step.thread, How::PLAIN), step.thread.pc};
+  if (&host != step.thread.block)
+    host.visits[step.thread.id] = {stamp_of(step.thread, How::PLAIN), step.thread.pc};
   if (!barrier.pending) fail(step, LAUNCH_FAILED, "more arrivals than the mbarrier counts");
   barrier.bytes += u32(step[1]);
   --barrier.pending;

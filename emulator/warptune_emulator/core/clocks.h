@@ -1,8 +1,8 @@
 // Vector clocks: what each thread knows to have happened.
 //
-// An agent is anything that makes accesses: a thread, its cp.async groups, its bulk stores, a warp's
-// wgmma groups, or the copies that an mbarrier tracks. Threads that have just synchronised know the
-// same, so they share one immutable vector and keep only their own agents' clocks apart.
+// An agent is anything that makes accesses: a thread, its cp.async groups, its bulk stores, a
+// warp's wgmma groups, or the copies that an mbarrier tracks. Threads that have just synchronised
+// know the same, so they share one immutable vector and keep only their own agents' clocks apart.
 #pragma once
 #include <algorithm>
 #include <memory>
@@ -52,8 +52,10 @@ struct Knowledge {
 class Meeting {
  public:
   void arrive(Knowledge& thread) {
-    if (!gathered_) gathered_ = std::make_shared<Clocks>(*thread.common);
-    else if (thread.common != latest_) gathered_->join(*thread.common);
+    if (!gathered_)
+      gathered_ = std::make_shared<Clocks>(*thread.common);
+    else if (thread.common != latest_)
+      gathered_->join(*thread.common);
     latest_ = thread.common;
     for (int i = 0; i < OWN_AGENTS; ++i) {
       note({thread.agent[i], thread.seen[i]});

@@ -10,7 +10,7 @@
 constexpr u32 SHARED_START = 1024;  // the hardware reserves what lies below
 constexpr u32 RANK_SHIFT = 24;      // a shared address holds its block's rank in the cluster
 constexpr u32 MBARRIERS_PER_BLOCK = 64;
-constexpr int WINDOW_SHIFT = 56;    // a generic address holds its space, unless that is global
+constexpr int WINDOW_SHIFT = 56;  // a generic address holds its space, unless that is global
 
 enum class How : u8 { PLAIN, COPY, WGMMA, TMA, MBARRIER };
 
@@ -107,7 +107,9 @@ struct Step {
   const i32* operands;
 
   Step(Machine& machine, Thread& thread)
-      : machine(machine), thread(thread), is(machine.launch.code[thread.pc]),
+      : machine(machine),
+        thread(thread),
+        is(machine.launch.code[thread.pc]),
         operands(machine.launch.operands + is.first) {}
 
   u64 value_of(i32 operand) const { return thread.registers[operand]; }
@@ -127,6 +129,7 @@ inline std::string whose(const Machine& machine, const Thread& thread) {
 }
 
 template <class... Parts>
-[[noreturn, gnu::cold, gnu::noinline]] void fail(const Step& step, Error code, const Parts&... what) {
+[[noreturn, gnu::cold, gnu::noinline]] void fail(const Step& step, Error code,
+                                                 const Parts&... what) {
   throw Fault{code, text(what..., "; by ", whose(step.machine, step.thread))};
 }

@@ -11,19 +11,22 @@ inline void require_aligned(const Step& step, u64 address, u64 size) {
 
 inline int allocation_of(const Step& step, u64 address, u64 size) {
   const Launch& launch = step.machine.launch;
-  const Allocation* after = std::upper_bound(
-      launch.allocations, launch.allocations + launch.allocation_count, address,
-      [](u64 at, const Allocation& each) { return at < each.base; });
+  const Allocation* after =
+      std::upper_bound(launch.allocations, launch.allocations + launch.allocation_count, address,
+                       [](u64 at, const Allocation& each) { return at < each.base; });
   if (after == launch.allocations || address + size > after[-1].base + after[-1].size)
-    fail(step, ILLEGAL_ADDRESS, "global access out of bounds: ", size, " bytes at ", (void*)address);
+    fail(step, ILLEGAL_ADDRESS, "global access out of bounds: ", size, " bytes at ",
+         (void*)address);
   return after - 1 - launch.allocations;
 }
 
 // Only the pages that are touched take memory.
 inline std::shared_ptr<Claim> zeroed_claims(const Step& step, u64 count) {
   const u64 size = count * sizeof(Claim);
-  void* pages = mmap(nullptr, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
-  if (pages == MAP_FAILED) fail(step, LAUNCH_FAILED, "the host has too little memory to watch this allocation");
+  void* pages = mmap(nullptr, size, PROT_READ | PROT_WRITE,
+                     MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+  if (pages == MAP_FAILED)
+    fail(step, LAUNCH_FAILED, "the host has too little memory to watch this allocation");
   return {(Claim*)pages, [size](Claim* held) { munmap(held, size); }};
 }
 
@@ -42,8 +45,9 @@ inline u8* touch_global(const Step& step, u64 address, u64 size, bool writes, in
   for (u64 i = start / 2; i < (start + size + 1) / 2; ++i) {
     Claim& claim = claims.get()[i];
     if (claim.taken && claim.block != block && (writes || claim.written))
-      fail(step, LAUNCH_FAILED, "race between blocks on global memory at ", (void*)address, ", also ",
-           claim.written ? "written" : "read", " by ", whose(machine, claim.block, claim.thread, claim.pc));
+      fail(step, LAUNCH_FAILED, "race between blocks on global memory at ", (void*)address,
+           ", also ", claim.written ? "written" : "read", " by ",
+           whose(machine, claim.block, claim.thread, claim.pc));
     if (writes || !claim.taken) claim = {block, thread.in_block, thread.pc, writes, true};
   }
   return (u8*)address;
@@ -68,22 +72,25 @@ inline SharedPlace shared_place(const Step& step, u32 address, u32 size) {
   const Launch& launch = step.machine.launch;
   const u32 rank = address >> RANK_SHIFT, at = address & ((1 << RANK_SHIFT) - 1);
   const auto within = [&](u32 base, u32 bytes) { return at >= base && at + size <= base + bytes; };
-  if (rank >= launch.cluster ||
-      !(within(launch.dynamic_base, launch.dynamic_bytes) || within(SHARED_START, launch.static_bytes)))
+  if (rank >= launch.cluster || !(within(launch.dynamic_base, launch.dynamic_bytes) ||
+                                  within(SHARED_START, launch.static_bytes)))
     fail(step, ILLEGAL_ADDRESS, "shared access out of bounds: ", size, " bytes at offset ",
          i64(address) - launch.dynamic_base, " of ", launch.dynamic_bytes);
   require_aligned(step, at, size);
   Block& block = step.machine.blocks[rank];
-  if (!block.running) fail(step, ILLEGAL_ADDRESS, "access to block ", block.index, ", which has exited");
+  if (!block.running)
+    fail(step, ILLEGAL_ADDRESS, "access to block ", block.index, ", which has exited");
   return {block, at};
 }
 
-[[noreturn]] inline void report_race(const Step& step, SharedPlace place, const Access& other, const char* did) {
+[[noreturn]] inline void report_race(const Step& step, SharedPlace place, const Access& other,
+                                     const char* did) {
   const Thread& rival = step.machine.threads[other.thread];
   fail(step, LAUNCH_FAILED, "race on shared memory at offset ",
        i64(place.address) - step.machine.launch.dynamic_base, ", ", did,
        other.how == How::PLAIN || other.how == How::MBARRIER ? "" : " asynchronously", " by ",
-       whose(step.machine, rival.block->index, rival.in_block, other.pc), " with no barrier or wait between");
+       whose(step.machine, rival.block->index, rival.in_block, other.pc),
+       " with no barrier or wait between");
 }
 
 inline Stamp stamp_of(const Thread& thread, How how) {
@@ -105,7 +112,8 @@ inline void check_written(const Step& step, SharedPlace place, u16 mask, How how
     const bool crosses = (how == How::WGMMA || how == How::TMA) && write.how != How::TMA;
     if (crosses && !step.thread.knows.has_fenced(write.stamp))
       fail(step, LAUNCH_FAILED, "race between proxies: no fence.proxy.async follows the write by ",
-           whose(step.machine, place.block.index, step.machine.threads[write.thread].in_block, write.pc));
+           whose(step.machine, place.block.index, step.machine.threads[write.thread].in_block,
+                 write.pc));
   }
 }
 
@@ -114,19 +122,25 @@ inline const u8* read_shared(const Step& step, u32 address, u32 size, How how = 
   const u16 mask = place.mask(size);
   check_written(step, place, mask, how);
   auto& reads = place.line().reads;
-  const Access access{stamp_of(step.thread, how), step.thread.pc, place.block.era, u16(step.thread.id), mask, how};
+  const Access access{stamp_of(step.thread, how), step.thread.pc, place.block.era,
+                      u16(step.thread.id),        mask,           how};
   if (!reads.empty() && reads.back().era != access.era) {
-    const auto settled = [&](const Access& old) { return old.how == How::PLAIN && step.machine.launch.cluster == 1; };
+    const auto settled = [&](const Access& old) {
+      return old.how == How::PLAIN && step.machine.launch.cluster == 1;
+    };
     reads.erase(std::remove_if(reads.begin(), reads.end(), settled), reads.end());
   }
   const bool repeats = !reads.empty() && reads.back().stamp.agent == access.stamp.agent &&
                        reads.back().stamp.clock == access.stamp.clock;
-  if (repeats) reads.back().bytes |= mask;
-  else reads.push_back(access);
+  if (repeats)
+    reads.back().bytes |= mask;
+  else
+    reads.push_back(access);
   return place.bytes();
 }
 
-inline void write_shared(const Step& step, u32 address, const void* data, u32 size, How how, Stamp stamp) {
+inline void write_shared(const Step& step, u32 address, const void* data, u32 size, How how,
+                         Stamp stamp) {
   const SharedPlace place = shared_place(step, address, size);
   const u16 mask = place.mask(size);
   Line& line = place.line();
@@ -135,7 +149,8 @@ inline void write_shared(const Step& step, u32 address, const void* data, u32 si
       if (!(other.bytes & mask)) continue;
       if (other.how == How::MBARRIER) fail(step, LAUNCH_FAILED, "write over a live mbarrier");
       // Compilers let spare threads repeat a store of the same value.
-      const bool repeats = are_writes && other.pc == step.thread.pc && other.thread != step.thread.id &&
+      const bool repeats = are_writes && other.pc == step.thread.pc &&
+                           other.thread != step.thread.id &&
                            !std::memcmp(place.bytes(), data, size);
       if (!repeats && !step.thread.knows.sees(other.stamp))
         report_race(step, place, other, are_writes ? "written" : "read");
@@ -151,7 +166,8 @@ inline void write_shared(const Step& step, u32 address, const void* data, u32 si
   std::memcpy(place.bytes(), data, size);
 }
 
-inline void write_shared(const Step& step, u32 address, const void* data, u32 size, How how = How::PLAIN) {
+inline void write_shared(const Step& step, u32 address, const void* data, u32 size,
+                         How how = How::PLAIN) {
   write_shared(step, address, data, size, how, stamp_of(step.thread, how));
 }
 
@@ -169,9 +185,12 @@ inline Space space_of(u64 generic) {
 }
 
 inline void move_bytes(u8* to, const u8* from, u32 size) {
-  if (size == 16) std::memcpy(to, from, 16);
-  else if (size == 4) std::memcpy(to, from, 4);
-  else std::memcpy(to, from, size);
+  if (size == 16)
+    std::memcpy(to, from, 16);
+  else if (size == 4)
+    std::memcpy(to, from, 4);
+  else
+    std::memcpy(to, from, size);
 }
 
 // Operands: the address, then the values. Mode: the space.
@@ -187,8 +206,10 @@ inline void load_or_store(const Step& step, bool stores) {
   const u8* from = data;
   if (space == SHARED) {
     step.thread.warp->traffic.log(step.thread.pc, true, size, step.thread.lane, u32(address));
-    if (stores) write_shared(step, address, data, size);
-    else from = read_shared(step, address, size);
+    if (stores)
+      write_shared(step, address, data, size);
+    else
+      from = read_shared(step, address, size);
   } else {
     u8* place = space == GLOBAL ? global_access(step, address, size, stores)
                                 : private_access(step, space, address, size);

@@ -13,16 +13,18 @@ using i32 = int32_t;
 using i64 = int64_t;
 
 // From `syncwarp` on, a warp's lanes meet and run the instruction together.
-#define OPERATIONS(X)                                                                            \
-  X(nop) X(mov) X(pack) X(unpack) X(selp) X(add) X(sub) X(mul) X(mul_hi) X(mad) X(div) X(rem)    \
-  X(abs) X(neg) X(min) X(max) X(bit_and) X(bit_or) X(bit_xor) X(bit_not) X(shl) X(shr) X(shf)    \
-  X(bfe) X(bfi) X(prmt) X(lop3) X(setp) X(cvt) X(cvt_pair) X(fadd) X(fsub) X(fmul) X(fma)        \
-  X(fdiv) X(fneg) X(fabs) X(fmin) X(fmax) X(ex2) X(rcp) X(to_generic) X(from_generic) X(mapa)    \
-  X(bra) X(ld) X(st) X(ret) X(trap) X(barrier) X(cluster_arrive) X(cluster_wait) X(grid_wait)    \
-  X(copy) X(copy_commit) X(copy_wait) X(proxy_fence) X(mbarrier_init) X(mbarrier_inval)          \
-  X(mbarrier_arrive) X(mbarrier_wait) X(tma_load) X(tma_store) X(store_commit) X(store_wait)     \
-  X(syncwarp) X(shfl) X(elect) X(ldmatrix) X(stmatrix) X(mma) X(wgmma) X(wgmma_fence)            \
-  X(wgmma_commit) X(wgmma_wait)
+#define OPERATIONS(X)                                                                              \
+  X(nop)                                                                                           \
+  X(mov) X(pack) X(unpack) X(selp) X(add) X(sub) X(mul) X(mul_hi) X(mad) X(div) X(rem) X(abs)      \
+      X(neg) X(min) X(max) X(bit_and) X(bit_or) X(bit_xor) X(bit_not) X(shl) X(shr) X(shf) X(bfe)  \
+          X(bfi) X(prmt) X(lop3) X(setp) X(cvt) X(cvt_pair) X(fadd) X(fsub) X(fmul) X(fma) X(fdiv) \
+              X(fneg) X(fabs) X(fmin) X(fmax) X(ex2) X(rcp) X(to_generic) X(from_generic) X(mapa)  \
+                  X(bra) X(ld) X(st) X(ret) X(trap) X(barrier) X(cluster_arrive) X(cluster_wait)   \
+                      X(grid_wait) X(copy) X(copy_commit) X(copy_wait) X(proxy_fence)              \
+                          X(mbarrier_init) X(mbarrier_inval) X(mbarrier_arrive) X(mbarrier_wait)   \
+                              X(tma_load) X(tma_store) X(store_commit) X(store_wait) X(syncwarp)   \
+                                  X(shfl) X(elect) X(ldmatrix) X(stmatrix) X(mma) X(wgmma)         \
+                                      X(wgmma_fence) X(wgmma_commit) X(wgmma_wait)
 
 #define ENUMERATOR(name) name,
 enum class Op : i32 { OPERATIONS(ENUMERATOR) };
@@ -55,7 +57,17 @@ struct Counts {
 };
 
 // The first registers of every thread.
-enum Special { SINK, TID, NTID = 4, CTAID = 7, NCTAID = 10, LANE = 13, RANK, DYNAMIC_SHARED, STATIC_SHARED };
+enum Special {
+  SINK,
+  TID,
+  NTID = 4,
+  CTAID = 7,
+  NCTAID = 10,
+  LANE = 13,
+  RANK,
+  DYNAMIC_SHARED,
+  STATIC_SHARED
+};
 
 struct Launch {
   const Instruction* code;

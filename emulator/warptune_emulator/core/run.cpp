@@ -8,17 +8,29 @@ namespace {
 void run_together(const Step& step) {
   Warp& warp = *step.thread.warp;
   switch (step.is.op) {
-    case Op::syncwarp: return sync_warp(step);
-    case Op::shfl: return shuffle(step);
-    case Op::elect: return elect(step);
-    case Op::ldmatrix: return move_matrices(step, false);
-    case Op::stmatrix: return move_matrices(step, true);
-    case Op::mma: return mma(step);
-    case Op::wgmma: return wgmma(step);
-    case Op::wgmma_fence: warp.wgmma_fenced = true; return;
-    case Op::wgmma_commit: ++warp.wgmma_groups; return;
+    case Op::syncwarp:
+      return sync_warp(step);
+    case Op::shfl:
+      return shuffle(step);
+    case Op::elect:
+      return elect(step);
+    case Op::ldmatrix:
+      return move_matrices(step, false);
+    case Op::stmatrix:
+      return move_matrices(step, true);
+    case Op::mma:
+      return mma(step);
+    case Op::wgmma:
+      return wgmma(step);
+    case Op::wgmma_fence:
+      warp.wgmma_fenced = true;
+      return;
+    case Op::wgmma_commit:
+      ++warp.wgmma_groups;
+      return;
     default:
-      for (u32 lane = 0; lane < warp.size; ++lane) wait_for_groups(warp.lanes[lane], WGMMAS, warp.wgmma_groups, step[0]);
+      for (u32 lane = 0; lane < warp.size; ++lane)
+        wait_for_groups(warp.lanes[lane], WGMMAS, warp.wgmma_groups, step[0]);
   }
 }
 
@@ -28,11 +40,13 @@ void meet_warp(const Step& step) {
   if (++warp.arrived < warp.size) return;
   for (u32 lane = 0; lane < warp.size; ++lane)
     if (warp.lanes[lane].pc != step.thread.pc)
-      fail(step, LAUNCH_FAILED, "divergent warp: elsewhere is ", whose(step.machine, warp.lanes[lane]));
+      fail(step, LAUNCH_FAILED, "divergent warp: elsewhere is ",
+           whose(step.machine, warp.lanes[lane]));
   run_together(step.of_lane(0));
   warp.traffic.flush(step.machine.launch.counts);
   warp.arrived = 0;
-  for (u32 lane = 0; lane < warp.size; ++lane) warp.lanes[lane].state = State::READY, ++warp.lanes[lane].pc;
+  for (u32 lane = 0; lane < warp.size; ++lane)
+    warp.lanes[lane].state = State::READY, ++warp.lanes[lane].pc;
   ++step.machine.progress;
 }
 
@@ -43,8 +57,10 @@ void exit_thread(const Step& step) {
   auto& visits = thread.block->visits;
   for (auto visit = visits.begin(); visit != visits.end();) {
     const Thread& visitor = step.machine.threads[visit->first];
-    if (thread.knows.sees(visit->second.stamp)) visit = visits.erase(visit);
-    else if (thread.block->running > 1) ++visit;
+    if (thread.knows.sees(visit->second.stamp))
+      visit = visits.erase(visit);
+    else if (thread.block->running > 1)
+      ++visit;
     else
       fail(step, LAUNCH_FAILED, "race between the block's exit and an arrival from ",
            whose(step.machine, visitor.block->index, visitor.in_block, visit->second.pc));
@@ -57,30 +73,67 @@ void exit_thread(const Step& step) {
 [[gnu::noinline]] bool run_special(const Step& step) {
   Thread& thread = step.thread;
   switch (step.is.op) {
-    case Op::ld: load_or_store(step, false); break;
-    case Op::st: load_or_store(step, true); break;
-    case Op::ret: exit_thread(step); return false;
-    case Op::trap: fail(step, LAUNCH_FAILED, "trap");
-    case Op::barrier: arrive_at_barrier(step); return false;
-    case Op::cluster_arrive: arrive_at_cluster(step); break;
-    case Op::cluster_wait: return try_cluster_wait(step);
-    case Op::grid_wait: thread.awaited_grid = true; break;
-    case Op::copy: copy_async(step); break;
-    case Op::copy_commit: ++thread.copy_groups; break;
+    case Op::ld:
+      load_or_store(step, false);
+      break;
+    case Op::st:
+      load_or_store(step, true);
+      break;
+    case Op::ret:
+      exit_thread(step);
+      return false;
+    case Op::trap:
+      fail(step, LAUNCH_FAILED, "trap");
+    case Op::barrier:
+      arrive_at_barrier(step);
+      return false;
+    case Op::cluster_arrive:
+      arrive_at_cluster(step);
+      break;
+    case Op::cluster_wait:
+      return try_cluster_wait(step);
+    case Op::grid_wait:
+      thread.awaited_grid = true;
+      break;
+    case Op::copy:
+      copy_async(step);
+      break;
+    case Op::copy_commit:
+      ++thread.copy_groups;
+      break;
     case Op::copy_wait:
       thread.copy_groups += step.is.mode;  // wait_all commits first
       wait_for_groups(thread, COPIES, thread.copy_groups, step[0]);
       break;
-    case Op::proxy_fence: fence_proxies(step); break;
-    case Op::mbarrier_init: init_mbarrier(step); break;
-    case Op::mbarrier_inval: invalidate_mbarrier(step); break;
-    case Op::mbarrier_arrive: arrive_at_mbarrier(step); break;
-    case Op::mbarrier_wait: return try_mbarrier_wait(step);
-    case Op::tma_load: tma_load(step); break;
-    case Op::tma_store: tma_store(step), thread.newest_store = thread.store_groups + 1; break;
-    case Op::store_commit: ++thread.store_groups; break;
-    case Op::store_wait: wait_for_groups(thread, STORES, thread.store_groups, step[0]); break;
-    default: meet_warp(step); return false;
+    case Op::proxy_fence:
+      fence_proxies(step);
+      break;
+    case Op::mbarrier_init:
+      init_mbarrier(step);
+      break;
+    case Op::mbarrier_inval:
+      invalidate_mbarrier(step);
+      break;
+    case Op::mbarrier_arrive:
+      arrive_at_mbarrier(step);
+      break;
+    case Op::mbarrier_wait:
+      return try_mbarrier_wait(step);
+    case Op::tma_load:
+      tma_load(step);
+      break;
+    case Op::tma_store:
+      tma_store(step), thread.newest_store = thread.store_groups + 1;
+      break;
+    case Op::store_commit:
+      ++thread.store_groups;
+      break;
+    case Op::store_wait:
+      wait_for_groups(thread, STORES, thread.store_groups, step[0]);
+      break;
+    default:
+      meet_warp(step);
+      return false;
   }
   return true;
 }
@@ -99,25 +152,34 @@ u64 run_thread(Machine& machine, Thread& thread) {
       thread.pc = step.is.mode;
       continue;
     }
-    if (op == Op::unpack) unpack(step);
-    else if (op > Op::bra && !run_special(step)) return instructions;
-    else if (op < Op::bra && op != Op::nop) step.set(0, evaluate(step));
+    if (op == Op::unpack)
+      unpack(step);
+    else if (op > Op::bra && !run_special(step))
+      return instructions;
+    else if (op < Op::bra && op != Op::nop)
+      step.set(0, evaluate(step));
     ++thread.pc;
   }
 }
 
 [[noreturn]] void report_stall(Machine& machine) {
-  const auto first = [&](auto test) { return std::find_if(machine.threads.begin(), machine.threads.end(), test); };
+  const auto first = [&](auto test) {
+    return std::find_if(machine.threads.begin(), machine.threads.end(), test);
+  };
   const auto end = machine.threads.end();
   auto stuck = first([](const Thread& t) { return t.state == State::READY; });
-  if (stuck != end) throw Fault{LAUNCH_FAILED, text("deadlock: nothing will end the wait of ", whose(machine, *stuck))};
+  if (stuck != end)
+    throw Fault{LAUNCH_FAILED,
+                text("deadlock: nothing will end the wait of ", whose(machine, *stuck))};
   stuck = first([](const Thread& t) { return t.state != State::EXITED; });
   const auto absent = first([&](const Thread& t) {
-    const bool partner = stuck->state == State::AT_WARP ? t.warp == stuck->warp : t.block == stuck->block;
+    const bool partner =
+        stuck->state == State::AT_WARP ? t.warp == stuck->warp : t.block == stuck->block;
     return partner && t.pc != stuck->pc;
   });
   const std::string other = absent == end ? "more threads than there are" : whose(machine, *absent);
-  throw Fault{LAUNCH_FAILED, text("deadlock at a divergent barrier: ", whose(machine, *stuck), " waits for ", other)};
+  throw Fault{LAUNCH_FAILED, text("deadlock at a divergent barrier: ", whose(machine, *stuck),
+                                  " waits for ", other)};
 }
 
 void run_cluster(Machine& machine) {
@@ -146,10 +208,15 @@ void start_thread(Machine& machine, Block& block, u32 in_block, const SharedCloc
   const u32 size = block.running, id = block.rank * size + in_block, lane = in_block % 32;
   Warp& warp = machine.warps[block.rank * ((size + 31) / 32) + in_block / 32];
   Thread& thread = machine.threads[id];
-  u64* registers = &machine.registers[u64(id) * (launch.constant_count + launch.registers) + launch.constant_count];
-  thread = {registers, machine.local.data() + u64(id) * launch.local_bytes, &block, &warp, id, in_block, lane};
+  u64* registers =
+      &machine
+           .registers[u64(id) * (launch.constant_count + launch.registers) + launch.constant_count];
+  thread = {
+      registers, machine.local.data() + u64(id) * launch.local_bytes, &block, &warp, id, in_block,
+      lane};
   const u32 first = OWN_AGENTS * id;
-  thread.knows = {nothing, {first, first + COPIES, first + STORES, OWN_AGENTS * (id - lane) + WGMMAS}, {1}, {}};
+  thread.knows = {
+      nothing, {first, first + COPIES, first + STORES, OWN_AGENTS * (id - lane) + WGMMAS}, {1}, {}};
   spread(in_block, launch.block, registers + TID, registers + NTID);
   spread(block.index, launch.grid, registers + CTAID, registers + NCTAID);
   registers[LANE] = lane, registers[RANK] = block.rank;
@@ -163,7 +230,8 @@ void start_thread(Machine& machine, Block& block, u32 in_block, const SharedCloc
 
 void start_block(Machine& machine, u32 rank, u64 index, u32 size, const SharedClocks& nothing) {
   Block& block = machine.blocks[rank];
-  block.index = index, block.rank = rank, block.running = size, block.era = block.mbarriers_made = 0;
+  block.index = index, block.rank = rank, block.running = size,
+  block.era = block.mbarriers_made = 0;
   block.shared.resize(machine.launch.dynamic_base + machine.launch.dynamic_bytes + 16);
   block.lines.resize(block.shared.size() / 16);
   for (Line& line : block.lines) line.writes.clear(), line.reads.clear(), line.initialised = 0;
@@ -173,20 +241,25 @@ void start_block(Machine& machine, u32 rank, u64 index, u32 size, const SharedCl
 
 void run(Launch& launch) {
   Machine machine(launch);
-  const u32 size = launch.block[0] * launch.block[1] * launch.block[2], threads = size * launch.cluster;
+  const u32 size = launch.block[0] * launch.block[1] * launch.block[2],
+            threads = size * launch.cluster;
   machine.blocks.resize(launch.cluster);
   machine.warps.resize((size + 31) / 32 * launch.cluster);
   machine.threads.resize(threads);
   for (u32 i = 0; i < threads; ++i) {  // constant i lies at register ~i, so operands need no test
     auto& all = machine.registers;
-    all.insert(all.end(), std::reverse_iterator(launch.constants + launch.constant_count), std::reverse_iterator(launch.constants));
+    all.insert(all.end(), std::reverse_iterator(launch.constants + launch.constant_count),
+               std::reverse_iterator(launch.constants));
     all.insert(all.end(), launch.registers, 0xdeadbeefdeadbeef);
   }
   machine.local.assign(u64(threads) * launch.local_bytes, 0xff);
   machine.claims.resize(launch.allocation_count);
-  const auto nothing = std::make_shared<const Clocks>(OWN_AGENTS * threads + MBARRIERS_PER_BLOCK * launch.cluster);
-  for (u64 first = 0; first < u64(launch.grid[0]) * launch.grid[1] * launch.grid[2]; first += launch.cluster) {
-    for (u32 rank = 0; rank < launch.cluster; ++rank) start_block(machine, rank, first + rank, size, nothing);
+  const auto nothing =
+      std::make_shared<const Clocks>(OWN_AGENTS * threads + MBARRIERS_PER_BLOCK * launch.cluster);
+  for (u64 first = 0; first < u64(launch.grid[0]) * launch.grid[1] * launch.grid[2];
+       first += launch.cluster) {
+    for (u32 rank = 0; rank < launch.cluster; ++rank)
+      start_block(machine, rank, first + rank, size, nothing);
     machine.cluster_phase = 0;
     run_cluster(machine);
   }

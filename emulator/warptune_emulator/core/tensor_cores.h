@@ -30,7 +30,9 @@ void each_in_register(const Step& step, int operand, Put put) {
 inline void gather_a(const Step& step, int first, Operands& in) {
   const int half = depth_of(step.is.source) / 2;
   for (int i = 0; i < 4; ++i)
-    each_in_register(step, first + i, [&](int g, int k, float x) { in.a[g + 8 * (i & 1)][k + half * (i >> 1)] = x; });
+    each_in_register(step, first + i, [&](int g, int k, float x) {
+      in.a[g + 8 * (i & 1)][k + half * (i >> 1)] = x;
+    });
 }
 
 // Operands from 0 become those from `addend` (if that is not negative) plus scale * a x b.
@@ -40,7 +42,8 @@ inline void multiply(const Step& step, const Operands& in, int n, int addend, fl
   for (int row = 0; row < 16; ++row) {
     std::fill_n(sums[row], n, 0.0f);
     for (int k = 0; k < depth; ++k)
-      for (int column = 0; column < n; ++column) sums[row][column] += in.a[row][k] * in.b[k][column];
+      for (int column = 0; column < n; ++column)
+        sums[row][column] += in.a[row][k] * in.b[k][column];
   }
   for (int lane = 0; lane < 32; ++lane) {
     const Step mine = step.of_lane(lane);
@@ -66,25 +69,29 @@ inline void mma(const Step& step) {
 
 // Calls put(row, k, value) for `rows` values of m or n, from `first` on.
 template <class Put>
-void read_described(const Step& step, u64 descriptor, bool transposed, u32 first, u32 rows, Put put) {
+void read_described(const Step& step, u64 descriptor, bool transposed, u32 first, u32 rows,
+                    Put put) {
   const auto field = [&](int shift) { return u32(descriptor >> shift & 0x3fff) << 4; };
   const u32 start = field(0), leading = field(16), stride = field(32);
   const u32 span = descriptor >> 62 ? 256 >> (descriptor >> 62) : 0;
   if (descriptor >> 49 & 7) fail(step, LAUNCH_FAILED, "a descriptor's base offset is not emulated");
   const Type type = step.is.source;
   const auto piece = [&](u32 offset) {
-    return read_shared(step, swizzled(start + offset, span) | step.thread.block->rank << RANK_SHIFT, 16, How::WGMMA);
+    return read_shared(step, swizzled(start + offset, span) | step.thread.block->rank << RANK_SHIFT,
+                       16, How::WGMMA);
   };
   const int count = 128 / type.bits;
   for (u32 r = first; !transposed && r < first + rows; ++r)
     for (u32 half = 0; half < 2; ++half) {
-      const u8* data = piece(r / 8 * stride + (span ? r % 8 * span + 16 * half : r % 8 * 16 + half * leading));
+      const u8* data =
+          piece(r / 8 * stride + (span ? r % 8 * span + 16 * half : r % 8 * 16 + half * leading));
       for (int i = 0; i < count; ++i) put(r - first, half * count + i, element_of(type, data, i));
     }
   for (u32 r = first; transposed && r < first + rows; r += 8)
     for (u32 k = 0; k < 16; ++k) {
-      const u8* data = piece(span ? 2 * r / span * leading + 2 * r % span + k % 8 * span + k / 8 * stride
-                                  : r / 8 * stride + k % 8 * 16 + k / 8 * leading);
+      const u8* data =
+          piece(span ? 2 * r / span * leading + 2 * r % span + k % 8 * span + k / 8 * stride
+                     : r / 8 * stride + k % 8 * 16 + k / 8 * leading);
       for (int i = 0; i < 8; ++i) put(r - first + i, k, element_of(type, data, i));
     }
 }
@@ -93,14 +100,17 @@ void read_described(const Step& step, u64 descriptor, bool transposed, u32 first
 inline void wgmma(const Step& step) {
   require_full_warp(step);
   Warp& warp = *step.thread.warp;
-  if (!warp.wgmma_fenced) fail(step, LAUNCH_FAILED, "race on accumulators: no wgmma.fence came first");
+  if (!warp.wgmma_fenced)
+    fail(step, LAUNCH_FAILED, "race on accumulators: no wgmma.fence came first");
   const int n = step.is.mode, b = n / 2, a = b + 6;
   Operands in;
-  if (step.is.count - a == 4) gather_a(step, a, in);
+  if (step.is.count - a == 4)
+    gather_a(step, a, in);
   else
     read_described(step, step[a], step[b + 4] & 1, step.thread.in_block / 32 % 4 * 16, 16,
                    [&](int row, int k, float x) { in.a[row][k] = x; });
-  read_described(step, step[b], step[b + 5] & 1, 0, n, [&](int row, int k, float x) { in.b[k][row] = x; });
+  read_described(step, step[b], step[b + 5] & 1, 0, n,
+                 [&](int row, int k, float x) { in.b[k][row] = x; });
   multiply(step, in, n, step[b + 1] & 1 ? 0 : -1, i32(step[b + 2]) * i32(step[b + 3]));
   warp.in_flight.resize(step.machine.launch.registers);
   warp.newest_in_flight = warp.wgmma_groups + 1;
@@ -112,7 +122,8 @@ inline void wgmma(const Step& step) {
 // Copies between virtual registers vanish in ptxas, so a copy only passes the mark on.
 inline void check_not_in_flight(const Step& step) {
   std::vector<u32>& groups = step.thread.warp->in_flight;
-  if (step.is.op == Op::mov && step.operands[1] >= 0 && groups[step.operands[1]] > step.thread.knows.seen[WGMMAS]) {
+  if (step.is.op == Op::mov && step.operands[1] >= 0 &&
+      groups[step.operands[1]] > step.thread.knows.seen[WGMMAS]) {
     groups[step.operands[0]] = groups[step.operands[1]];
     return;
   }

@@ -16,15 +16,19 @@ inline TensorMap tensor_map_at(const Step& step, u64 address, int rank) {
   TensorMap map;
   const Space space = space_of(address);
   if (space == GLOBAL) allocation_of(step, address, sizeof map);
-  std::memcpy(&map, space == GLOBAL ? (u8*)address : private_access(step, PARAM, address, sizeof map), sizeof map);
-  if (map.magic != TENSOR_MAP_MAGIC || map.rank != rank) fail(step, LAUNCH_FAILED, "not a tensor map of rank ", rank);
+  std::memcpy(&map,
+              space == GLOBAL ? (u8*)address : private_access(step, PARAM, address, sizeof map),
+              sizeof map);
+  if (map.magic != TENSOR_MAP_MAGIC || map.rank != rank)
+    fail(step, LAUNCH_FAILED, "not a tensor map of rank ", rank);
   return map;
 }
 
 // Calls visit(shared address, global address, inside) for each 16 bytes of the box, of which the
 // first `inside` lie in the tensor. Returns the size of the box.
 template <class Visit>
-u32 each_piece(const Step& step, const TensorMap& map, u32 shared, int first_coordinate, Visit visit) {
+u32 each_piece(const Step& step, const TensorMap& map, u32 shared, int first_coordinate,
+               Visit visit) {
   require_aligned(step, shared, 128);
   const u32 row_bytes = map.box[0] * map.element_bytes;
   u32 rows = 1;
@@ -41,7 +45,8 @@ u32 each_piece(const Step& step, const TensorMap& map, u32 shared, int first_coo
     }
     for (u32 x = 0; x < row_bytes; x += 16) {
       const i64 inside = left + x < 0 ? 0 : std::clamp<i64>(width - left - x, 0, 16);
-      visit(swizzled(shared + row * row_bytes + x, map.swizzle_bytes), start + left + x, u32(inside));
+      visit(swizzled(shared + row * row_bytes + x, map.swizzle_bytes), start + left + x,
+            u32(inside));
     }
   }
   step.machine.launch.counts.sectors += rows * row_bytes / 32;
@@ -55,7 +60,9 @@ inline void tma_load(const Step& step) {
   const u32 mask = step.is.mode ? u16(step[3]) : 1u << (shared >> RANK_SHIFT);
   for (u32 rank = 0; mask >> rank; ++rank) {
     if (!(mask >> rank & 1)) continue;
-    const auto there = [&](u32 address) { return (address & ((1 << RANK_SHIFT) - 1)) | rank << RANK_SHIFT; };
+    const auto there = [&](u32 address) {
+      return (address & ((1 << RANK_SHIFT) - 1)) | rank << RANK_SHIFT;
+    };
     Mbarrier& barrier = mbarrier_at(step, there(signalled));
     barrier.bytes -= each_piece(step, map, there(shared), 4, [&](u32 to, u64 from, u32 inside) {
       u8 data[16] = {};

@@ -29,7 +29,8 @@ inline void count_banks(const Request& request, int size, Counts& counts) {
       if (request[lane] == NO_ACCESS) continue;
       const u32 at = request[lane] >> __builtin_ctz(unit), bank = at & (together - 1);
       u32* const end = wanted[bank] + load[bank];
-      if (std::find(wanted[bank], end, at) == end) *end = at, worst = std::max<int>(worst, ++load[bank]);
+      if (std::find(wanted[bank], end, at) == end)
+        *end = at, worst = std::max<int>(worst, ++load[bank]);
     }
     counts.shared_wavefronts += worst;
     counts.bank_conflicts += std::max(worst - 1, 0);

@@ -5,7 +5,8 @@
 enum Shuffle { BY_INDEX, BUTTERFLY, FROM_BELOW, FROM_ABOVE };
 
 inline void require_full_warp(const Step& step) {
-  if (step.thread.warp->size != 32) fail(step, LAUNCH_FAILED, "this instruction needs a whole warp");
+  if (step.thread.warp->size != 32)
+    fail(step, LAUNCH_FAILED, "this instruction needs a whole warp");
 }
 
 inline void sync_warp(const Step& step) {
@@ -25,8 +26,10 @@ inline void shuffle(const Step& step) {
     const Step mine = step.of_lane(lane);
     const int b = mine[3] & 31, segment = mine[4] >> 8 & 31;
     const int first = lane & segment, limit = first | (mine[4] & 31 & ~segment);
-    const int from = mode == BY_INDEX ? first | (b & ~segment) : mode == BUTTERFLY ? lane ^ b
-                     : mode == FROM_BELOW ? lane - b : lane + b;
+    const int from = mode == BY_INDEX     ? first | (b & ~segment)
+                     : mode == BUTTERFLY  ? lane ^ b
+                     : mode == FROM_BELOW ? lane - b
+                                          : lane + b;
     const bool valid = mode == FROM_BELOW ? from >= limit : from <= limit;
     mine.set(0, values[valid ? from : lane]);
     mine.set(1, valid);
@@ -58,10 +61,13 @@ inline void move_matrices(const Step& step, bool stores) {
         const int g = lane / 4, x = lane % 4 * 2 + h;
         return step.is.mode ? tile[8 * matrix + x][g] : tile[8 * matrix + g][x];
       };
-      if (stores) half(0) = mine[matrix + 1], half(1) = mine[matrix + 1] >> 16;
-      else mine.set(matrix + 1, half(0) | u32(half(1)) << 16);
+      if (stores)
+        half(0) = mine[matrix + 1], half(1) = mine[matrix + 1] >> 16;
+      else
+        mine.set(matrix + 1, half(0) | u32(half(1)) << 16);
     }
   }
-  for (int row = 0; stores && row < rows; ++row) write_shared(step.of_lane(row), addresses[row], tile[row], 16);
+  for (int row = 0; stores && row < rows; ++row)
+    write_shared(step.of_lane(row), addresses[row], tile[row], 16);
   count_banks(addresses, 16, step.machine.launch.counts);
 }

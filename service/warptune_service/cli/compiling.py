@@ -185,8 +185,7 @@ def _print_sample(workload: Workload, sample: dict[str, Any]) -> None:
     for kernel in sample["kernels"]:
         name = f"{kernel['module']}." * (kernel["module"] != "kernel") + kernel["kernel"]
         registers = f", {kernel['registers']} registers" if kernel["registers"] else ""
-        print(
-            f"  kernel {name}: {kernel['blocks']} blocks of {kernel['threads']} threads, {kernel['shared_bytes']} shared bytes{registers}"
-        )
+        shape = f"{kernel['blocks']} blocks of {kernel['threads']} threads"
+        print(f"  kernel {name}: {shape}, {kernel['shared_bytes']} shared bytes{registers}")
         for each in sorted(kernel["shared_map"], key=lambda each: each["offset"]):
             print(f"    {each['offset']:>7}..{each['offset'] + each['bytes']:<7} {each['name']}")

@@ -1,4 +1,4 @@
-"""The embedded database behind the client's own methods, so that commands need not tell the two apart."""
+"""The embedded database behind the client's methods, so that commands treat the two alike."""
 
 from __future__ import annotations
 

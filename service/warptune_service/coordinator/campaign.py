@@ -137,7 +137,7 @@ class Campaign:
             )
 
     def _assemble(self) -> bool:
-        """End a task whose searches are done; over a range, once their winners pass as one bundle."""
+        """End a task whose searches are done. A range's winners must first pass as one bundle."""
         for task_id in dict.fromkeys(
             task for (task, _), row in self._rows.items() if row.state == "done"
         ):

@@ -1,4 +1,4 @@
-"""Sees that every batch reaches a worker: publishes it, and again if the worker or message is lost."""
+"""Publishes every batch, and again if its worker or its message is lost."""
 
 from __future__ import annotations
 

@@ -65,7 +65,7 @@ class Coordinator:
         self._delivery.send(self._delivery.open_batches() if any(made) else still_open, self._lanes)
 
     def _depth(self, lanes: int) -> int:
-        """In a fleet, spare batches hide the round trip. Alone, they would only be less informed."""
+        """In a fleet, spare batches hide the round trip. Alone, they would only know less."""
         return lanes if self._local else lanes + -(-lanes // 2)
 
     def _fill(self, device: str, room: int) -> bool:

@@ -99,12 +99,13 @@ class SqlDesk:
 def require_compatible(version: str) -> None:
     if not p.compatible(__version__, version):
         raise p.Refused(
-            f"the worker is warptune {version[:40]}, and the service is {__version__}: install the service's release"
+            f"the worker is warptune {version[:40]}, and the service is {__version__}: "
+            "install the service's release"
         )
 
 
 def take_back(connection: sa.Connection, batch: Row, blame: str | None) -> None:
-    """Offer a batch again. With `blame`, what happened may be its own doing, and counts against it."""
+    """Offer a batch again. With `blame`, it may have caused the trouble, and gets a strike."""
     strikes = batch.strikes + (blame is not None)
     hopeless = strikes >= MOST_STRIKES
     state = "closed" if hopeless or batch.stopping else "waiting"

@@ -1,4 +1,4 @@
-"""Winograd convolution on the CPU. A block takes its tiles through every stage, in its own cache."""
+"""Winograd convolution on the CPU. A block takes its tiles through every stage, in cache."""
 
 from __future__ import annotations
 

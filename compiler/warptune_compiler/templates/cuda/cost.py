@@ -26,6 +26,10 @@ def tensor_flops_per_us(target: CudaTarget, element_bytes: int, wgmma: bool = Fa
     return per_clock * CLOCKS_PER_US * 2 / element_bytes
 
 
+def too_much_shared(target: CudaTarget, needed: int) -> str:
+    return f"it needs {needed} shared bytes, and the target has {target.max_shared_bytes}"
+
+
 def register_limit(threads: int, resident_blocks: int = 1) -> int:
     """What `__launch_bounds__` leaves to each thread."""
     warps_per_scheduler = -(-threads * resident_blocks // 128)

@@ -38,7 +38,7 @@ def finish(b: Builder, result: Result, values: Sequence[Expr], column: Expr) -> 
 def write(
     b: Builder, product: Product, batch: Expr, row: Expr, column: Expr, sums: Sequence[Expr]
 ) -> None:
-    """Finish and store a run of sums, less what lies outside. `column` is a multiple of its length."""
+    """Finish and store a run of sums, less what lies outside. Its length divides `column`."""
     result = product.result
     run = min(len(sums), widest(result.type, result.contiguous))
     for i in range(0, len(sums), run):

@@ -19,7 +19,7 @@ from warptune_compiler.templates.product import Product
 
 @dataclass(frozen=True)
 class Fragments:
-    """`sums` is [down, across, 4], of 16x8 pieces. The first is at (`row`, `column`) of the tile."""
+    """`sums` is [down, across, 4], of 16x8 pieces. The first is at (`row`, `column`)."""
 
     sums: Tensor
     row: Expr

@@ -78,7 +78,7 @@ class GemvSimt(GemvTemplate):
         cut = Partition(weights.product, rows, across * columns, depth, int(config["split_k"]))
         layers = up(along, 32) if self._k_fastest else along // min(along, max(32 // across, 1))
         decoding = 4 if self.workload.quant else 1
-        staged = rows * cut.steps.high * depth * weights.product.a.type.bytes
+        staged = rows * cut.most.steps * depth * weights.product.a.type.bytes
         return Shape(
             cut,
             along * across,
@@ -177,7 +177,7 @@ class _Turn:
 
 def _stage_vector(b: Builder, shape: Shape, work: Work, thread: Expr) -> Tensor:
     p, cut = shape.cut.product, shape.cut
-    staged = b.shared("vector", p.a.type, [cut.m, cut.steps.high * cut.k])
+    staged = b.shared("vector", p.a.type, [cut.m, cut.most.steps * cut.k])
     run = widest(p.a.type, p.k, cut.k)
     for i in b.loop("i", cut.m):
         for offset in b.loop("offset", cut.steps * cut.k, thread * run, shape.threads * run):

@@ -87,7 +87,7 @@ class GemvTemplate(Template[Gemv, CudaTarget]):
         if shape.registers > cost.register_limit(shape.threads):
             return "the sums and loads do not fit in the registers"
         if shape.shared_bytes > self.target.max_shared_bytes:
-            return f"it needs {shape.shared_bytes} shared bytes, and the target has {self.target.max_shared_bytes}"
+            return cost.too_much_shared(self.target, shape.shared_bytes)
         if config["overlap"] and config["split_k"] == 1:
             return "with one launch there is nothing to overlap"
         return shape.cut.why_invalid()
@@ -96,11 +96,11 @@ class GemvTemplate(Template[Gemv, CudaTarget]):
         weights = self._sketches[_load_bytes(config)]
         shape, (_, m, n, _) = self.shape(weights, config), self.largest
         cut, busy = shape.cut, shape.threads * min(1, n / shape.cut.n)
-        turn_bytes, turns = busy * shape.loads * weights.load_bytes, cut.steps.high
+        turn_bytes, turns = busy * shape.loads * weights.load_bytes, cut.most.steps
         vector_bytes = min(cut.m, m) * cut.k * cut.product.a.type.bytes
         waste = max(1.0, _BURST_BYTES / shape.run_bytes)
         launch = cost.Launch(
-            blocks=cut.count.high,
+            blocks=cut.most.pieces,
             threads=shape.threads,
             registers=shape.registers,
             shared_bytes=shape.shared_bytes,
@@ -111,7 +111,7 @@ class GemvTemplate(Template[Gemv, CudaTarget]):
             * (turn_bytes + vector_bytes * shape.threads / 32 / shape.layers),
             bytes_in_flight=turn_bytes,
             useful_flops=self.workload.flops / (16 if self.tensor_cores else 1),
-            compulsory_bytes=self.workload.bytes_moved * cut.down.high * waste**0.5,
+            compulsory_bytes=self.workload.bytes_moved * cut.most.down * waste**0.5,
             serial_us=cost.LATENCY_US + 0.02 * shape.layers,
         )
         return cost.features(

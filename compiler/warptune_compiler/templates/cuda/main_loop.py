@@ -79,22 +79,20 @@ class MainLoop(ABC):
         if self.registers(config) > self.register_limit(config):
             return "the tile does not fit in the registers"
         if (needed := self.shared_bytes(config)) > self.target.max_shared_bytes:
-            return (
-                f"it needs {needed} shared bytes, and the target has {self.target.max_shared_bytes}"
-            )
+            return cost.too_much_shared(self.target, needed)
         return self.partition(config).why_invalid()
 
     def features(self, config: Config, extra_us: float = 0.0) -> dict[str, float]:
         p, cut, (batch, m, n, k) = self.product, self.partition(config), self.product.largest
-        element, depth = p.a.type.bytes, cut.steps.high * cut.k
+        element, depth = p.a.type.bytes, cut.most.steps * cut.k
         line_bytes = element * (min(cut.m, m) + min(cut.n, n) / cut.cluster)
         narrow = sum(16 // element // widest(p.a.type, x.contiguous) for x in (p.a, p.b)) / 2
         flops_per_us, reads = self.rates(config)
         # A wave of blocks reads whole rows and columns of tiles; L2 serves the repeats.
-        rows = max(cut.group, up(self.target.multiprocessors, cut.across.high))
-        passes = up(cut.down.high, rows) if n * k * element > self.target.l2_bytes / 3 else 1
+        rows = max(cut.group, up(self.target.multiprocessors, cut.most.across))
+        passes = up(cut.most.down, rows) if n * k * element > self.target.l2_bytes / 3 else 1
         launch = cost.Launch(
-            blocks=cut.count.high * cut.cluster,
+            blocks=cut.most.pieces * cut.cluster,
             threads=self.threads(config),
             registers=self.registers(config),
             shared_bytes=self.shared_bytes(config),
@@ -105,7 +103,7 @@ class MainLoop(ABC):
             bytes_in_flight=line_bytes * cut.k * max(int(config["stages"]) - 1, 0.5),
             useful_flops=2 * batch * m * n * k,
             compulsory_bytes=batch * (element * k * (m + n * passes) + p.result.type.bytes * m * n),
-            serial_us=self.serial_us(config) + 0.02 * cut.steps.high,
+            serial_us=self.serial_us(config) + 0.02 * cut.most.steps,
         )
         return cost.features(
             self.target, launch, extra_us + cut.adding_us(self.target, bool(config["overlap"]))

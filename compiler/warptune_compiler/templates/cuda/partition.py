@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import NamedTuple
 
 from warptune_compiler.ir.builder import Builder
 from warptune_compiler.ir.expr import Expr, ceil_div, minimum
@@ -36,6 +38,13 @@ class Work:
         )
 
 
+class Extents(NamedTuple):
+    down: int
+    across: int
+    pieces: int
+    steps: int
+
+
 @dataclass(frozen=True)
 class Partition:
     product: Product
@@ -63,12 +72,21 @@ class Partition:
         """Of k, in each share. The last share may run past the end, into zeros."""
         return ceil_div(self.product.k, self.k * self.splits)
 
+    @cached_property
+    def most(self) -> Extents:
+        """The same at the largest sizes. Every candidate asks this, and IR would be slow."""
+        batch, m, n, k = self.product.largest
+        down, across = up(m, self.m * self.cluster), up(n, self.n)
+        return Extents(
+            down, across, batch * down * across * self.splits, up(k, self.k * self.splits)
+        )
+
     def why_invalid(self) -> str | None:
-        if (self.splits - 1) * self.steps.high * self.k >= self.product.k.high:
+        if (self.splits - 1) * self.most.steps * self.k >= self.product.k.high:
             return "split_k leaves a share with nothing to do"
-        if self.splits > 1 and self.count.high > 2**16:
+        if self.splits > 1 and self.most.pieces > 2**16:
             return "there are blocks enough without split_k"
-        return "there are more tiles than a grid holds" if self.count.high >= 2**30 else None
+        return "there are more tiles than a grid holds" if self.most.pieces >= 2**30 else None
 
     def work(self, b: Builder, index: Expr, rank: Expr | int = 0) -> Work:
         down, across = b.let("down", self.down), b.let("across", self.across)

@@ -103,7 +103,7 @@ class Wgmma(MainLoop):
 
     def serial_us(self, config: Config) -> float:
         # A persistent producer loads the next tile while the consumers write this one.
-        several = self.partition(config).count.high > self.target.multiprocessors
+        several = self.partition(config).most.pieces > self.target.multiprocessors
         saved = 2 * cost.LATENCY_US * (several if config["persistent"] else 0.05)
         return (super().serial_us(config) - saved) * (1 if config["tma_store"] else 1.5)
 

@@ -29,6 +29,7 @@ class Front:
     ) -> None:
         self.database, self._devices, self._owner = database, devices, owner
         self._fallbacks = Fallbacks(database)
+        self._keys: dict[str, Target] = {}  # of devices, which are never forgotten
 
     def close(self) -> None:
         self._fallbacks.close()
@@ -133,11 +134,14 @@ class Front:
         own = self._devices or ()
         if key := targets.choose(target, own):
             return key, next(each.target for each in own if each.key == key)
+        if target is not None and target in self._keys:
+            return target, self._keys[target]
         known = fleet.known_devices(connection)
+        self._keys = {each.key: parse_target(each.target) for each in known}
         if key := targets.choose(
             target, [each for each in known if each.workers]
         ) or targets.choose(target, known):
-            return key, parse_target(next(each.target for each in known if each.key == key))
+            return key, self._keys[key]
         if target and (target in EMULATORS or (may_build and target.startswith(("sm_", "{")))):
             return target, parse_target(target)
         raise InputError("target", targets.none_matches(target, [*own, *known]))

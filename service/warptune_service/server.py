@@ -5,6 +5,7 @@ from __future__ import annotations
 import ipaddress
 import logging
 import socket
+import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
@@ -39,6 +40,7 @@ def serve(
         closing(Front(database, None if broker else own_devices())) as front,
         _coordinator(database.url.render_as_string(hide_password=False), broker),
     ):
+        sys.setswitchinterval(0.001)  # a handler asks for the interpreter again after each query
         announce(f"http://{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}")
         options = {
             "log_config": None,

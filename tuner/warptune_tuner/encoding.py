@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from warptune_compiler.space import ESTIMATE, Config, Family, Space, Value
-from warptune_tuner.genes import Gene, Genes
+from warptune_tuner.genes import MOST_REMEMBERED, Gene, Genes
 
 Matrix = NDArray[np.float32]
 
@@ -28,6 +28,8 @@ class Encoder:
         self._rows: dict[Gene, list[float]] = {}
 
     def rows(self, genes: Sequence[Gene]) -> Matrix:
+        if len(self._rows) > MOST_REMEMBERED:
+            self._rows.clear()
         for gene in genes:
             if gene not in self._rows:
                 named = self._describe(

@@ -11,6 +11,7 @@ from warptune_compiler.space import Config, Schedule, ScheduleError, Space
 Gene = tuple[int, ...]
 """A family's position in its space, then the position of each knob's value."""
 
+MOST_REMEMBERED = 8192  # in a cache, so that a long search stays small
 _ATTEMPTS = 200
 _NEARBY = 0.6  # how often a mutation takes an adjacent value rather than any
 
@@ -41,6 +42,8 @@ class Genes:
 
     def valid(self, gene: Gene) -> bool:
         if gene not in self._valid:
+            if len(self._valid) > MOST_REMEMBERED:
+                self._valid.clear()
             self._valid[gene] = self.space.families[gene[0]].why_invalid(self.config(gene)) is None
         return self._valid[gene]
 

@@ -6,6 +6,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
+from anyio import CapacityLimiter
 from fastapi import FastAPI
 from fastapi.openapi.utils import get_openapi
 from fastapi.responses import FileResponse
@@ -30,6 +31,8 @@ def create_app(front: Front, tokens: Tokens) -> FastAPI:
     # FastAPI's own documentation pages would load scripts from a CDN.
     app = FastAPI(title="warptune", version=__version__, docs_url=None, redoc_url=None)
     app.state.front = front
+    # More would only fight over the interpreter, and leave none of it for lookups.
+    app.state.for_workers = CapacityLimiter(3)
     for module in (internal, records, tuning, status):
         app.include_router(module.router)
     app.add_api_route("/", _dashboard, include_in_schema=False)

@@ -23,14 +23,13 @@ class Bodies:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         app = self._app
         if scope["type"] == "http" and scope["method"] == "POST":
-            limit = (
-                MAX_WORKER_BODY_BYTES if scope["path"].startswith("/internal/") else MAX_BODY_BYTES
-            )
+            from_worker = scope["path"].startswith("/internal/")
+            limit = MAX_WORKER_BODY_BYTES if from_worker else MAX_BODY_BYTES
             try:
                 if (body := await _read(Headers(scope=scope), receive, limit)) is None:
                     app = problem(413, f"is larger than {limit} bytes", "body")
                 else:
-                    receive = _replaying(_plain(body) if body else b"", receive)
+                    receive = _replaying(body if from_worker or not body else _plain(body), receive)
                     others = [pair for pair in scope["headers"] if pair[0] != b"content-type"]
                     scope = {**scope, "headers": [*others, (b"content-type", b"application/json")]}
             except InputError as error:

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
+from anyio import to_thread
 from fastapi import APIRouter, Request, Response
-from fastapi.concurrency import run_in_threadpool
 from pydantic import BaseModel, ValidationError
 
 from warptune._spelling import first_problem
@@ -34,8 +34,9 @@ async def answer_worker(call: str, request: Request) -> Response:
         message = _MESSAGES[call].model_validate_json(await request.body())
     except ValidationError as error:
         raise first_problem(error) from None
-    answer: Any = await run_in_threadpool(
-        getattr(SqlDesk(request.app.state.front.database), call), message
+    answer_call = getattr(SqlDesk(request.app.state.front.database), call)
+    answer: Any = await to_thread.run_sync(
+        answer_call, message, limiter=request.app.state.for_workers
     )
     return Response(
         "null" if answer is None else answer.model_dump_json(), media_type="application/json"

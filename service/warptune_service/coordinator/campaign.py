@@ -132,9 +132,7 @@ class Campaign:
             )
             first = connection.execute(own.order_by(trials.c.id).limit(1)).first()
             cause = f"; the first: {first.status}: {first.message}" if first else ""
-            self._end(
-                connection, inquiry.task_id, f"none of {len(inquiry.history)} trials passed{cause}"
-            )
+            self._end(connection, inquiry.task_id, f"none of {inquiry.spent} trials passed{cause}")
 
     def _assemble(self) -> bool:
         """End a task whose searches are done. A range's winners must first pass as one bundle."""

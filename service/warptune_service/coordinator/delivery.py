@@ -72,16 +72,22 @@ class Delivery:
         """A waiting batch counts as lost only while a lane that could have taken it is idle."""
         running = Counter(batch.device for batch in still_open if batch.state == "running")
         patience_s = fleet.lease_s() / 2
-        for batch in (
-            each for each in still_open if each.state == "waiting" and lanes.get(each.device)
-        ):
+        sent: list[Row] = []
+        for batch in still_open:
+            if batch.state != "waiting" or not lanes.get(batch.device):
+                continue
             running[batch.device] += 1
             idle = running[batch.device] <= lanes[batch.device]
-            if batch.published_at is None or (idle and batch.now - batch.published_at > patience_s):
-                if batch.publications >= _MOST_PUBLICATIONS:
-                    self._take_back(batch, "no worker received it from the broker")
-                elif not self._try_to_publish(batch):
-                    return
+            if batch.published_at and not (idle and batch.now - batch.published_at > patience_s):
+                continue
+            if batch.publications >= _MOST_PUBLICATIONS:
+                self._take_back(batch, "no worker received it from the broker")
+            elif self._try_to_publish(batch):
+                sent.append(batch)
+            else:
+                break
+        if sent:
+            self._mark_published(sent)
 
     def _try_to_publish(self, batch: Row) -> bool:
         try:
@@ -92,14 +98,16 @@ class Delivery:
             self.trouble = str(error)
             return False
         self.trouble = None
-        with self._database.writing() as connection:
-            sent = batches.update().where(
-                batches.c.id == batch.id, batches.c.attempt == batch.attempt
-            )
-            connection.execute(
-                sent.values(published_at=now(), publications=batches.c.publications + 1)
-            )
         return True
+
+    def _mark_published(self, sent: Sequence[Row]) -> None:
+        """Those that have been claimed meanwhile need no mark."""
+        attempts = sa.tuple_(batches.c.id, batches.c.attempt)
+        unclaimed = batches.update().where(attempts.in_([(b.id, b.attempt) for b in sent]))
+        with self._database.writing() as connection:
+            connection.execute(
+                unclaimed.values(published_at=now(), publications=batches.c.publications + 1)
+            )
 
     def _take_back(self, seen: Row, blame: str | None) -> None:
         unchanged = sa.select(batches).where(

@@ -13,7 +13,7 @@ from warptune.workloads import Workload
 from warptune_compiler.space import Schedule
 from warptune_compiler.templates.registry import search_space
 from warptune_service.coordinator import neighbours
-from warptune_service.store.database import Database, Row
+from warptune_service.store.database import Database, Query, Row
 from warptune_service.store.tables import batches, searches, tasks, trials
 from warptune_tuner.budget import Progress
 from warptune_tuner.search import Observation, Search, batch_size
@@ -35,7 +35,7 @@ class Inquiry:
     weight: float
     seed: int
     shares_the_cpu: bool  # with a worker that times kernels on it
-    history: list[Observation] = field(default_factory=list)  # of closed batches
+    latencies_us: list[float | None] = field(default_factory=list)  # of closed batches
     open_batches: dict[int, list[Schedule]] = field(default_factory=dict)
     exhausted: bool = False
     _search: Search | None = None
@@ -46,11 +46,11 @@ class Inquiry:
 
     @property
     def spent(self) -> int:
-        return len(self.history) + self.outstanding
+        return len(self.latencies_us) + self.outstanding
 
     @property
     def has_time(self) -> bool:
-        return any(each.latency_us is not None for each in self.history)
+        return any(each is not None for each in self.latencies_us)
 
     @property
     def concluding(self) -> bool:
@@ -62,7 +62,7 @@ class Inquiry:
         return self._search is not None and self._search.converged
 
     def progress(self) -> Progress:
-        return Progress(self.weight, [each.latency_us for each in self.history], self.outstanding)
+        return Progress(self.weight, self.latencies_us, self.outstanding)
 
     def resume(self, connection: sa.Connection, still_open: Sequence[Row]) -> None:
         for batch in still_open:
@@ -102,16 +102,13 @@ class Inquiry:
             )
 
     def call_finalists(self, connection: sa.Connection) -> None:
-        """The default runs with them, so that the gain over it comes from one run."""
-        timed = sorted(
-            (t, i) for i, each in enumerate(self.history) if (t := each.latency_us) is not None
-        )
-        close = [i for time, i in timed[:_FINALISTS] if time <= _CLOSE_ENOUGH * timed[0][0]]
-        default = search_space(self.workload, self.device.target).default
-        entered = close + [i for _, i in timed if self.history[i].schedule == default]
-        self.add_batch(
-            connection, "finalists", list(dict.fromkeys(self.history[i].schedule for i in entered))
-        )
+        """The first trial, the default, runs with them: the gain then comes from one run."""
+        passed = self._trials().where(trials.c.latency_us.is_not(None))
+        fastest = connection.execute(passed.order_by(trials.c.latency_us).limit(_FINALISTS)).all()
+        close = [row for row in fastest if row.latency_us <= _CLOSE_ENOUGH * fastest[0].latency_us]
+        first = connection.execute(passed.order_by(trials.c.batch_id, trials.c.position).limit(1))
+        entered = (each.schedule for each in neighbours.observations([*close, *first]))
+        self.add_batch(connection, "finalists", list(dict.fromkeys(entered)))
         self._search = None
 
     def add_batch(
@@ -135,14 +132,17 @@ class Inquiry:
         id = connection.execute(batches.insert().returning(batches.c.id), values).scalar_one()
         self.open_batches[id] = list(schedules) if kind == "trials" else []
 
+    def _trials(self) -> Query:
+        own = trials.c.task_id == self.task_id, trials.c.bucket == self.bucket
+        return sa.select(trials.c.schedule, trials.c.latency_us).where(*own)
+
+    def _read(self, connection: sa.Connection, which: sa.ColumnElement[bool]) -> list[Observation]:
+        query = self._trials().where(which).order_by(trials.c.batch_id, trials.c.position)
+        return neighbours.observations(connection.execute(query))
+
     def _learn(self, connection: sa.Connection, which: sa.ColumnElement[bool]) -> None:
-        query = sa.select(trials.c.schedule, trials.c.latency_us).where(
-            which, trials.c.task_id == self.task_id, trials.c.bucket == self.bucket
-        )
-        news = neighbours.observations(
-            connection.execute(query.order_by(trials.c.batch_id, trials.c.position))
-        )
-        self.history += news
+        news = self._read(connection, which)
+        self.latencies_us += [each.latency_us for each in news]
         if self._search is not None:
             self._search.tell(news)
 
@@ -150,11 +150,12 @@ class Inquiry:
         own, target = (self.task_id, self.bucket), self.device.target
         with self.database.reading() as connection:
             related = neighbours.related(connection, self.workload, own, self.device.key, target)
+            history = self._read(connection, trials.c.batch_id.not_in(self.open_batches))
         pending = [schedule for each in self.open_batches.values() for schedule in each]
         return Search(
             search_space(self.workload, target),
             self.seed,
-            history=self.history,
+            history=history,
             related=related,
             pending=pending,
         )

@@ -21,6 +21,7 @@ from warptune_workers.devices import Device
 from warptune_workers.node.crew import Crew
 
 _BUSY_PAUSE_S, _IDLE_PAUSE_S, _RETRY_S = 0.03, 0.2, 1.0
+_LONGEST_REST_S = 0.4
 _LOCAL_PAUSE_S = 0.25  # a lane that comes free cuts it short
 
 log = logging.getLogger(__name__)
@@ -78,6 +79,7 @@ def _run(
     coordinator = None
     while go_on():
         coordinator = coordinator or Coordinator(database, publish, owner, local=freed is not None)
+        start = time.monotonic()
         try:
             coordinator.turn()
         except DatabaseAway as error:
@@ -86,7 +88,9 @@ def _run(
             time.sleep(_RETRY_S)
             continue
         if freed is None:
-            time.sleep(_BUSY_PAUSE_S if coordinator.busy else _IDLE_PAUSE_S)
+            # Under load, a longer rest lets one proposal fill more batches, at the same cost.
+            rest_s = min(max(_BUSY_PAUSE_S, 2 * (time.monotonic() - start)), _LONGEST_REST_S)
+            time.sleep(rest_s if coordinator.busy else _IDLE_PAUSE_S)
         else:
             freed.wait(_LOCAL_PAUSE_S)
             freed.clear()

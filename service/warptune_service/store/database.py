@@ -56,6 +56,8 @@ class Database:
         self.url = _parse(location)
         self.is_sqlite = self.url.get_backend_name() == "sqlite"
         self.engine = self._sqlite_engine() if self.is_sqlite else self._postgresql_engine()
+        # Each read stands alone, which saves the round trips of a transaction.
+        self._reader = self.engine if self.is_sqlite else self._postgresql_engine("AUTOCOMMIT")
         try:
             self._migrate()
         except BaseException:
@@ -67,10 +69,11 @@ class Database:
 
     def close(self) -> None:
         self.engine.dispose()
+        self._reader.dispose()
 
     @contextmanager
     def reading(self) -> Iterator[sa.Connection]:
-        with self._explained(), self.engine.connect() as connection:
+        with self._explained(), self._reader.connect() as connection:
             yield connection
 
     @contextmanager
@@ -102,10 +105,14 @@ class Database:
         sa.event.listen(engine, "connect", lambda raw, _: raw.execute("PRAGMA foreign_keys = ON"))
         return engine
 
-    def _postgresql_engine(self) -> sa.Engine:
+    def _postgresql_engine(self, isolation: str = "READ COMMITTED") -> sa.Engine:
         try:
             return sa.create_engine(
-                self.url, connect_args=_POSTGRESQL, pool_size=8, max_overflow=24
+                self.url,
+                connect_args=_POSTGRESQL,
+                isolation_level=isolation,
+                pool_size=12,
+                max_overflow=0,
             )
         except ImportError:
             raise WarptuneError("PostgreSQL needs psycopg: pip install 'warptune[fleet]'") from None

@@ -19,6 +19,23 @@ from warptune_workers.node import protocol as p
 
 MOST_STRIKES = 3
 _BEATS_PER_LEASE = 5
+
+# Every batch goes through these, so they are built once.
+_WORKER = sa.bindparam("worker", type_=sa.BigInteger)
+_THIS_BATCH = batches.update().where(batches.c.id == sa.bindparam("batch"))
+_CLOSE = _THIS_BATCH.values(state="closed")
+_CLAIM = (
+    _THIS_BATCH.where(batches.c.state == "waiting")
+    .where(
+        batches.c.device
+        == sa.select(workers.c.device).where(workers.c.id == _WORKER).scalar_subquery()
+    )
+    .values(state="running", attempt=batches.c.attempt + 1, worker_id=_WORKER, heartbeat_at=now())
+    .returning(batches)
+)
+_BEST = sa.select(searches.c.best_us).where(
+    searches.c.task_id == sa.bindparam("task"), searches.c.bucket == sa.bindparam("part")
+)
 _LEASED = (
     sa.select(batches)
     .where(
@@ -51,20 +68,9 @@ class SqlDesk:
                 connection.execute(held.values(heartbeat_at=now()))
 
     def claim(self, claim: p.Claim) -> p.Order | None:
-        device = (
-            sa.select(workers.c.device).where(workers.c.id == claim.worker_id).scalar_subquery()
-        )
-        free = batches.update().where(
-            batches.c.id == claim.batch_id, batches.c.state == "waiting", batches.c.device == device
-        )
-        taken = free.values(
-            state="running",
-            attempt=batches.c.attempt + 1,
-            worker_id=claim.worker_id,
-            heartbeat_at=now(),
-        )
         with self._writing() as connection:
-            batch = connection.execute(taken.returning(batches)).first()
+            asked = {"batch": claim.batch_id, "worker": claim.worker_id}
+            batch = connection.execute(_CLAIM, asked).first()
             return _order(connection, batch) if batch else None
 
     def report(self, report: p.Report) -> p.Receipt:
@@ -82,9 +88,7 @@ class SqlDesk:
                     connection, batch, closing.message if closing.verdict == "crashed" else None
                 )
                 return
-            connection.execute(
-                batches.update().where(batches.c.id == batch.id).values(state="closed")
-            )
+            connection.execute(_CLOSE, {"batch": batch.id})
             results.conclude(connection, batch, closing)
 
     @contextmanager
@@ -124,17 +128,17 @@ def _leased(connection: sa.Connection, lease: p.Lease) -> Row | None:
 
 
 def _order(connection: sa.Connection, batch: Row) -> p.Order:
-    reported = sa.select(trials.c.position).where(trials.c.batch_id == batch.id)
-    done = set(connection.scalars(reported)) if batch.attempt > 1 else set()
-    best = sa.select(searches.c.best_us).where(
-        searches.c.task_id == batch.task_id, searches.c.bucket == batch.bucket
-    )
+    done: set[int] = set()
+    if batch.attempt > 1:
+        done.update(
+            connection.scalars(sa.select(trials.c.position).where(trials.c.batch_id == batch.id))
+        )
     return p.Order(
         lease=p.Lease(batch_id=batch.id, attempt=batch.attempt),
         kind=batch.kind,
         workload=batch.workload,
         schedules={i: schedule for i, schedule in enumerate(batch.schedules) if i not in done},
-        best_us=connection.scalar(best),
+        best_us=connection.scalar(_BEST, {"task": batch.task_id, "part": batch.bucket}),
     )
 
 

@@ -48,7 +48,9 @@ def add_trial(
         return
     counted = {name: fields[name] for name in ("task_id", "status", *_SECONDS)}
     connection.execute(insert_tally, {**counted, "trials": 1})
-    if outcome.latency_us is not None and (winner or position == 0):
+    # The default comes first, before the model can predict anything.
+    may_be_default = position == 0 and batch.predictions[0] is None
+    if outcome.latency_us is not None and (winner or may_be_default):
         _note_time(connection, batch, schedule, outcome.latency_us, winner)
 
 
@@ -69,6 +71,8 @@ def _note_time(
 
 def conclude(connection: sa.Connection, batch: Row, closing: Closing) -> None:
     """A batch has closed for good: done, or failed for a reason that another try would not mend."""
+    if batch.kind == "trials" and closing.verdict == "done":
+        return
     spent = tasks.c.finalists_s + closing.seconds
     connection.execute(tasks.update().where(tasks.c.id == batch.task_id).values(finalists_s=spent))
     winner = closing.winner

@@ -1,7 +1,8 @@
 """The service under load: lookups while a search runs, results from many workers, and its memory.
 
 Give it an empty database and a Redis of their own. The workers are stand-ins that speak the real
-protocol, take their batches from the broker, and make their times up.
+protocol, take their batches from the broker, and make their times up. Each of the 32 takes 50 ms for a
+trial, so together they could deliver 640 results a second.
 """
 
 import argparse
@@ -24,6 +25,7 @@ from warptune_service.store.database import Database
 from warptune_workers.node import broker
 from warptune_workers.node import protocol as p
 from warptune_workers.node.http_desk import HttpDesk
+from warptune_workers.node.outbox import Outbox
 from warptune_workers.outcome import Outcome
 
 
@@ -51,12 +53,13 @@ def stand_in(url, broker_url, trial_s):
         (_, batch_id), *_ = queue.get().payload
         if order := desk.claim(p.Claim(worker_id=welcome.worker_id, batch_id=batch_id)):
             leases[:] = [order.lease]
-            for position, schedule in order.schedules.items():
-                time.sleep(trial_s)
-                outcome = Outcome(
-                    schedule=schedule, status="ok", latency_us=rng.uniform(10, 20), error=0
-                )
-                desk.report(p.Report(lease=order.lease, position=position, outcome=outcome))
+            with Outbox(order.lease, desk.report) as outbox:
+                for position, schedule in order.schedules.items():
+                    time.sleep(trial_s)
+                    outcome = Outcome(
+                        schedule=schedule, status="ok", latency_us=rng.uniform(10, 20), error=0
+                    )
+                    outbox.put(p.Finding(position=position, outcome=outcome))
             desk.close(p.Closing(lease=order.lease, verdict="done"))
 
 
@@ -140,7 +143,7 @@ def main():
                 filling.add_records(database, range(first, last))
                 with searching(url, options.broker, workers=1, trial_s=0.1):
                     time_lookups(url, last)
-            with searching(url, options.broker, workers=32, trial_s=0) as trials_done:
+            with searching(url, options.broker, workers=32, trial_s=0.05) as trials_done:
                 time_results(trials_done, service, options.seconds)
         finally:
             service.terminate()

@@ -41,7 +41,11 @@ def milliseconds_a_trial(database, workload):
         for position, schedule in order.schedules.items():
             latency_us = filling.made_up_time(space, Schedule.from_json(schedule), rng)
             outcome = Outcome(schedule=schedule, status="ok", latency_us=latency_us, error=0)
-            desk.report(p.Report(lease=order.lease, position=position, outcome=outcome))
+            desk.report(
+                p.Report(
+                    lease=order.lease, findings=[p.Finding(position=position, outcome=outcome)]
+                )
+            )
         desk.close(p.Closing(lease=order.lease, verdict="done"))
     return 1000 * spent / TRIALS
 

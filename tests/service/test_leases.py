@@ -58,9 +58,8 @@ class Scene:
             tf32=False,
             bundle=bundle_of(matmul(64, 64, 64)).to_bytes(),
         )
-        return self.desk.report(
-            p.Report(lease=order.lease, position=position, outcome=outcome, winner=winner or None)
-        ).proceed
+        finding = p.Finding(position=position, outcome=outcome, winner=winner or None)
+        return self.desk.report(p.Report(lease=order.lease, findings=[finding])).proceed
 
     def close(self, order, verdict="done"):
         self.desk.close(p.Closing(lease=order.lease, verdict=verdict, message="because"))

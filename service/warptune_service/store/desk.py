@@ -76,7 +76,7 @@ class SqlDesk:
     def report(self, report: p.Report) -> p.Receipt:
         with self._writing() as connection:
             if batch := _leased(connection, report.lease):
-                results.add_trial(connection, batch, report.position, report.outcome, report.winner)
+                results.add_trials(connection, batch, report.findings)
             return p.Receipt(proceed=batch is not None and not batch.stopping)
 
     def close(self, closing: p.Closing) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from functools import cache
 from typing import Any
 
@@ -13,7 +14,7 @@ from warptune_service.store import records, work
 from warptune_service.store.database import Row, now
 from warptune_service.store.progress import mean_of
 from warptune_service.store.tables import searches, tallies, tasks, trials
-from warptune_workers.node.protocol import Closing, Winner
+from warptune_workers.node.protocol import Closing, Finding, Winner
 from warptune_workers.outcome import Outcome
 
 _SECONDS = ("build_s", "check_s", "measure_s")
@@ -23,35 +24,52 @@ _SECONDS = ("build_s", "check_s", "measure_s")
 def _inserts(dialect: str) -> tuple[Any, Any]:
     """Built once, since every trial goes through them."""
     insert: Any = sqlite.insert if dialect == "sqlite" else postgresql.insert
-    trial = insert(trials).values(created_at=now()).on_conflict_do_nothing().returning(trials.c.id)
+    trial = (
+        insert(trials)
+        .values(created_at=now())
+        .on_conflict_do_nothing()
+        .returning(trials.c.position)
+    )
     tally = insert(tallies)
     sums = {name: tallies.c[name] + tally.excluded[name] for name in ("trials", *_SECONDS)}
     return trial, tally.on_conflict_do_update(index_elements=["task_id", "status"], set_=sums)
 
 
-def add_trial(
-    connection: sa.Connection, batch: Row, position: int, outcome: Outcome, winner: Winner | None
-) -> None:
+def add_trials(connection: sa.Connection, batch: Row, findings: Sequence[Finding]) -> None:
     """Once for each position of a batch, however often it is reported."""
+    if not findings:
+        return
+    insert_trials, insert_tallies = _inserts(connection.dialect.name)
+    added = set(connection.scalars(insert_trials, [_trial_row(batch, each) for each in findings]))
+    fresh = {each.position: each for each in findings if each.position in added}.values()
+    for status in sorted({each.outcome.status for each in fresh}):
+        alike = [each.outcome for each in fresh if each.outcome.status == status]
+        sums = {name: sum(getattr(each, name) for each in alike) for name in _SECONDS}
+        connection.execute(
+            insert_tallies,
+            {"task_id": batch.task_id, "status": status, "trials": len(alike), **sums},
+        )
+    for each in fresh:
+        # The default comes first, before the model can predict anything.
+        may_be_default = each.position == 0 and batch.predictions[0] is None
+        if (latency_us := each.outcome.latency_us) is not None and (each.winner or may_be_default):
+            _note_time(connection, batch, batch.schedules[each.position], latency_us, each.winner)
+
+
+def _trial_row(batch: Row, finding: Finding) -> dict[str, Any]:
+    position, outcome = finding.position, finding.outcome
     if position >= len(batch.schedules) or batch.kind != "trials":
         raise InputError("position", f"batch {batch.id} has no trial {position}")
     if outcome.ok and (outcome.latency_us is None or outcome.error is None):
         raise InputError("outcome", "a trial that passed has a time and an error")
-    insert_trial, insert_tally = _inserts(connection.dialect.name)
-    schedule, fields = batch.schedules[position], outcome.model_dump()
-    fields |= {name: getattr(batch, name) for name in ("task_id", "bucket", "device", "worker_id")}
-    fields |= {"batch_id": batch.id, "position": position, "schedule": schedule}
-    if (
-        connection.scalar(insert_trial, {**fields, "predicted_us": batch.predictions[position]})
-        is None
-    ):
-        return
-    counted = {name: fields[name] for name in ("task_id", "status", *_SECONDS)}
-    connection.execute(insert_tally, {**counted, "trials": 1})
-    # The default comes first, before the model can predict anything.
-    may_be_default = position == 0 and batch.predictions[0] is None
-    if outcome.latency_us is not None and (winner or may_be_default):
-        _note_time(connection, batch, schedule, outcome.latency_us, winner)
+    return {
+        **dict(outcome),
+        **{name: getattr(batch, name) for name in ("task_id", "bucket", "device", "worker_id")},
+        "batch_id": batch.id,
+        "position": position,
+        "schedule": batch.schedules[position],
+        "predicted_us": batch.predictions[position],
+    }
 
 
 def _note_time(
@@ -95,14 +113,12 @@ def conclude(connection: sa.Connection, batch: Row, closing: Closing) -> None:
 def give_up(connection: sa.Connection, batch: Row, why: str) -> None:
     """No worker gets through this batch."""
     if batch.kind == "trials":
-        for position, schedule in enumerate(batch.schedules):
-            add_trial(
-                connection,
-                batch,
-                position,
-                Outcome(schedule=schedule, status="fault", message=why),
-                None,
-            )
+        lost = Outcome(schedule={}, status="fault", message=why)
+        add_trials(
+            connection,
+            batch,
+            [Finding(position=i, outcome=lost) for i in range(len(batch.schedules))],
+        )
     elif batch.kind == "finalists":
         _update_search(connection, batch, state="done")  # the best trial stands
     else:

@@ -10,24 +10,23 @@ from warptune.errors import WarptuneError
 from warptune.workloads import Workload, parse_workload
 from warptune_compiler.space import Schedule
 from warptune_workers.evaluator import Evaluator
-from warptune_workers.node.protocol import Closing, Order, Report, Winner
+from warptune_workers.node.outbox import Outbox
+from warptune_workers.node.protocol import Closing, Finding, Order, Receipt, Report, Winner
 from warptune_workers.outcome import Outcome, shorten
 
 _NO_DEVICE_NEEDED = ("ok", "invalid", "rejected")
-
-Send = Callable[[Report], bool]
-"""Delivers a report, and says whether to go on."""
 
 
 class DeviceBroken(WarptuneError):
     """A kernel that is known to be right fails, so other failures mean nothing."""
 
 
-def carry_out(order: Order, evaluator: Evaluator, send: Send) -> Closing:
+def carry_out(order: Order, evaluator: Evaluator, deliver: Callable[[Report], Receipt]) -> Closing:
     workload = parse_workload(order.workload)
     schedules = [Schedule.from_json(schedule) for schedule in order.schedules.values()]
     if order.kind == "trials":
-        _run_trials(order, workload, schedules, evaluator, send)
+        with Outbox(order.lease, deliver) as outbox:
+            _run_trials(order, workload, schedules, evaluator, outbox)
         return Closing(lease=order.lease, verdict="done")
     start = time.perf_counter()
     decide = _time_finalists if order.kind == "finalists" else _check_whole
@@ -56,11 +55,11 @@ def _run_trials(
     workload: Workload,
     schedules: Sequence[Schedule],
     evaluator: Evaluator,
-    send: Send,
+    outbox: Outbox,
 ) -> None:
     """A failure is held back until the device has shown that it works."""
     best_us = order.best_us
-    held: list[Report] = []
+    held: list[Finding] = []
     with closing(evaluator.evaluate(workload, schedules, best_us=best_us)) as outcomes:
         for position, schedule, outcome in zip(order.schedules, schedules, outcomes, strict=True):
             winner = None
@@ -68,21 +67,19 @@ def _run_trials(
                 best_us = outcome.latency_us
                 bundle = evaluator.bundle(workload, schedule)
                 winner = _winner(workload, [schedule], outcome, bundle)
-            held.append(
-                Report(lease=order.lease, position=position, outcome=outcome, winner=winner)
-            )
+            held.append(Finding(position=position, outcome=outcome, winner=winner))
             sure = outcome.ok or all(each.outcome.status in _NO_DEVICE_NEEDED for each in held)
-            if sure and not _flush(held, send):
+            if sure and not _flush(held, outbox):
                 return
     if held:
         require_health(evaluator)
-        _flush(held, send)
+        _flush(held, outbox)
 
 
-def _flush(held: list[Report], send: Send) -> bool:
-    answers = [send(report) for report in held]
+def _flush(held: list[Finding], outbox: Outbox) -> bool:
+    proceed = outbox.put(*held)
     held.clear()
-    return all(answers)
+    return proceed
 
 
 def _time_finalists(

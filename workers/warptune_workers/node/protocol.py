@@ -86,11 +86,15 @@ class Winner(_Data):
     bundle: bytes
 
 
-class Report(_Data):
-    lease: Lease
+class Finding(_Data):
     position: Id
     outcome: Outcome
     winner: Winner | None = None  # if the trial beats all before it
+
+
+class Report(_Data):
+    lease: Lease
+    findings: list[Finding] = Field(max_length=64)
 
 
 class Receipt(_Data):

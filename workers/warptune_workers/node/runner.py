@@ -9,6 +9,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
@@ -26,7 +27,6 @@ from warptune_workers.node.protocol import (
     Order,
     Refused,
     Registration,
-    Report,
     Unreachable,
 )
 from warptune_workers.outcome import shorten
@@ -90,7 +90,7 @@ class Runner:
 
     def _attempt(self, order: Order) -> Closing:
         try:
-            return carry_out(order, self._evaluator, self._send)
+            return carry_out(order, self._evaluator, partial(self._patiently, self._desk.report))
         except InputError as error:
             return Closing(lease=order.lease, verdict="failed", message=shorten(str(error)))
         except DeviceBroken as error:
@@ -132,9 +132,6 @@ class Runner:
         except WarptuneError:
             return False
         return True
-
-    def _send(self, report: Report) -> bool:
-        return self._patiently(self._desk.report, report).proceed
 
     def _patiently(self, call: Callable[[_Sent], _Answer], message: _Sent) -> _Answer:
         """A result in hand is worth the wait for a service that is restarting."""

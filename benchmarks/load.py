@@ -1,8 +1,8 @@
 """The service under load: lookups while a search runs, results from many workers, and its memory.
 
 Give it an empty database and a Redis of their own. The workers are stand-ins that speak the real
-protocol, take their batches from the broker, and make their times up. Each of the 32 takes 50 ms for a
-trial, so together they could deliver 640 results a second.
+protocol, take their batches from the broker, and make their times up. Each of the 32 takes 50 ms
+for a trial, so together they could deliver 640 results a second.
 """
 
 import argparse

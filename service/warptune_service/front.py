@@ -144,4 +144,7 @@ class Front:
             return key, self._keys[key]
         if target and (target in EMULATORS or (may_build and target.startswith(("sm_", "{")))):
             return target, parse_target(target)
-        raise InputError("target", targets.none_matches(target, [*own, *known]))
+        unknown = targets.none_matches(target, [*own, *known])
+        if may_build or target in (None, "cpu", "cuda") or not targets.could_come(target):
+            raise InputError("target", unknown)
+        raise NotFound(f"there is no record, as {unknown}")

@@ -97,6 +97,7 @@ def test_a_record_answers_only_for_its_own_workload_and_device(database, front):
     )
     assert [look_up(front, each) for each in others] == [None] * 4
     assert look_up(front, matmul(8, 8, 8), "emulator:sm_80") is None
+    assert look_up(front, matmul(8, 8, 9), "nvidia-a100-80gb") is None
     assert look_up(front, matmul(8, 8, 9), "emulator:sm_80") == ("exact", 0.5)
 
 

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
+from functools import cache
 from typing import Any
 
 from warptune._bundle import Code
 from warptune._cuda import driver
 from warptune._cuda.driver import check, cu
-from warptune._cuda.memory import Handle
 from warptune.errors import DeviceError
 
 PLAIN_SHARED_BYTES = 48 * 1024  # a kernel must opt in to more
@@ -32,21 +32,23 @@ class Modules:
     def __init__(self, code: Code, device: int) -> None:
         self.functions: dict[tuple[str, str], Any] = {}
         self.from_cubins = True
-        self._handles: list[Handle] = []
         with driver.on_device(device), driver.despite_capture():
             for plan in code.plans:
-                module = self._load(code, plan.module)
-                self._handles.append(Handle(device, module, _unload))
+                images = (code.files[f"{plan.module}.{kind}"] for kind in ("cubin", "ptx"))
+                module, from_cubin = _module(device, *images)
+                self.from_cubins &= from_cubin
                 for launch in plan.launches:
                     function = _function(module, launch.kernel, launch.shared_bytes)
                     self.functions[plan.module, launch.kernel] = function
 
-    def _load(self, code: Code, name: str) -> Any:
-        result = cu.cuModuleLoadData(code.files[f"{name}.cubin"])
-        if result[0] != cu.CUresult.CUDA_ERROR_NO_BINARY_FOR_GPU:
-            return check(result)
-        self.from_cubins = False  # a newer GPU, whose driver compiles the PTX
-        return check(cu.cuModuleLoadData(code.files[f"{name}.ptx"] + b"\0"))
+
+@cache
+def _module(device: int, cubin: bytes, ptx: bytes) -> tuple[Any, bool]:
+    """Never unloaded: a launch may be in flight, and waiting for it would break a capture."""
+    result = cu.cuModuleLoadData(cubin)
+    if result[0] != cu.CUresult.CUDA_ERROR_NO_BINARY_FOR_GPU:
+        return check(result), True
+    return check(cu.cuModuleLoadData(ptx + b"\0")), False  # a newer GPU's driver compiles it
 
 
 def _function(module: Any, name: str, shared_bytes: int) -> Any:
@@ -58,8 +60,3 @@ def _function(module: Any, name: str, shared_bytes: int) -> Any:
         except DeviceError as error:
             raise DeviceError(f"{name} cannot have {shared_bytes} shared bytes: {error}") from None
     return function
-
-
-def _unload(module: Any) -> None:
-    # The driver waits for launches that are still running.
-    cu.cuModuleUnload(module)

@@ -92,8 +92,6 @@ class Printer(ABC):
 
     def statement(self, stmt: s.Stmt) -> Lines:
         match stmt:
-            case s.Comment():
-                yield f"// {stmt.text}"
             case s.Let():
                 yield f"const {self.type(stmt.var.type)} {stmt.var.name} = {self.expr(stmt.value)};"
             case s.Store():

@@ -81,9 +81,6 @@ class Builder:
     def do(self, call: Call) -> None:
         self.add(s.Do(call))
 
-    def comment(self, text: str) -> None:
-        self.add(s.Comment(text))
-
     def add(self, stmt: s.Stmt) -> None:
         self._open[-1].append(stmt)
 

@@ -19,11 +19,6 @@ Block = tuple[Stmt, ...]
 
 
 @dataclass(frozen=True, eq=False)
-class Comment(Stmt):
-    text: str
-
-
-@dataclass(frozen=True, eq=False)
 class Let(Stmt):
     var: Var
     value: Expr

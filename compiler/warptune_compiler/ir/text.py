@@ -63,8 +63,6 @@ def _declared(item: Parameter) -> str:
 
 def _simple(stmt: s.Stmt) -> str:
     match stmt:
-        case s.Comment():
-            return f"# {stmt.text}"
         case s.Let():
             return f"{stmt.var.name} = {expr_text(stmt.value)}"
         case s.Store():

@@ -6,7 +6,7 @@ from warptune_compiler.errors import VerifyError
 from warptune_compiler.ir import walk
 from warptune_compiler.ir.function import Function
 from warptune_compiler.ir.memory import Ref, TensorMap
-from warptune_compiler.ir.stmt import Allocate, Block, Comment, For, Region, Stmt
+from warptune_compiler.ir.stmt import Allocate, Block, For, Region, Stmt
 
 
 def check_bindings(function: Function) -> None:
@@ -14,7 +14,7 @@ def check_bindings(function: Function) -> None:
     for stmt in function.body:
         if isinstance(stmt, Region):
             _check_not_nested(stmt)
-        elif not isinstance(stmt, Comment):
+        else:
             raise VerifyError(f"{function.name}: {_why_unbound(function.body, stmt)}")
     if not any(isinstance(stmt, Region) for stmt in function.body):
         raise VerifyError(f"{function.name}: there is no launch region")

@@ -14,7 +14,7 @@ from warptune_compiler.errors import CompileError
 # register reallocation ignored, or wgmma serialised.
 _REFUSED_NOTES = re.compile(r"^.*(?:C75(?:08|18|20)|Potential Performance Loss).*$", re.MULTILINE)
 _REPORT = re.compile(
-    r"Function properties for (\w+)\s.*?(\d+) bytes stack frame, (\d+) bytes spill stores"
+    r"Function properties for (\w+)\s.*?(\d+) bytes spill stores"
     r".*?Used (\d+) registers",
     re.DOTALL,
 )
@@ -24,7 +24,6 @@ _REPORT = re.compile(
 class Usage:
     registers: int
     spill_bytes: int
-    stack_bytes: int
 
 
 @dataclass(frozen=True)
@@ -64,8 +63,7 @@ def compile_cuda(source: str, arch: str) -> CompiledCuda:
 
 def _usage(log: str, ptx: bytes) -> dict[str, Usage]:
     usage = {
-        name: Usage(int(registers), int(spills), int(stack))
-        for name, stack, spills, registers in _REPORT.findall(log)
+        name: Usage(int(registers), int(spills)) for name, spills, registers in _REPORT.findall(log)
     }
     for name in re.findall(r"\.entry (\w+)", ptx.decode()):
         if name not in usage:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import logging
 from collections.abc import Mapping
 from http import HTTPStatus
 
@@ -13,9 +14,12 @@ from starlette.exceptions import HTTPException
 from warptune._spelling import problem_of
 from warptune.api import Problem
 from warptune.errors import InputError, ServiceError
+from warptune_service.errors import DatabaseAway
 from warptune_workers.node.protocol import Refused, Unreachable
 
 MEDIA_TYPE = "application/problem+json"
+
+log = logging.getLogger(__name__)
 
 
 def problem(
@@ -49,10 +53,13 @@ async def _answer(request: Request, error: Exception) -> Response:
     match error:
         case InputError():
             return problem(422, error.cause, error.field or None)
+        case DatabaseAway() | Unreachable():  # the details name hosts, and /healthz needs no token
+            log.warning("%s", error)
+            return problem(503, "the database is not available")
         case ServiceError():
             return problem(error.status or 503, str(error))
-        case Refused() | Unreachable():
-            return problem(409 if isinstance(error, Refused) else 503, str(error))
+        case Refused():
+            return problem(409, str(error))
         case HTTPException():
             return problem(error.status_code, error.detail, headers=error.headers)
     return problem(500, "the service has a fault; its log has the details")

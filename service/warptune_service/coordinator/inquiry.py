@@ -21,7 +21,7 @@ from warptune_workers.devices import Device
 from warptune_workers.locks import cpu_work
 from warptune_workers.node.protocol import Kind
 
-_FINALISTS = 3
+_FINALISTS = 5
 _CLOSE_ENOUGH = 1.15
 
 

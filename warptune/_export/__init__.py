@@ -9,7 +9,7 @@ from pathlib import Path
 import jinja2
 
 from warptune._bundle import Bundle
-from warptune._plan import Launch, Plan, Size, SizeArgument
+from warptune._plan import Plan, Size, SizeArgument
 from warptune._route import WORKSPACE_ALIGN
 
 _C_OPERATORS = {"//": "/", "and": "&&", "or": "||"}
@@ -43,7 +43,7 @@ def export_c(bundle: Bundle, name: str) -> dict[str, str]:
         "align": WORKSPACE_ALIGN,
         "features": _CPU_FEATURES.get(manifest.target.get("isa", ""), []),
         "kernels": "" if is_cuda else "\n\n".join(dict.fromkeys(_cpu_pieces(bundle))),
-        "is_constant": lambda launch: _needs_only_constants(launch, workload.constants),
+        "constant_launches": lambda plan: _constant_launches(plan, workload.constants),
     }
     source = "cuda.c.jinja" if is_cuda else "cpu.c.jinja"
     return {
@@ -68,11 +68,15 @@ def _octets(data: bytes) -> str:
     return "\n".join("".join(f"{octet}," for octet in line) for line in lines)
 
 
-def _needs_only_constants(launch: Launch, constants: tuple[str, ...]) -> bool:
-    read = (
-        each for each in launch.arguments if not isinstance(each, SizeArgument) and not each.written
-    )
-    return launch.prepares is not None and all(each.name in constants for each in read)
+def _constant_launches(plan: Plan, constants: tuple[str, ...]) -> set[str]:
+    """The kernels that only prepare constants, or what has been made of them."""
+    known, found = set(constants), set()
+    for launch in plan.launches:
+        buffers = [each for each in launch.arguments if not isinstance(each, SizeArgument)]
+        if launch.prepares and all(each.written or each.name in known for each in buffers):
+            known.update(each.name for each in buffers)
+            found.add(launch.kernel)
+    return found
 
 
 def _cpu_pieces(bundle: Bundle) -> Iterator[str]:

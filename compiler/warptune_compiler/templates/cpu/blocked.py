@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from warptune_compiler.ir.builder import Builder
-from warptune_compiler.ir.expr import Expr, cast, ceil_div, const, lane, minimum
+from warptune_compiler.ir.expr import Expr, ceil_div, const, minimum
 from warptune_compiler.ir.memory import Ref, Tensor
 from warptune_compiler.ir.types import F32
 from warptune_compiler.templates.cpu.microkernel import Microkernel, Sums
@@ -208,7 +208,7 @@ class BlockedProduct:
             self._tile,
             self._product.result,
         )
-        whole = const(not result.planes and result.activation in ("none", "relu"))
+        whole = const(result.activation in ("none", "relu"))
         if size.pack_a and not p.m.is_multiple_of(tile.rows):
             whole &= row + tile.rows <= p.m
         if size.pack_b != "none" and not p.n.is_multiple_of(tile.columns):
@@ -233,14 +233,7 @@ class BlockedProduct:
                     b, simd.load(tile.at(i, j)), result.bias, result.activation, column + j
                 )
                 left = b.let("left", p.n - column - j)
-                if not result.planes:
-                    simd.store(b, result.at(batch, row + i, column + j), value, left)
-                    continue
-                value = b.let("value", value)
-                for x in b.loop("x", minimum(left, simd.lanes)):
-                    b.store(
-                        result.at(batch, row + i, column + j + x), cast(lane(value, x), result.type)
-                    )
+                simd.store(b, result.at(batch, row + i, column + j), value, left)
 
 
 def _moved_back(start: Expr, size: Expr, step: int) -> Expr:

@@ -12,6 +12,7 @@ from warptune_compiler.space import Config, Value
 from warptune_compiler.targets import CpuTarget
 from warptune_compiler.templates.cpu import cost
 from warptune_compiler.templates.cpu.blocked import BlockedProduct, Blocking
+from warptune_compiler.templates.cpu.channels_last import channels_last
 from warptune_compiler.templates.cpu.microkernel import PREFETCHES, Microkernel
 from warptune_compiler.templates.cpu.vectors import Vectors
 from warptune_compiler.templates.product import Dense, Product, is_product, least, product_of
@@ -30,7 +31,10 @@ class CpuMatmul(Template[Workload, CpuTarget]):
 
     @cached_property
     def _product(self) -> Product:
-        return product_of(self.workload, self.sketch())
+        with channels_last(
+            Builder(self.name), Vectors(self.target), self.workload, self.sketch()
+        ) as moved:
+            return product_of(*moved)
 
     def choices(self) -> Mapping[str, Sequence[Value]]:
         p, lanes = self._product, Vectors(self.target).lanes
@@ -99,11 +103,12 @@ class CpuMatmul(Template[Workload, CpuTarget]):
         return cost.features(self.target, work)
 
     def emit(self, b: Builder, arguments: Arguments, config: Config) -> None:
-        BlockedProduct(b, product_of(self.workload, arguments), self._blocking(config)).emit()
+        with channels_last(b, Vectors(self.target), self.workload, arguments) as moved:
+            BlockedProduct(b, product_of(*moved), self._blocking(config)).emit()
 
     @property
     def _b_is_constant(self) -> bool:
-        return self._product.b.tensor.buffer.name in self.workload.constants
+        return self.workload.inputs[1].name in self.workload.constants
 
     def _blocking(self, config: Config) -> Blocking:
         tile, (_, m, n, k) = Microkernel.of(Vectors(self.target), config), self._product.largest

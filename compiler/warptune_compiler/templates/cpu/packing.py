@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from warptune_compiler.ir.builder import Builder
-from warptune_compiler.ir.expr import Expr, cast, const, maximum, minimum, select
+from warptune_compiler.ir.expr import Expr, cast, const, maximum, minimum
 from warptune_compiler.ir.memory import Ref
 from warptune_compiler.ir.types import F32
 from warptune_compiler.templates.cpu.vectors import Vectors
@@ -43,11 +43,6 @@ def gather_patch(
     b: Builder, simd: Vectors, to: Ref, patches: Patches, row: Expr, start: Expr, depth: Expr
 ) -> None:
     """One row of an image's patches, from k = `start` on. It may write a vector past the end."""
-    if not patches.k_major:
-        for k in b.loop("k", depth):
-            ref, inside = patches.locate(const(0), row, start, k)
-            b.store(to.shifted(k), select(inside, cast(ref.load(), F32), 0.0))
-        return
     channels, end = patches.conv.in_channels, start + depth
     for tap in b.loop("tap", (end - 1) // channels + 1, start // channels):
         low = b.let("low", maximum(start - tap * channels, 0))

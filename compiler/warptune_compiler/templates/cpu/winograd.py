@@ -3,22 +3,23 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 from warptune.workloads import Conv2d, Workload
 from warptune_compiler.ir.builder import Builder
-from warptune_compiler.ir.expr import Expr, cast, ceil_div, lane, minimum, select
+from warptune_compiler.ir.expr import Expr, ceil_div, minimum, select
 from warptune_compiler.ir.memory import Ref, Tensor
 from warptune_compiler.ir.types import F32
 from warptune_compiler.space import Config, Value
 from warptune_compiler.targets import CpuTarget
 from warptune_compiler.templates import winograd
 from warptune_compiler.templates.cpu import cost
+from warptune_compiler.templates.cpu.channels_last import channels_last
 from warptune_compiler.templates.cpu.matmul import ROWS, VECTORS
 from warptune_compiler.templates.cpu.microkernel import PREFETCHES, Microkernel
 from warptune_compiler.templates.cpu.vectors import Vectors
-from warptune_compiler.templates.product import is_inside, pixel
+from warptune_compiler.templates.product import is_inside
 from warptune_compiler.templates.template import Arguments, Template, covering, up
 
 
@@ -101,7 +102,9 @@ class CpuWinograd(Template[Conv2d, CpuTarget]):
         return cost.features(self.target, work)
 
     def emit(self, b: Builder, arguments: Arguments, config: Config) -> None:
-        _Stages(b, arguments, self._plan(config)).emit()
+        with channels_last(b, Vectors(self.target), self.workload, arguments) as (conv, moved):
+            plan = self._plan(config)
+            _Stages(b, moved, replace(plan, tiling=replace(plan.tiling, conv=conv))).emit()
 
     def _tiles(self, size: int) -> int:
         batch = self.workload.batch
@@ -163,34 +166,16 @@ class _Stages:
             for j in b.loop("j", columns, step=simd.lanes):
                 result = b.let("result", panel * columns + j)
                 left = b.let("left", conv.out_channels - result)
-                stride = 1 if conv.layout == "nhwc" else 9 * sources
                 taps = [
-                    [
-                        self._load(self._tiling.weight(w, y, x, source, result), stride, left)
-                        for x in range(3)
-                    ]
+                    [b.let("g", simd.load(w.at(y, x, source, result), left)) for x in range(3)]
                     for y in range(3)
                 ]
                 for y, row in enumerate(winograd.both_ways(b, self._tiling.weights, taps)):
                     for x, value in enumerate(row):
                         b.store(self._u.at(panel, y * span + x, source, j), value)
 
-    def _load(self, first: Ref, stride: int, left: Expr | None, inside: Expr | None = None) -> Expr:
-        """A vector of channels that are `stride` apart, of which `left` exist."""
-        b, simd = self._b, self._simd
-        if stride == 1:
-            value = simd.load(first, left)
-            return b.let("d", value if inside is None else select(inside, value, simd.zero))
-        gathered = b.local("gathered", F32, [simd.lanes])
-        b.store(gathered.at(0), simd.zero)
-        count = simd.lanes if left is None else minimum(left, simd.lanes)
-        for c in b.loop("c", count if inside is None else select(inside, count, 0)):
-            b.store(gathered.at(c), cast(first.shifted(c * stride).load(), F32))
-        return b.let("d", simd.load(gathered.at(0)))
-
     def _transform_inputs(self, thread: Expr, first: Expr, count: Expr) -> None:
         b, conv, simd, span = self._b, self._conv, self._simd, self._tiling.span
-        stride = 1 if conv.layout == "nhwc" else conv.height * conv.width
         half = b.local("half", simd.type, [span, span])
         for i in b.loop("i", count):
             image, top, left = self._tiling.corner(b, first + i)
@@ -198,12 +183,10 @@ class _Stages:
                 for row in b.loop("row", span):
                     y, line = b.let("y", top + row - conv.padding[0]), []
                     for x in (left + (j - conv.padding[1]) for j in range(span)):
-                        ref = pixel(conv, self._arguments["x"], image, y, x, c)
-                        line.append(
-                            self._load(
-                                ref, stride, simd.left(conv.in_channels, c), is_inside(conv, y, x)
-                            )
+                        value = simd.load(
+                            self._arguments["x"].at(image, y, x, c), simd.left(conv.in_channels, c)
                         )
+                        line.append(b.let("d", select(is_inside(conv, y, x), value, simd.zero)))
                     for j, value in enumerate(self._tiling.inputs(b, line)):
                         b.store(half.at(row, j), value)
                 for column in b.loop("column", span):
@@ -246,22 +229,13 @@ class _Stages:
                 line = [b.let("product", half[row, x]) for x in range(span)]
                 for x, value in enumerate(tiling.outputs(b, line)):
                     with b.when(left + x < conv.out_width):
-                        to = pixel(
-                            conv, self._arguments["out"], image, top + row, left + x, channel + j
-                        )
+                        to = self._arguments["out"].at(image, top + row, left + x, channel + j)
                         self._write(to, value, channel + j)
 
     def _write(self, to: Ref, value: Expr, channel: Expr) -> None:
         b, conv, simd = self._b, self._conv, self._simd
         value = simd.finish(b, value, self._arguments.tensors.get("bias"), conv.activation, channel)
-        if conv.layout == "nhwc":
-            simd.store(b, to, value, simd.left(conv.out_channels, channel))
-            return
-        value = b.let("value", value)
-        for c in b.loop("c", minimum(conv.out_channels - channel, simd.lanes)):
-            b.store(
-                to.shifted(c * (conv.out_height * conv.out_width)), cast(lane(value, c), to.type)
-            )
+        simd.store(b, to, value, simd.left(conv.out_channels, channel))
 
 
 def _odd_lines(elements: int) -> int:

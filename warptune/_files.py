@@ -55,6 +55,7 @@ def replacing(path: Path) -> Iterator[IO[bytes]]:
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     found: dict[str, Any] = {}
     for name, value in pairs:
-        if found.setdefault(name, value) != value:
+        if name in found and found[name] != value:
             raise InputError(name, "is given twice, with different values")
+        found[name] = value
     return found

@@ -58,12 +58,26 @@ def deferred_work():
     stream = check(cu.cuStreamCreate(cu.CUstream_flags.CU_STREAM_NON_BLOCKING))
     raw.launch(function, (1,), 1, 0, data, 0, stream=stream)
     early = raw.download(data, np.int32)[0, 0]
-    check(cu.cuStreamSynchronize(stream))
+    assert "NOT_READY" in refusal(lambda: check(cu.cuStreamQuery(stream)))
+    check(cu.cuStreamQuery(stream))
     return early, raw.download(data, np.int32)[0, 0]
 
 
 def test_work_waits_until_its_stream_is_synchronised():
     assert in_emulator("sm_90", deferred_work) == (0, 1)
+
+
+def filled():
+    _, _, data = set_up()
+    free, total = cu.cuMemGetInfo()[1:]
+    assert total - free >= data.layout.bytes
+    check(cu.cuMemsetD32(data.pointer, 7, 2))
+    check(cu.cuMemsetD16(data.pointer + 4, 1, 2))
+    return list(raw.download(data, np.int32)[0, :3])
+
+
+def test_memory_is_filled_and_counted():
+    assert in_emulator("sm_90", filled) == [7, 0x10001, 0]
 
 
 def allocating_in_a_capture():

@@ -83,8 +83,9 @@ def test_bad_input_names_the_field_and_the_cause(data, message):
         (b"[" * 100_000, "nested too deeply"),
         (b"1" * 5000, "too many digits"),
         (b"[]", "holds no workload"),
+        (b'{"op": "gemv", "dtype": "half", "n": NaN, "k": 1}', "n: must be a whole number"),
     ],
-    ids=range(6),
+    ids=range(7),
 )
 def test_a_broken_file_gets_its_line_and_cause(tmp_path, content, message):
     (tmp_path / "task.json").write_bytes(content)

@@ -191,6 +191,7 @@ def test_the_client_turns_problems_into_errors(service):
         service.client.submit(WORKLOAD, "tpu")
     with pytest.raises(ServiceError, match="there is no task 999"):
         service.client.cancel(999)
+    assert service.http.get("/v1/records/none").status_code == 404
     assert service.client.lookup(matmul(3, 3, 3), "cpu") is None
     assert service.client.load(matmul(3, 3, 3), "cpu", fallback=True).workload == matmul(3, 3, 3)
 

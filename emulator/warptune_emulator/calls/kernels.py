@@ -45,6 +45,11 @@ class KernelCalls(State):
             handle, self.register(Module({x.function.entry.name: self.register(x) for x in loaded}))
         )
 
+    def cuModuleLoadDataEx(
+        self, handle: int, image: int, count: Int, options: int, values: int
+    ) -> None:
+        self.cuModuleLoadData(handle, image)
+
     def cuModuleUnload(self, module: int) -> None:
         self.unsafe("cuModuleUnload")
         for function in self.forget(module, Module).values():

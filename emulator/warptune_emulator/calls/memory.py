@@ -5,6 +5,7 @@ from __future__ import annotations
 import ctypes
 from collections.abc import Callable
 
+from warptune_emulator.context import MEMORY_BYTES
 from warptune_emulator.state import Int, State, put
 
 
@@ -42,6 +43,19 @@ class MemoryCalls(State):
 
     def cuMemsetD8Async(self, to: int, value: Int, size: int, stream: int) -> None:
         self._submit(stream, lambda: ctypes.memset(to, value & 255, size), size, to)
+
+    def cuMemsetD16(self, to: int, value: Int, count: int) -> None:
+        self._fill(to, (value & 0xFFFF).to_bytes(2, "little") * count)
+
+    def cuMemsetD32(self, to: int, value: Int, count: int) -> None:
+        self._fill(to, value.to_bytes(4, "little") * count)
+
+    def cuMemGetInfo(self, free: int, total: int) -> None:
+        put(free, MEMORY_BYTES - sum(self.context().sizes.values()))
+        put(total, MEMORY_BYTES)
+
+    def _fill(self, to: int, data: bytes) -> None:
+        self._submit(0, lambda: ctypes.memmove(to, data, len(data)), len(data), to)
 
     def _submit(self, stream: int, move: Callable[[], object], size: int, *pointers: int) -> None:
         context = self.context()

@@ -21,6 +21,12 @@ class StreamCalls(State):
     def cuStreamSynchronize(self, stream: int) -> None:
         self.stream(stream).synchronize()
 
+    def cuStreamQuery(self, stream: int) -> None:
+        """A caller that polls must get there in the end, so asking lets the work run."""
+        waiting = bool(self.stream(stream).queue)
+        self.cuStreamSynchronize(stream)
+        require(not waiting, "the stream has work left", Code.NOT_READY)
+
     def cuStreamWaitEvent(self, stream: int, event: int, flags: Int) -> None:
         self.stream(stream).submit(self.find(event, Event).reach)
 

@@ -49,6 +49,8 @@ def explain_errors(app: FastAPI) -> None:
 async def _answer(request: Request, error: Exception) -> Response:
     if isinstance(error, RequestValidationError):
         first = error.errors()[0]
+        if first["loc"][0] == "path":
+            return problem(404, "nothing has such an id", str(first["loc"][-1]))
         error = problem_of({**first, "loc": first["loc"][1:] or first["loc"]})
     match error:
         case InputError():

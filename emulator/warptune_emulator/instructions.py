@@ -107,7 +107,11 @@ _RULES = (
     Rule(r"trap", "trap"),
     Rule(r"bar(?:rier)?(?:\.cta)?\.sync(?:\.aligned)?", "barrier", arrange=lambda o: [*o, "0"][:2]),
     Rule(r"bar\.warp\.sync", "syncwarp", arrange=_with_predicate(0)),
-    Rule(r"barrier\.cluster\.(arrive|wait)(?:\.release|\.acquire)?(?:\.aligned)?", r"cluster_\1"),
+    # A relaxed arrival is taken to order everything. Only Triton's kernels have one.
+    Rule(
+        r"barrier\.cluster\.(arrive|wait)(?:\.release|\.acquire|\.relaxed)?(?:\.aligned)?",
+        r"cluster_\1",
+    ),
     Rule(r"griddepcontrol\.wait", "grid_wait"),
     Rule(r"shfl\.sync\.(?:idx|bfly|up|down)\.b32", "shfl", _one_of(_SHUFFLES), _with_predicate(5)),
     Rule(r"elect\.sync", "elect", arrange=_with_predicate(2)),

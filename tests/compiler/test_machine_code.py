@@ -7,6 +7,7 @@ import pytest
 
 import warptune
 from benchmarks.disassembly import disassemble, main_loop
+from tests.emulator.test_reference_ptx import FOLDER
 from tests.making import SUITES, bundle_of, conv, gemv, matmul, problem
 from tests.workers.harness import assert_bundle_right, in_emulator
 from warptune import read_workloads
@@ -54,10 +55,39 @@ def test_the_hopper_main_loop_has_no_barrier_and_little_else():
     assert loop.total() < 60
 
 
-def test_defaults_keep_clear_of_what_no_other_compiler_confirms():
+def test_defaults_use_no_clusters_and_no_overlapping_launches():
     for workload in read_workloads(SUITES / "h100.json"):
         for default in search_space(workload, SM_90).defaults:
             assert (default.knobs.get("cluster", 1), default.knobs["overlap"]) == (1, False)
+
+
+def cooperative_instructions(text):
+    """Those that move data or order threads, less the modifiers that only give types and sizes."""
+    kinds = (
+        r"\b(?:bar|barrier|cp|elect|fence|griddepcontrol|ldmatrix|mapa|mbarrier|mma|setmaxnreg"
+        r"|shfl|stmatrix|wgmma)\.[\w.:]+"
+    )
+    return {re.sub(r"\.(m\d+n\w+|x\d|b?f16|c[ag]|L2::\w+)", "", x) for x in re.findall(kinds, text)}
+
+
+def test_every_cooperative_instruction_of_the_defaults_is_in_another_compilers_kernels():
+    confirmed = cooperative_instructions("".join(x.read_text() for x in FOLDER.glob("*.ptx")))
+    workloads = [
+        LARGE,
+        LARGE_CONV,
+        gemv(1, 8192, 8192, "float16"),
+        gemv(4, 8192, 8192, "float16", quant=("gptq", 128)),
+    ]
+    ours = {
+        each
+        for workload in workloads
+        for default in search_space(workload, SM_90).defaults
+        for each in cooperative_instructions(
+            build(workload, SM_90, default).files["kernel.ptx"].decode()
+        )
+    }
+    assert len(ours) > 20
+    assert ours - confirmed == set()
 
 
 def conflicts(workload, arch, schedule):

@@ -52,16 +52,16 @@ def launch(function, grid, threads, shared, *arguments, stream=0):
 
 
 def tensor_map(tensor, element_bytes, box, swizzle):
-    rows, columns = tensor.layout.shape
+    extents = tensor.layout.shape[::-1]
     return check(
         cu.cuTensorMapEncodeTiled(
             cu.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_FLOAT16,
-            2,
+            len(extents),
             tensor.pointer,
-            [cu.cuuint64_t(columns), cu.cuuint64_t(rows)],
-            [cu.cuuint64_t(columns * element_bytes)],
+            [cu.cuuint64_t(each) for each in extents],
+            [cu.cuuint64_t(int(each)) for each in element_bytes * np.cumprod(extents[:-1])],
             [cu.cuuint32_t(side) for side in box[::-1]],
-            [cu.cuuint32_t(1)] * 2,
+            [cu.cuuint32_t(1)] * len(extents),
             cu.CUtensorMapInterleave(0),
             cu.CUtensorMapSwizzle(swizzle),
             cu.CUtensorMapL2promotion(0),

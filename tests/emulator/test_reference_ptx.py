@@ -1,4 +1,5 @@
 import json
+import math
 import re
 from pathlib import Path
 
@@ -21,11 +22,12 @@ def run_kernel(name, m, n, k, deleted=None):
         ptx, count = re.subn(rf"^.*{re.escape(deleted)}.*$", "", ptx, flags=re.MULTILINE)
         assert count
     rng = np.random.default_rng(0)
-    a, b = rng.integers(-2, 3, (m, k)), rng.integers(-2, 3, (k, n))
+    batch = [about["batch"]] if "batch" in about else []
+    a, b = rng.integers(-2, 3, (*batch, m, k)), rng.integers(-2, 3, (*batch, k, n))
     dtype, result_dtype = numpy_dtype(about["input_dtype"]), numpy_dtype(about["output_dtype"])
     stored = [a.T if about["a_transposed"] else a, b.T if about["b_transposed"] else b]
     tensors = [raw.upload(np.ascontiguousarray(x, dtype)) for x in stored]
-    tensors.append(raw.upload(np.full((m, n), np.nan, result_dtype)))
+    tensors.append(raw.upload(np.full((*batch, m, n), np.nan, result_dtype)))
     function, arguments = raw.function_of(ptx, about["entry"]), list(tensors)
     if "tensor_maps" in about:
         arguments = [
@@ -34,15 +36,18 @@ def run_kernel(name, m, n, k, deleted=None):
             for each in (
                 raw.tensor_map(tensor, 2, **how),
                 *tensor.layout.shape,
-                tensor.layout.shape[1],
-                1,
+                *strides(tensor.layout.shape),
             )
         ]
     raw.allow_shared(function, about["shared_bytes"])
-    grid = (-(-m // about["tile"][0]), -(-n // about["tile"][1]))
+    grid = (-(-m // about["tile"][0]) * about.get("cluster", 1), -(-n // about["tile"][1]), *batch)
     raw.launch(function, grid, about["threads"], about["shared_bytes"], *arguments, m, n, k, 0, 0)
     expected = (about["factor"] * (a @ b)).astype(result_dtype)
     return raw.download(tensors[2], result_dtype), expected
+
+
+def strides(shape):
+    return [math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
 
 
 def arch_of(name):
@@ -74,6 +79,11 @@ def test_another_compilers_kernel_is_exact_and_raises_no_alarm(name, sizes):
         ("sm90_tma", "cp.async.bulk.wait_group"),
         ("sm90_tma", "mbarrier.try_wait"),
         ("sm90_tma_k32", "mbarrier.arrive.expect_tx"),
+        ("sm90_roles", "mbarrier.arrive.shared"),
+        ("sm90_roles", "mbarrier.try_wait"),
+        ("sm90_roles", "bar.sync \t0, 128"),
+        ("sm90_multicast", "barrier.cluster"),
+        ("sm90_multicast", "mbarrier.try_wait"),
     ],
 )
 def test_deleted_synchronisation_is_reported_with_its_instruction(name, deleted):

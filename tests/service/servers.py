@@ -42,7 +42,7 @@ def is_alive(process):
 
 
 class Process:
-    def __init__(self, command, environment=None, **options):
+    def __init__(self, command, environment=None):
         self._log = tempfile.TemporaryFile("a+")  # noqa: SIM115
         self.popen = subprocess.Popen(
             list(map(str, command)),
@@ -50,7 +50,8 @@ class Process:
             stdout=subprocess.PIPE,
             stderr=self._log,
             text=True,
-            **options,
+            # A shell starts its background jobs with Ctrl-C ignored.
+            preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
         )
 
     def __enter__(self):

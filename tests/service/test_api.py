@@ -1,6 +1,7 @@
 """One service, with this machine's devices as its workers."""
 
 import json
+import math
 import signal
 import subprocess
 import sys
@@ -13,6 +14,8 @@ from tests.runtime.test_workloads import PLAIN, SPELLINGS
 from tests.service.servers import Service, free_port
 from tests.waiting import until
 from warptune import InputError, ServiceError
+from warptune_compiler.targets import parse_target
+from warptune_compiler.templates.registry import search_space
 
 WORKLOAD = matmul(24, 24, 24, bias=True)
 
@@ -117,11 +120,11 @@ def test_a_time_limit_and_a_cancellation_each_leave_a_record(service):
     assert service.client.lookup(task.workload, "cpu").record.task_id == task.id
 
 
-def test_one_trial_is_enough_for_a_record(service):
-    task = service.client.wait(
-        service.client.submit(gemv(1, 8, 8, quant=("mlc", 8)), "cpu", trials=1), timeout=60
-    )
-    assert (task.state, task.trials_done) == ("done", 1)
+def test_a_space_smaller_than_the_budget_is_used_up(service):
+    workload = gemv(1, 1, 8, quant=("mlc", 8))
+    knobs = search_space(workload, parse_target("cpu")).families[0].knobs
+    task = service.client.wait(service.client.submit(workload, "cpu", trials=100), timeout=120)
+    assert (task.state, task.trials_done) == ("done", math.prod(len(each.values) for each in knobs))
 
 
 def test_a_workload_too_large_for_the_device_fails_with_the_two_sizes(service):

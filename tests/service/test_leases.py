@@ -130,6 +130,15 @@ def test_tasks_share_the_workers_fairly(scene):
     assert max(served.values()) - min(served.values()) <= 2
 
 
+def test_with_no_trial_count_a_search_ends_when_it_has_converged(scene):
+    task = scene.submit(trials=None)
+    while (order := until(scene.claim)).kind == "trials":
+        for position in order.schedules:
+            scene.report(order, position)
+        scene.close(order)
+    assert 64 <= scene.front.task(task).trials_done <= 80
+
+
 def test_a_worker_of_another_release_is_refused(scene):
     with pytest.raises(
         p.Refused, match=f"the worker is warptune 9.9.0, and the service is {__version__}"

@@ -22,16 +22,23 @@ class Genes:
         self.sizes = [[len(knob.values) for knob in family.knobs] for family in space.families]
         self._free = [[i + 1 for i, size in enumerate(row) if size > 1] for row in self.sizes]
         self._valid: dict[Gene, bool] = {}
+        self._expressed: dict[str, Gene] = {}  # these come back with their times
 
     def config(self, gene: Gene) -> Config:
         knobs = self.space.families[gene[0]].knobs
         return {knob.name: knob.values[i] for knob, i in zip(knobs, gene[1:], strict=True)}
 
     def schedule(self, gene: Gene) -> Schedule:
-        return Schedule(self.space.families[gene[0]].name, self.config(gene))
+        schedule = Schedule(self.space.families[gene[0]].name, self.config(gene))
+        if len(self._expressed) > MOST_REMEMBERED // 4:
+            self._expressed.clear()
+        self._expressed[schedule.key] = gene
+        return schedule
 
     def of(self, schedule: Schedule) -> Gene | None:
         """None if this space has no such schedule."""
+        if (gene := self._expressed.get(schedule.key)) and self.valid(gene):
+            return gene
         try:
             knobs = self.space.complete(schedule).knobs
         except ScheduleError:

@@ -22,7 +22,7 @@ from warptune_service.store.tables import jobs
 from warptune_workers.devices import Device
 
 _ACTIVE_JOBS = 32  # on one device; later ones wait
-_MOST_AT_ONCE = 24  # batches from one proposal
+_MOST_AT_ONCE = 48  # batches from one proposal
 _UPKEEP_S = 0.5
 
 log = logging.getLogger(__name__)

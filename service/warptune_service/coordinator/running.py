@@ -21,7 +21,7 @@ from warptune_workers.devices import Device
 from warptune_workers.node.crew import Crew
 
 _BUSY_PAUSE_S, _IDLE_PAUSE_S, _RETRY_S = 0.03, 0.2, 1.0
-_LONGEST_REST_S = 0.4
+_LONGEST_REST_S = 0.15
 _LOCAL_PAUSE_S = 0.25  # a lane that comes free cuts it short
 
 log = logging.getLogger(__name__)

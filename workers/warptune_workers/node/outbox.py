@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+import threading
+import time
 from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Self
 
 from warptune_workers.node.protocol import Finding, Lease, Receipt, Report
+
+_REST_FACTOR, _LONGEST_REST_S = 10, 0.5
 
 
 class Outbox:
@@ -18,11 +22,13 @@ class Outbox:
         self._waiting: deque[Finding] = deque()
         self._sender = ThreadPoolExecutor(1, "outbox")
         self._sendings: list[Future[bool]] = []
+        self._leaving, self._next_at = threading.Event(), 0.0
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
+        self._leaving.set()
         self._sender.shutdown()
         for each in self._sendings:
             each.result()
@@ -34,5 +40,13 @@ class Outbox:
         return all(each.result() for each in self._sendings if each.done())
 
     def _send(self) -> bool:
+        """A service that is slow to answer gets fewer, larger reports, which cost it less."""
+        if not self._waiting:
+            return True
+        self._leaving.wait(self._next_at - time.monotonic())
         findings = [self._waiting.popleft() for _ in range(len(self._waiting))]
-        return not findings or self._deliver(Report(lease=self._lease, findings=findings)).proceed
+        start = time.monotonic()
+        receipt = self._deliver(Report(lease=self._lease, findings=findings))
+        end = time.monotonic()
+        self._next_at = end + min(_REST_FACTOR * (end - start), _LONGEST_REST_S)
+        return receipt.proceed

@@ -29,11 +29,21 @@ def matmul(batch, m, n, k, layout="nt"):
     )
 
 
-NEW = matmul(4, 200, 240, 176)
-HISTORIES = {
-    "neighbours": [matmul(4, 160, 192, 128), matmul(2, 288, 336, 256)],
-    # Of the same operator, so that the search does take them up, and with other winners.
-    "unrelated": [matmul(512, 3, 17, 40, "tn"), matmul(1, 2, 4096, 512, "nn")],
+def conv(side, inputs, outputs, **more):
+    sizes = {"height": side, "width": side, "in_channels": inputs, "out_channels": outputs}
+    return parse_workload({"op": "conv2d", "padding": 1, "dtype": "float32", **sizes, **more})
+
+
+# The unrelated ones have the same operator, so that the search takes them up, and other winners.
+CASES = {
+    matmul(4, 200, 240, 176): {
+        "neighbours": [matmul(4, 160, 192, 128), matmul(2, 288, 336, 256)],
+        "unrelated": [matmul(512, 3, 17, 40, "tn"), matmul(1, 2, 4096, 512, "nn")],
+    },
+    conv(32, 96, 128): {
+        "neighbours": [conv(28, 128, 128), conv(40, 96, 96)],
+        "unrelated": [conv(112, 3, 8), conv(3, 512, 256)],
+    },
 }
 RUNS = {
     "cold, 128": (None, 128),
@@ -41,6 +51,7 @@ RUNS = {
     "neighbours, 32": ("neighbours", 32),
     "unrelated, 32": ("unrelated", 32),
 }
+RACES = 5
 
 
 def tune(db, workload, trials, seed):
@@ -52,17 +63,17 @@ def tune(db, workload, trials, seed):
     return Schedule.from_json(task.best.schedule)
 
 
-def one_seed(folder, seed):
+def one_seed(folder, new, seed):
     """Each run's winner, timed again beside the others, relative to the long cold search's."""
     winners = []
     for i, (history, trials) in enumerate(RUNS.values()):
         db = folder / f"{seed}-{i}.db"
         if history:
             shutil.copy(folder / f"{history}.db", db)
-        winners.append(tune(db, NEW, trials, seed))
+        winners.append(tune(db, new, trials, seed))
     distinct = list(dict.fromkeys(winners))
     with Evaluator(cpu_device()) as evaluator:
-        races = [evaluator.finalists(NEW, distinct) for _ in range(3)]
+        races = [evaluator.finalists(new, distinct) for _ in range(RACES)]
     times = [
         statistics.median(race[distinct.index(each)].outcome.latency_us for race in races)
         for each in winners
@@ -70,21 +81,23 @@ def one_seed(folder, seed):
     return [each / times[0] for each in times]
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--seeds", type=int, default=3)
-    seeds = range(parser.parse_args().seeds)
+def compare(new, histories, seeds):
     with tempfile.TemporaryDirectory() as name:
-        for history, workloads in HISTORIES.items():
+        for history, workloads in histories.items():
             for workload in workloads:
                 tune(Path(name, f"{history}.db"), workload, 64, 0)
-        ratios = [one_seed(Path(name), seed) for seed in seeds]
-    rows = [
-        *zip(seeds, ratios, strict=True),
-        ("mean", map(statistics.fmean, zip(*ratios, strict=True))),
-    ]
-    print(f"{NEW.describe()}: time relative to a cold search of 128 trials")
+        ratios = [one_seed(Path(name), new, seed) for seed in range(seeds)]
+    rows = [*enumerate(ratios), ("mean", map(statistics.fmean, zip(*ratios, strict=True)))]
+    print(f"{new.describe()}: time relative to a cold search of 128 trials")
     print_table(["seed", *RUNS], [[label, *(f"{each:.3f}" for each in row)] for label, row in rows])
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--seeds", type=int, default=4)
+    seeds = parser.parse_args().seeds
+    for new, histories in CASES.items():
+        compare(new, histories, seeds)
 
 
 if __name__ == "__main__":

@@ -124,6 +124,26 @@ def test_random_shapes_and_schedules(seed, target):
     assert_right(workload, target, [search_space(workload, target_of(target)).sample(rng)])
 
 
+@pytest.mark.parametrize(
+    "workload",
+    [
+        conv(19, 3, 20, "float32", kernel=7, stride=2, padding=3, **EPILOGUE),
+        conv(9, 21, 8, kernel=[2, 3], dilation=2, padding=[0, 2], batch=span(1, 3)),
+        conv(11, 40, 33, "float32", kernel=1, stride=[2, 3]),
+        conv(8, 16, 16, "bfloat16", dilation=[2, 1], layout="nchw", batch=2),
+    ],
+    ids=describe,
+)
+def test_the_cpu_reads_patches_in_place(workload):
+    drawn = search_space(workload, target_of("cpu")).samples(SAMPLES + 1, 0, "cpu_implicit_gemm")
+    schedules = [
+        Schedule(each.template, {**each.knobs, "pack_a": False, "rows": min(each.knobs["rows"], 8)})
+        for each in drawn
+    ]
+    cut_in_mid_run = Schedule("cpu_implicit_gemm", {"pack_a": False, "block_k": 16})
+    assert_right(workload, "cpu", [*schedules, cut_in_mid_run])
+
+
 @pytest.mark.parametrize("target", CUDA_TARGETS[1:])
 @pytest.mark.parametrize(
     ("layout", "knobs"),

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from warptune_compiler.ir.builder import Builder
@@ -11,7 +11,8 @@ from warptune_compiler.ir.memory import Ref, Tensor
 from warptune_compiler.ir.types import F32
 from warptune_compiler.templates.cpu.microkernel import Microkernel, Sums
 from warptune_compiler.templates.cpu.packing import copy_block, gather_patch, transpose_block
-from warptune_compiler.templates.product import Dense, Product
+from warptune_compiler.templates.cpu.padded_image import PaddedImage
+from warptune_compiler.templates.product import Dense, Patches, Product
 from warptune_compiler.templates.template import up
 
 
@@ -57,6 +58,8 @@ class BlockedProduct:
         self._declare_workspace()
         if size.pack_b == "whole":
             self._pack_all_of_b()
+        if isinstance(p.a, Patches) and not size.pack_a:
+            self._image = PaddedImage(b, self._simd, p.a)
         down, across = ceil_div(p.m, size.m), ceil_div(p.n, size.n)
         launch = b.launch(
             "multiply", p.batch * down * across, self._threads, balanced=size.balanced
@@ -169,12 +172,6 @@ class BlockedProduct:
         in_place = size.pack_b == "none"
         column = b.let("column", _moved_back(at.n + j, p.n, tile.columns) if in_place else at.n + j)
 
-        def a_at(offset: int, k: Expr) -> Ref:
-            if size.pack_a or not isinstance(p.a, Dense):
-                return self._a.at(at.thread, i, k).shifted(self._a.shape[2] * offset)
-            pitch = p.a.tensor.shape[2] if p.a.k_major else 1
-            return p.a.at(at.batch, row, at.k + k).shifted(pitch * offset)
-
         def b_at(k: Expr) -> Ref:
             if size.pack_b == "block":
                 return self._panels.at(at.thread, j // tile.columns, k, 0)
@@ -184,7 +181,7 @@ class BlockedProduct:
 
         sums = tile.zeros(b)
         if p.k.high <= size.k:
-            tile.accumulate(b, sums, at.depth, a_at, b_at)
+            self._accumulate(sums, at, row, b_at)
             self._write(sums, at.batch, row, column)
             return
         kept = self._partial.at(at.thread, i * size.n + j * tile.rows)
@@ -192,13 +189,29 @@ class BlockedProduct:
         with b.when(at.k > 0):
             for key, total in sums.items():
                 b.store(total.at(), self._simd.load(places[key]))
-        tile.accumulate(b, sums, at.depth, a_at, b_at)
+        self._accumulate(sums, at, row, b_at)
         for more in b.either(at.k + size.k < p.k):
             if not more:
                 self._write(sums, at.batch, row, column)
                 continue
             for key, total in sums.items():
                 b.store(places[key], total[()])
+
+    def _accumulate(self, sums: Sums, at: _Block, row: Expr, b_at: Callable[[Expr], Ref]) -> None:
+        b, a, tile = self._b, self._product.a, self._tile
+        if self._blocking.pack_a:
+            first, pitch = self._a.at(at.thread, row - at.m, 0), self._a.shape[2]
+            rows = [first.shifted(pitch * i) for i in range(tile.rows)]
+            tile.accumulate(b, sums, at.depth, rows, 1, b_at)
+        elif isinstance(a, Dense):
+            pitch, step = (a.contiguous, const(1)) if a.k_major else (const(1), a.contiguous)
+            rows = [a.at(at.batch, row, at.k).shifted(pitch * i) for i in range(tile.rows)]
+            tile.accumulate(b, sums, at.depth, rows, step, b_at)
+        else:
+            corners = [self._image.corner(row + i) for i in range(tile.rows)]
+            for k, depth, offset in self._image.runs(at.k, at.depth):
+                rows = [each.shifted(offset) for each in corners]
+                tile.accumulate(b, sums, depth, rows, 1, _from(k - at.k, b_at))
 
     def _write(self, sums: Sums, batch: Expr, row: Expr, column: Expr) -> None:
         b, p, size, tile, result = (
@@ -234,6 +247,10 @@ class BlockedProduct:
                 )
                 left = b.let("left", p.n - column - j)
                 simd.store(b, result.at(batch, row + i, column + j), value, left)
+
+
+def _from(start: Expr, place: Callable[[Expr], Ref]) -> Callable[[Expr], Ref]:
+    return lambda k: place(start + k)
 
 
 def _moved_back(start: Expr, size: Expr, step: int) -> Expr:

@@ -14,8 +14,9 @@ from warptune_compiler.templates.cpu import cost
 from warptune_compiler.templates.cpu.blocked import BlockedProduct, Blocking
 from warptune_compiler.templates.cpu.channels_last import channels_last
 from warptune_compiler.templates.cpu.microkernel import PREFETCHES, Microkernel
+from warptune_compiler.templates.cpu.padded_image import needs_copy, run_length
 from warptune_compiler.templates.cpu.vectors import Vectors
-from warptune_compiler.templates.product import Dense, Product, is_product, least, product_of
+from warptune_compiler.templates.product import Patches, Product, is_product, least, product_of
 from warptune_compiler.templates.template import Arguments, Template, covering, up
 
 ROWS = (1, 2, 3, 4, 5, 6, 7, 8, 10, 12, 14)
@@ -39,7 +40,7 @@ class CpuMatmul(Template[Workload, CpuTarget]):
     def choices(self) -> Mapping[str, Sequence[Value]]:
         p, lanes = self._product, Vectors(self.target).lanes
         _, m, n, k = p.largest
-        a_in_place = isinstance(p.a, Dense) and p.a.type == F32
+        a_in_place = isinstance(p.a, Patches) or p.a.type == F32
         return {
             "rows": covering(m, ROWS),
             "vectors": covering(up(n, lanes), VECTORS),
@@ -84,7 +85,7 @@ class CpuMatmul(Template[Workload, CpuTarget]):
         step = tile.cycles(cost.vector_cycles(self.target, reused))
         edges = up(k, size.k) * (25 + 2 * tile.rows * tile.vectors)
         packs = {"none": 0, "block": down, "whole": 0 if self._b_is_constant else 2}[size.pack_b]
-        packing = packs * n * (5 if self._product.b.k_major else 2) + size.pack_a * across * m * 2
+        packing = packs * n * (5 if self._product.b.k_major else 2) + self._a_cycles(size) * lanes
         b_bytes = n * k * (4 if size.pack_b == "whole" else element)
         # In place, each row of b is a stream of its own, and few streams are prefetched.
         scattered = size.pack_b == "none" and size.k > 32 and n > 2 * tile.columns
@@ -102,6 +103,18 @@ class CpuMatmul(Template[Workload, CpuTarget]):
         )
         return cost.features(self.target, work)
 
+    def _a_cycles(self, size: Blocking) -> float:
+        """What fetching a costs beyond the micro-kernel, for each step of k."""
+        a, (_, m, n, k), lanes = self._product.a, self._product.largest, size.tile.simd.lanes
+        if not isinstance(a, Patches):
+            return size.pack_a * up(n, size.n) * m * 2 / lanes
+        if size.pack_a:
+            channels = a.conv.in_channels
+            return up(n, size.n) * m * (3 / channels + (2 / lanes if channels >= lanes else 0.5))
+        tiles = up(m, size.tile.rows) * up(n, size.tile.columns)
+        copying = needs_copy(a) * a.image.buffer.size.high * 6 / lanes
+        return copying / k + tiles * size.tile.rows * (1 / run_length(a) + 6 / size.k)
+
     def emit(self, b: Builder, arguments: Arguments, config: Config) -> None:
         with channels_last(b, Vectors(self.target), self.workload, arguments) as moved:
             BlockedProduct(b, product_of(*moved), self._blocking(config)).emit()
@@ -110,13 +123,20 @@ class CpuMatmul(Template[Workload, CpuTarget]):
     def _b_is_constant(self) -> bool:
         return self.workload.inputs[1].name in self.workload.constants
 
+    def _k_step(self, config: Config) -> int:
+        """Whole runs of an image make loops of a fixed length."""
+        a = self._product.a
+        if isinstance(a, Patches) and not config["pack_a"]:
+            return run_length(a) if run_length(a) <= int(config["block_k"]) else 16
+        return 16
+
     def _blocking(self, config: Config) -> Blocking:
         tile, (_, m, n, k) = Microkernel.of(Vectors(self.target), config), self._product.largest
         return Blocking(
             tile,
             cost.evened(m, int(config["block_m"]), tile.rows),
             cost.evened(n, int(config["block_n"]), tile.columns),
-            cost.evened(k, int(config["block_k"]), 16),
+            cost.evened(k, int(config["block_k"]), self._k_step(config)),
             bool(config["pack_a"]),
             str(config["pack_b"]),
             bool(config["rows_outside"]),

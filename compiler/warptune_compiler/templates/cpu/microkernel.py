@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from warptune_compiler.intrinsics.cpu import prefetch
@@ -61,17 +61,18 @@ class Microkernel:
         b: Builder,
         sums: Sums,
         depth: Index,
-        a_at: Callable[[int, Expr], Ref],
+        rows: Sequence[Ref],
+        step: Index,
         b_at: Callable[[Expr], Ref],
     ) -> None:
-        """`a_at(row, k)` is one element; `b_at(k)` is the first of the tile's columns."""
+        """`rows` of a move by `step` with each k. `b_at(k)` is the first of the tile's columns."""
         for k in b.loop("k", depth, unroll=self.unroll):
             first = b_at(k)
             if self.prefetch:
                 pitch = (b_at(k + 1).index - first.index) * first.type.bytes
                 for line in range(0, self.columns * first.type.bytes, CACHE_LINE):
                     b.do(prefetch(first, pitch * self.prefetch + line))
-            self._step(b, sums, [a_at(i, k) for i in range(self.rows)], first)
+            self._step(b, sums, [row.shifted(k * step) for row in rows], first)
 
     def _step(self, b: Builder, sums: Sums, a: list[Ref], first: Ref) -> None:
         """Hold the shorter side in registers, and pass the longer one by it."""

@@ -205,9 +205,10 @@ class _Stages:
         for point in b.loop("point", self._tiling.span**2):
             for i in b.loop("i", count, step=kernel.rows):
                 sums = kernel.zeros(b)
-                a_at = partial(_element, self._v.at(thread, point, i * self._pitch), self._pitch)
+                first = self._v.at(thread, point, i * self._pitch)
+                rows = [first.shifted(row * self._pitch) for row in range(kernel.rows)]
                 b_at = partial(_row, self._u, panel, point)
-                kernel.accumulate(b, sums, self._conv.in_channels, a_at, b_at)
+                kernel.accumulate(b, sums, self._conv.in_channels, rows, 1, b_at)
                 for (row, j), total in sums.items():
                     at = (i + row) * kernel.columns + j * self._simd.lanes
                     b.store(self._m.at(thread, point, at), total[()])
@@ -240,10 +241,6 @@ class _Stages:
 
 def _odd_lines(elements: int) -> int:
     return (up(elements, 16) | 1) * 16
-
-
-def _element(first: Ref, pitch: int, row: int, k: Expr) -> Ref:
-    return first.shifted(k + row * pitch)
 
 
 def _row(weights: Tensor, panel: Expr, point: Expr, k: Expr) -> Ref:

@@ -4,12 +4,13 @@ import numpy as np
 import pytest
 
 import warptune
-from tests.making import SAMPLES, THOROUGH, assert_close, bundle_of, gemv, matmul, problem, span
+from tests.making import THOROUGH, assert_close, bundle_of, gemv, matmul, problem, span
 from tests.workers.harness import (
     CUDA_TARGETS,
     GPU,
     assert_bundle_right,
     assert_right,
+    choices_to_check,
     in_emulator,
     target_of,
 )
@@ -23,7 +24,6 @@ from warptune_compiler.passes.pipeline import lower
 from warptune_compiler.space import Schedule
 from warptune_compiler.targets import TargetWarning, parse_target
 from warptune_compiler.templates.registry import search_space
-from warptune_workers.sampling import sample_choices
 
 ROWS = span(1, 16)
 ALL_DYNAMIC = matmul(span(1, 70), span(1, 70), span(1, 20), batch=span(1, 2))
@@ -56,8 +56,12 @@ def test_decoding(case, target):
     workload = decoding_cases(16 if emulated else None)[case]
     if not THOROUGH and "m" in workload.dynamic and case != 1:
         workload = workload.with_sizes({"m": warptune.workloads.Range(min=3, max=4)})
-    count = min(SAMPLES, 4) if THOROUGH else 1
-    assert_right(workload, target, sample_choices(workload, target_of(target), count, seed=1))
+    assert_right(workload, target, choices_to_check(workload, target_of(target), seed=1))
+
+
+@pytest.mark.parametrize("target", ["cpu", CUDA_TARGETS[0], GPU])
+def test_all_four_sizes_dynamic(target):
+    assert_right(ALL_DYNAMIC, target, choices_to_check(ALL_DYNAMIC, target_of(target), seed=1))
 
 
 @pytest.mark.parametrize("workload", [ALL_DYNAMIC, gemv(ROWS, 8, 8), gemv(1, 8, span(3, 100_000))])
@@ -129,6 +133,8 @@ def test_a_target_that_states_only_its_thread_limit(workload):
     assert len(warned) == 1
     assert (target.arch, target.max_shared_bytes) == ("sm_80", 48 * 1024)
     assert_bundle_right(bundle, "emulator:sm_80")
+    for choice in choices_to_check(workload, target, seed=1)[1:]:
+        assert_bundle_right(build(workload, target, choice), "emulator:sm_80")
 
 
 def loads_of_weights(workload, m):

@@ -5,7 +5,7 @@ from random import Random
 import pytest
 
 from tests.making import SAMPLES, SUITES, THOROUGH, conv, gemv, matmul, span
-from tests.workers.harness import CUDA_TARGETS, TARGETS, assert_right, target_of
+from tests.workers.harness import CUDA_TARGETS, TARGETS, assert_right, choices_to_check, target_of
 from warptune import read_workloads
 from warptune_compiler.buckets import buckets
 from warptune_compiler.space import Schedule
@@ -50,8 +50,11 @@ def test_edge_cases(workload, target):
         if target == "emulator:sm_90" and (workload.op == "gemv" or workload.dtype == "float32"):
             pytest.skip("the same kernels as on sm_80")
     slow = target.startswith("emulator") and is_slow_to_emulate(workload)
-    count = (2 if slow else SAMPLES) if THOROUGH else 1
-    assert_right(workload, target, sample_choices(workload, target_of(target), count, seed=0))
+    if slow and THOROUGH:
+        choices = sample_choices(workload, target_of(target), 2, seed=0)
+    else:
+        choices = choices_to_check(workload, target_of(target), seed=0)
+    assert_right(workload, target, choices)
 
 
 @pytest.mark.parametrize("target", TARGETS)
@@ -136,10 +139,7 @@ def test_random_shapes_and_schedules(seed, target):
 )
 def test_the_cpu_reads_patches_in_place(workload):
     drawn = search_space(workload, target_of("cpu")).samples(SAMPLES + 1, 0, "cpu_implicit_gemm")
-    schedules = [
-        Schedule(each.template, {**each.knobs, "pack_a": False, "rows": min(each.knobs["rows"], 8)})
-        for each in drawn
-    ]
+    schedules = [Schedule(each.template, {**each.knobs, "pack_a": False}) for each in drawn]
     cut_in_mid_run = Schedule("cpu_implicit_gemm", {"pack_a": False, "block_k": 16})
     assert_right(workload, "cpu", [*schedules, cut_in_mid_run])
 

@@ -5,10 +5,14 @@ import json
 import pickle
 import traceback
 from functools import cache
+from itertools import chain
 
 import pytest
 
+from tests.making import SAMPLES, THOROUGH
 from warptune.workloads import parse_workload
+from warptune_compiler.buckets import buckets
+from warptune_compiler.templates.registry import search_space
 from warptune_workers.child import Child
 from warptune_workers.devices import find_device
 from warptune_workers.evaluator import Evaluator
@@ -29,6 +33,20 @@ def evaluator(name):
     made = Evaluator(find_device(name))
     atexit.register(made.close)
     return made
+
+
+def choices_to_check(workload, target, seed):
+    """The default; in the full check, SAMPLES of each template, in every bucket that has it."""
+    spaces = [search_space(bucket.workload, target) for bucket in buckets(workload)]
+    rows = [[space.default for space in spaces]]
+    offers = [[family.name for family in space.families] for space in spaces]
+    for name in dict.fromkeys(chain(*offers)) if THOROUGH else ():
+        columns = [
+            space.samples(SAMPLES, seed, name) if name in offer else [space.default]
+            for space, offer in zip(spaces, offers, strict=True)
+        ]
+        rows += [[c[i % len(c)] for c in columns] for i in range(max(map(len, columns)))]
+    return [row[0] if len(row) == 1 else row for row in rows]
 
 
 def assert_right(workload, target, schedules=(None,)):

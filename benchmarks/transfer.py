@@ -29,9 +29,9 @@ def matmul(batch, m, n, k, layout="nt"):
     )
 
 
-def conv(side, inputs, outputs, **more):
+def conv(side, inputs, outputs):
     sizes = {"height": side, "width": side, "in_channels": inputs, "out_channels": outputs}
-    return parse_workload({"op": "conv2d", "padding": 1, "dtype": "float32", **sizes, **more})
+    return parse_workload({"op": "conv2d", "padding": 1, "dtype": "float32", **sizes})
 
 
 # The unrelated ones have the same operator, so that the search takes them up, and other winners.

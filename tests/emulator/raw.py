@@ -1,6 +1,7 @@
 """Launches PTX through the driver API, for tests that run inside the emulator's process."""
 
 import ctypes
+import math
 
 import numpy as np
 
@@ -51,6 +52,10 @@ def launch(function, grid, threads, shared, *arguments, stream=0):
     check(cu.cuLaunchKernel(function, *shape, stream, ctypes.addressof(table), 0))
 
 
+def strides(shape):
+    return [math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
+
+
 def tensor_map(tensor, element_bytes, box, swizzle):
     extents = tensor.layout.shape[::-1]
     return check(
@@ -59,7 +64,7 @@ def tensor_map(tensor, element_bytes, box, swizzle):
             len(extents),
             tensor.pointer,
             [cu.cuuint64_t(each) for each in extents],
-            [cu.cuuint64_t(int(each)) for each in element_bytes * np.cumprod(extents[:-1])],
+            [cu.cuuint64_t(element_bytes * each) for each in strides(tensor.layout.shape)[-2::-1]],
             [cu.cuuint32_t(side) for side in box[::-1]],
             [cu.cuuint32_t(1)] * len(extents),
             cu.CUtensorMapInterleave(0),

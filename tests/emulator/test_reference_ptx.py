@@ -1,5 +1,4 @@
 import json
-import math
 import re
 from pathlib import Path
 
@@ -36,7 +35,7 @@ def run_kernel(name, m, n, k, deleted=None):
             for each in (
                 raw.tensor_map(tensor, 2, **how),
                 *tensor.layout.shape,
-                *strides(tensor.layout.shape),
+                *raw.strides(tensor.layout.shape),
             )
         ]
     raw.allow_shared(function, about["shared_bytes"])
@@ -44,10 +43,6 @@ def run_kernel(name, m, n, k, deleted=None):
     raw.launch(function, grid, about["threads"], about["shared_bytes"], *arguments, m, n, k, 0, 0)
     expected = (about["factor"] * (a @ b)).astype(result_dtype)
     return raw.download(tensors[2], result_dtype), expected
-
-
-def strides(shape):
-    return [math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
 
 
 def arch_of(name):

@@ -126,9 +126,9 @@ class CpuMatmul(Template[Workload, CpuTarget]):
     def _k_step(self, config: Config) -> int:
         """Whole runs of an image make loops of a fixed length."""
         a = self._product.a
-        if isinstance(a, Patches) and not config["pack_a"]:
-            return run_length(a) if run_length(a) <= int(config["block_k"]) else 16
-        return 16
+        if not isinstance(a, Patches) or config["pack_a"] or run_length(a) > int(config["block_k"]):
+            return 16
+        return run_length(a)
 
     def _blocking(self, config: Config) -> Blocking:
         tile, (_, m, n, k) = Microkernel.of(Vectors(self.target), config), self._product.largest

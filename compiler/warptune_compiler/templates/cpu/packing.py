@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 from warptune_compiler.ir.builder import Builder
 from warptune_compiler.ir.expr import Expr, cast, const, maximum, minimum
@@ -39,14 +39,23 @@ def transpose_block(
                 b.store(to(row + i, column), line)
 
 
+def cut_into_runs(
+    b: Builder, start: Expr, depth: Expr, length: int
+) -> Iterator[tuple[Expr, Expr, Expr]]:
+    """Loops over the runs of `length` that a stretch of k meets: the run, and its part of it."""
+    end, whole = start + depth, start.is_multiple_of(length) and depth.is_multiple_of(length)
+    for run in b.loop("run", (end - 1) // length + 1, start // length):
+        low = const(0) if whole else b.let("low", maximum(start - run * length, 0))
+        high = const(length) if whole else b.let("high", minimum(end - run * length, length))
+        yield run, low, high
+
+
 def gather_patch(
     b: Builder, simd: Vectors, to: Ref, patches: Patches, row: Expr, start: Expr, depth: Expr
 ) -> None:
     """One row of an image's patches, from k = `start` on. It may write a vector past the end."""
-    channels, end = patches.conv.in_channels, start + depth
-    for tap in b.loop("tap", (end - 1) // channels + 1, start // channels):
-        low = b.let("low", maximum(start - tap * channels, 0))
-        high = b.let("high", minimum(end - tap * channels, channels))
+    channels = patches.conv.in_channels
+    for tap, low, high in cut_into_runs(b, start, depth, channels):
         ref, inside = patches.tap(row, tap, const(0))
         first = to.shifted(tap * channels - start)
         for holds in b.either(inside):

@@ -5,11 +5,13 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from warptune_compiler.ir.builder import Builder
-from warptune_compiler.ir.expr import Expr, const, maximum, minimum
+from warptune_compiler.ir.expr import Expr, const, minimum
 from warptune_compiler.ir.memory import Ref, Tensor
 from warptune_compiler.ir.types import F32
+from warptune_compiler.templates.cpu.packing import cut_into_runs
 from warptune_compiler.templates.cpu.vectors import Vectors
 from warptune_compiler.templates.product import Patches
+from warptune_compiler.templates.template import up
 
 _LINES_A_BLOCK = 8
 
@@ -29,33 +31,26 @@ class PaddedImage:
 
     def __init__(self, b: Builder, simd: Vectors, patches: Patches) -> None:
         self._b, self._simd, self._conv = b, simd, patches.conv
-        self._run = run_length(patches)
-        self._image = self._copy(patches.image) if needs_copy(patches) else patches.image
+        self._patches = self._copy(patches.image) if needs_copy(patches) else patches
 
     def corner(self, pixel: Expr) -> Ref:
         """Where the patch of an output pixel starts."""
-        conv = self._conv
-        line, x = pixel // conv.out_width, pixel % conv.out_width
-        image, y = line // conv.out_height, line % conv.out_height
-        ref = self._image.at(image, y * conv.stride[0], x * conv.stride[1], 0)
+        ref, _ = self._patches.tap(pixel, const(0), const(0))
         return Ref(ref.type, ref.buffer, self._b.let("corner", ref.index))
 
     def runs(self, start: Expr, depth: Expr) -> Iterator[tuple[Expr, Expr, Expr]]:
         """Loops over a stretch of k: a run's first k, its length, and its offset from a corner."""
-        b, conv, run, end = self._b, self._conv, self._run, start + depth
-        whole = start.is_multiple_of(run) and depth.is_multiple_of(run)
-        for i in b.loop("run", (end - 1) // run + 1, start // run):
-            low = const(0) if whole else b.let("low", maximum(start - i * run, 0))
-            high = const(run) if whole else b.let("high", minimum(end - i * run, run))
-            tap = i * (run // conv.in_channels)
-            y, x = tap // conv.kernel[1] * conv.dilation[0], tap % conv.kernel[1] * conv.dilation[1]
-            yield i * run + low, high - low, b.let("offset", self._image.at(0, y, x, 0).index + low)
+        length = run_length(self._patches)
+        for run, low, high in cut_into_runs(self._b, start, depth, length):
+            first, _ = self._patches.tap(const(0), run * (length // self._conv.in_channels), low)
+            yield run * length + low, high - low, self._b.let("offset", first.index)
 
-    def _copy(self, image: Tensor) -> Tensor:
+    def _copy(self, image: Tensor) -> Patches:
+        """The same patches, of a larger image that needs no padding."""
         b, conv, (top, left) = self._b, self._conv, self._conv.padding
         height, width = conv.height + 2 * top, conv.width + 2 * left
         padded = b.workspace("padded", F32, [image.shape[0], height, width, conv.in_channels])
-        count = -(-height // _LINES_A_BLOCK)
+        count = up(height, _LINES_A_BLOCK)
         with b.launch("pad", image.shape[0] * count, self._simd.target.threads) as (block, _):
             item, first = b.let("item", block // count), block % count * _LINES_A_BLOCK
             for y in b.loop("y", minimum(first + _LINES_A_BLOCK, height), first):
@@ -68,7 +63,8 @@ class PaddedImage:
                         padded.at(item, y, left, 0), conv.width, image.at(item, y - top, 0, 0)
                     )
                     self._fill(padded.at(item, y, left + conv.width, 0), left)
-        return padded
+        larger = conv.model_copy(update={"height": height, "width": width, "padding": (0, 0)})
+        return Patches(larger, padded)
 
     def _fill(self, to: Ref, pixels: int, source: Ref | None = None) -> None:
         """With zeros, if there is no source."""

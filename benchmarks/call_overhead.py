@@ -10,12 +10,12 @@ import numpy as np
 
 import warptune
 import warptune_emulator
-from warptune._tensors import Layout
+from warptune.internal.tensors import Layout
 from warptune_compiler.build import build
 from warptune_compiler.targets import parse_target
 from warptune_service.cli.output import print_table
 from warptune_workers.devices import find_device
-from warptune_workers.problems.inputs import draw_inputs
+from warptune_workers.reference.inputs import draw_inputs
 
 CALLS = 200  # few enough that a real launch queue never fills
 COMMON = {"bias": True, "dtype": "float16"}
@@ -75,7 +75,7 @@ def gpu_rows(torch, target):
 
 
 def idle_driver_rows():
-    from warptune._cuda import driver, memory
+    from warptune.internal.cuda import driver, memory
     from warptune_emulator.library import make_idle
 
     driver.check(driver.cu.cuCtxSetCurrent(driver.primary_context(0)))

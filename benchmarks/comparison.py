@@ -10,14 +10,15 @@ import numpy as np
 import peers
 
 import warptune
-from warptune._host import host_cpu
+from warptune.internal.host import host_cpu
+from warptune.internal.integers import cdiv
 from warptune_workers import timing
+from warptune_workers.backends.backend import Call
+from warptune_workers.backends.cpu import aligned_copy
+from warptune_workers.backends.opening import open_backend
 from warptune_workers.devices import Device
-from warptune_workers.problems.inputs import draw_inputs
-from warptune_workers.problems.reference import reference
-from warptune_workers.rigs.cpu import aligned_copy
-from warptune_workers.rigs.opening import open_rig
-from warptune_workers.rigs.rig import Call
+from warptune_workers.reference.inputs import draw_inputs
+from warptune_workers.reference.reference import reference
 
 PEER_ERROR = 3e-2  # loose: it only has to show that a peer computes the same thing
 
@@ -25,10 +26,10 @@ PEER_ERROR = 3e-2  # loose: it only has to show that a peer computes the same th
 def compare(described, data, bundle, names, with_compile):
     """Our time, each named peer's time or failure, and the limits' rates a microsecond."""
     device, workload = Device.from_json(described), warptune.parse_workload(data)
-    rig = open_rig(device)
+    backend = open_backend(device)
     inputs = {name: aligned_copy(each) for name, each in draw_inputs(workload, "real", 0).items()}
-    tensors = {name: rig.upload(each, skewed=False) for name, each in inputs.items()}
-    ours = rig.sampler(Call(warptune.load(bundle), workload, {}, tensors))
+    tensors = {name: backend.upload(each, skewed=False) for name, each in inputs.items()}
+    ours = backend.sampler(Call(warptune.load(bundle), workload, {}, tensors))
     known, expected = (
         peers.peers_for(workload, device.kind == "cuda", with_compile),
         reference(workload, inputs),
@@ -41,11 +42,11 @@ def compare(described, data, bundle, names, with_compile):
             failures[name] = f"{type(error).__name__}: {error}".splitlines()[0][:200]
     probes = _probes(device, workload) if names else []
     runners = [ours, *samplers.values(), *(sampler for _, sampler, _ in probes)]
-    method = rig.methods.final
+    method = backend.methods.final
     if device.kind == "cpu":
         runners, method = map(_after_quiet, runners), replace(method, round_s=0.04, most_rounds=20)
-    with rig.timing():
-        latency_us, *times = timing.race([[each] for each in runners], method)
+    with backend.timing():
+        latency_us, *times = timing.time_interleaved([[each] for each in runners], method)
     rates = {}
     for (kind, _, amount), time in zip(probes, times[len(samplers) :], strict=True):
         rates[kind] = max(rates.get(kind, 0), amount / time)
@@ -81,11 +82,11 @@ def _peer_sampler(device, workload, inputs, expected, peer):
         raise NotImplementedError("right on the CPU, and not timed: the emulator cannot run it")
     if not on_gpu:
         return timing.wall_clock(call)
-    from warptune_workers.rigs import graphs
+    from warptune_workers.backends import graphs
 
     count = graphs.set_count(workload.bytes_moved, device.target.l2_bytes)
     calls = [call, *(peer(workload, inputs, "cuda") for _ in range(count - 1))]
-    return _graph_sampler(device, calls * -(-graphs.least_calls(workload) // count))
+    return _graph_sampler(device, calls * cdiv(graphs.least_calls(workload), count))
 
 
 def _set_up_torch(workload, gpu):
@@ -102,7 +103,7 @@ def _set_up_torch(workload, gpu):
 def _graph_sampler(device, calls):
     import torch
 
-    from warptune_workers.rigs import graphs
+    from warptune_workers.backends import graphs
 
     stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
     torch.cuda.synchronize()

@@ -62,7 +62,7 @@ def add_trials(database, count):
                 tables.trials.insert(), [{**row, **shared, "batch_id": batch_id} for row in rows]
             )
             connection.execute(
-                tables.tallies.insert().values(
+                tables.trial_counts.insert().values(
                     task_id=task, status="ok", trials=len(rows), **seconds
                 )
             )
@@ -85,7 +85,7 @@ def add_records(database, numbers):
             {
                 "workload": w.to_json(),
                 "lookup_key": keys.lookup_key(w),
-                "kin": keys.kin(w),
+                "family": keys.family(w),
                 **shared,
             }
             for w in map(workload, numbers)

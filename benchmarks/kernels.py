@@ -14,7 +14,7 @@ import comparison
 import peers
 
 import warptune
-from warptune._files import replacing
+from warptune.internal.files import replacing
 from warptune_service.cli.embedded import connect
 from warptune_service.cli.output import print_table
 from warptune_workers.child import Child, ChildError

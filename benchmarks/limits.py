@@ -5,9 +5,9 @@ from functools import cache
 
 import numpy as np
 
-from warptune._cpu import load_library
-from warptune._host import host_cpu
-from warptune._tensors import host_array
+from warptune.internal.cpu import load_library
+from warptune.internal.host import host_cpu
+from warptune.internal.tensors import host_array
 from warptune_compiler.targets import parse_target
 from warptune_compiler.templates.cpu.vectors import Vectors
 from warptune_compiler.toolchain import cc

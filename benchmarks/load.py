@@ -24,23 +24,23 @@ from warptune import Client, __version__
 from warptune_service.store.database import Database
 from warptune_workers.node import broker
 from warptune_workers.node import protocol as p
-from warptune_workers.node.http_desk import HttpDesk
+from warptune_workers.node.http_work_queue import HttpWorkQueue
 from warptune_workers.node.outbox import Outbox
 from warptune_workers.outcome import Outcome
 
 
 def stand_in(url, broker_url, trial_s):
-    desk, rng, leases = HttpDesk(url), Random(), []
-    welcome = desk.register(
+    work_queue, rng, leases = HttpWorkQueue(url), Random(), []
+    welcome = work_queue.register(
         p.Registration(
-            name="stand-in", version=__version__, device=filling.DEVICE.to_json(), lanes=1
+            name="stand-in", version=__version__, device=filling.DEVICE.to_json(), slots=1
         )
     )
 
     def beat():
         while True:
-            desk.heartbeat(
-                p.Heartbeat(worker_id=welcome.worker_id, duty="on", leases=leases[-1:], busy_s=0)
+            work_queue.heartbeat(
+                p.Heartbeat(worker_id=welcome.worker_id, state="on", leases=leases[-1:], busy_s=0)
             )
             time.sleep(welcome.heartbeat_s)
 
@@ -51,16 +51,16 @@ def stand_in(url, broker_url, trial_s):
     )
     while True:
         (_, batch_id), *_ = queue.get().payload
-        if order := desk.claim(p.Claim(worker_id=welcome.worker_id, batch_id=batch_id)):
-            leases[:] = [order.lease]
-            with Outbox(order.lease, desk.report) as outbox:
-                for position, schedule in order.schedules.items():
+        if batch := work_queue.claim(p.Claim(worker_id=welcome.worker_id, batch_id=batch_id)):
+            leases[:] = [batch.lease]
+            with Outbox(batch.lease, work_queue.report) as outbox:
+                for position, schedule in batch.schedules.items():
                     time.sleep(trial_s)
                     outcome = Outcome(
                         schedule=schedule, status="ok", latency_us=rng.uniform(10, 20), error=0
                     )
-                    outbox.put(p.Finding(position=position, outcome=outcome))
-            desk.close(p.Closing(lease=order.lease, verdict="done"))
+                    outbox.put(p.TrialResult(position=position, outcome=outcome))
+            work_queue.close(p.BatchResult(lease=batch.lease, verdict="done"))
 
 
 def stand_ins(count, *arguments):

@@ -6,8 +6,8 @@ arguments. A call returns its result in the workload's layout.
 
 import numpy as np
 
-from warptune_workers.problems import int4
-from warptune_workers.rigs.cpu import aligned_copy
+from warptune_workers.backends.cpu import aligned_copy
+from warptune_workers.reference import int4
 
 
 def peers_for(workload, on_gpu, with_compile=False):

@@ -12,9 +12,9 @@ from warptune import __version__, api
 from warptune_compiler.space import Schedule
 from warptune_compiler.templates.registry import search_space
 from warptune_service.coordinator.loop import Coordinator
-from warptune_service.front import Front
 from warptune_service.store.database import Database
-from warptune_service.store.desk import SqlDesk
+from warptune_service.store.work_queue import SqlWorkQueue
+from warptune_service.tuning_service import TuningService
 from warptune_workers.node import protocol as p
 from warptune_workers.outcome import Outcome
 
@@ -23,30 +23,30 @@ TRIALS = 256
 
 def milliseconds_a_trial(database, workload):
     """All of the coordinator's time, its queries and its learning from neighbours included."""
-    desk, front, waiting = SqlDesk(database), Front(database, None), []
+    work_queue, service, waiting = SqlWorkQueue(database), TuningService(database, None), []
     coordinator = Coordinator(database, lambda _, batch: waiting.append(batch), None, local=True)
-    worker = desk.register(
+    worker = work_queue.register(
         p.Registration(
-            name="stand-in", version=__version__, device=filling.DEVICE.to_json(), lanes=1
+            name="stand-in", version=__version__, device=filling.DEVICE.to_json(), slots=1
         )
     ).worker_id
-    task = front.submit_task(api.TaskRequest(workload=workload, trials=TRIALS))
+    task = service.submit_task(api.TaskRequest(workload=workload, trials=TRIALS))
     space, rng, spent = search_space(workload, filling.DEVICE.target), Random(0), 0.0
-    while front.task(task.id).trials_done < TRIALS:
-        desk.heartbeat(p.Heartbeat(worker_id=worker, duty="on", leases=[], busy_s=0))
+    while service.task(task.id).trials_done < TRIALS:
+        work_queue.heartbeat(p.Heartbeat(worker_id=worker, state="on", leases=[], busy_s=0))
         start = time.perf_counter()
         coordinator.turn()
         spent += time.perf_counter() - start
-        order = desk.claim(p.Claim(worker_id=worker, batch_id=waiting.pop()))
-        for position, schedule in order.schedules.items():
+        batch = work_queue.claim(p.Claim(worker_id=worker, batch_id=waiting.pop()))
+        for position, schedule in batch.schedules.items():
             latency_us = filling.made_up_time(space, Schedule.from_json(schedule), rng)
             outcome = Outcome(schedule=schedule, status="ok", latency_us=latency_us, error=0)
-            desk.report(
+            work_queue.report(
                 p.Report(
-                    lease=order.lease, findings=[p.Finding(position=position, outcome=outcome)]
+                    lease=batch.lease, results=[p.TrialResult(position=position, outcome=outcome)]
                 )
             )
-        desk.close(p.Closing(lease=order.lease, verdict="done"))
+        work_queue.close(p.BatchResult(lease=batch.lease, verdict="done"))
     return 1000 * spent / TRIALS
 
 

@@ -15,7 +15,7 @@ from multiprocessing import get_context
 from pathlib import Path
 from random import Random
 
-from warptune._host import host_cpu
+from warptune.internal.host import host_cpu
 from warptune_compiler.space import Knob, Schedule, Space
 from warptune_tuner.evolution import PARENTS, offspring
 from warptune_tuner.genes import Genes

@@ -75,7 +75,9 @@ def one_seed(folder, new, seed):
     with Evaluator(cpu_device()) as evaluator:
         races = [evaluator.finalists(new, distinct) for _ in range(RACES)]
     times = [
-        statistics.median(race[distinct.index(each)].outcome.latency_us for race in races)
+        statistics.median(
+            time_interleaved[distinct.index(each)].outcome.latency_us for time_interleaved in races
+        )
         for each in winners
     ]
     return [each / times[0] for each in times]

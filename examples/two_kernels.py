@@ -8,7 +8,7 @@ from warptune_compiler.ir.text import text
 from warptune_compiler.ir.types import F32
 from warptune_compiler.passes.pipeline import lower
 from warptune_compiler.targets import parse_target
-from warptune_compiler.trying import run_function
+from warptune_compiler.testing import run_function
 
 
 def two_kernels():

@@ -9,8 +9,8 @@ import warptune_emulator
 from warptune_compiler.build import build
 from warptune_compiler.templates.registry import search_space
 from warptune_workers.devices import find_device
-from warptune_workers.problems.inputs import draw_inputs
-from warptune_workers.problems.reference import reference
+from warptune_workers.reference.inputs import draw_inputs
+from warptune_workers.reference.reference import reference
 
 IMAGE = {
     "op": "conv2d",

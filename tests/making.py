@@ -10,8 +10,8 @@ from warptune import parse_workload
 from warptune_compiler.build import build
 from warptune_compiler.space import Schedule
 from warptune_compiler.targets import parse_target
-from warptune_workers.problems.inputs import draw_inputs
-from warptune_workers.problems.reference import reference
+from warptune_workers.reference.inputs import draw_inputs
+from warptune_workers.reference.reference import reference
 
 ROOT = Path(__file__).parents[1]
 SUITES = ROOT / "benchmarks" / "suites"

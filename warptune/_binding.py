@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from warptune._plan import Launch, Plan, Size, SizeArgument, evaluate
-from warptune._route import Launcher, make_route
-from warptune._tensors import Layout, Memory
+from warptune.internal.plan import Launch, Plan, Size, SizeArgument, evaluate
+from warptune.internal.route import Launcher, make_route
+from warptune.internal.tensors import Layout, Memory
 
 
 @dataclass(frozen=True)

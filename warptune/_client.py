@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
-import os
 import time
 import uuid
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import suppress
+from http import HTTPStatus
 from typing import TYPE_CHECKING, Any, Self, TypeVar, overload
 
 from warptune._kernel import Kernel, load
-from warptune.api import MAX_PAGE, Job, Lookup, Problem, Record, Task, Trial
-from warptune.errors import InputError, ServiceError
+from warptune.api import MAX_PAGE, Job, Lookup, Record, Task, Trial
+from warptune.errors import ServiceError
+from warptune.internal.http import open_http, request
 from warptune.workloads import Workload, parse_workload
 
 if TYPE_CHECKING:
@@ -124,7 +124,7 @@ class Client:
         try:
             return self._lookup(workload, target, fallback)
         except ServiceError as error:
-            if error.status == _NOT_FOUND:
+            if error.status == HTTPStatus.NOT_FOUND:
                 return None
             raise
 
@@ -163,44 +163,7 @@ class Client:
         return request(self._http, method, path, **options)
 
 
-_NOT_FOUND, _UNPROCESSABLE = 404, 422
 _AWAY = (None, 502, 503, 504)
-
-
-def open_http(url: str, token: str | None, timeout_s: float) -> httpx.Client:
-    import httpx  # only programs that use a service pay for loading it
-
-    token = token or os.environ.get("WARPTUNE_TOKEN")
-    if token and not (token.isascii() and token.isprintable()):
-        raise InputError("token", "must be printable ASCII")
-    headers = {"Authorization": f"Bearer {token.strip()}"} if token else {}
-    with suppress(httpx.InvalidURL):
-        address = httpx.URL(url if "://" in url else f"http://{url}")
-        if address.scheme in ("http", "https") and address.host:
-            timeout = httpx.Timeout(timeout_s, connect=10.0)
-            return httpx.Client(base_url=address, headers=headers, timeout=timeout)
-    raise InputError("server", f"{url!r} is not an http or https address")
-
-
-def request(http: httpx.Client, method: str, path: str, **options: Any) -> httpx.Response:
-    """A successful answer, or the error that the service's problem document stands for."""
-    import httpx
-
-    try:
-        answer = http.request(method, path, **options)
-    except httpx.TransportError as error:
-        raise ServiceError(f"cannot reach the service at {http.base_url}: {error}") from None
-    if answer.is_success:
-        return answer
-    try:
-        problem = Problem.model_validate_json(answer.content)
-    except ValueError:
-        status = answer.status_code
-        message = f"{answer.url} answered {status}, and not as a warptune service does"
-        raise ServiceError(message, None if status == _NOT_FOUND else status) from None
-    if problem.status == _UNPROCESSABLE:
-        raise InputError(problem.field or "", problem.cause)
-    raise ServiceError(problem.detail, problem.status)
 
 
 def _path(work: Task | Job | int) -> str:

@@ -10,13 +10,21 @@ import numpy as np
 
 from warptune import _signature as signature
 from warptune._binding import BoundPlan, bind_plans
-from warptune._bundle import Bundle, Code
-from warptune._cpu import CpuLauncher
-from warptune._dtypes import ITEM_BYTES
-from warptune._plan import evaluate
-from warptune._route import Caller, Launcher, make_route, workspace_layout
-from warptune._tensors import HOST, READERS, Layout, Memory, RawLayout, plain_layout, result_maker
 from warptune.errors import BundleError, InputError
+from warptune.internal.bundle import Bundle
+from warptune.internal.dtypes import ITEM_BYTES
+from warptune.internal.launchers import open_launcher
+from warptune.internal.plan import evaluate
+from warptune.internal.route import Caller, Launcher, make_route, workspace_layout
+from warptune.internal.tensors import (
+    HOST,
+    READERS,
+    Layout,
+    Memory,
+    RawLayout,
+    plain_layout,
+    result_maker,
+)
 from warptune.workloads import Workload
 
 DEVICE_ALIGN = 16
@@ -178,14 +186,6 @@ def load(source: bytes | str | os.PathLike[str]) -> Kernel:
     bundle = Bundle.read(bytes(source) if isinstance(source, bytearray | memoryview) else source)
     plans = [BoundPlan(plan, {}) for plan in bundle.manifest.plans]
     return Kernel(bundle.manifest.workload, open_launcher(bundle.code), plans, {})
-
-
-def open_launcher(code: Code) -> Launcher:
-    if code.target.get("kind") == "cpu":
-        return CpuLauncher(code)
-    from warptune._cuda.launcher import CudaLauncher  # loads cuda-python
-
-    return CudaLauncher(code)
 
 
 def _stream_handle(stream: Any) -> int:

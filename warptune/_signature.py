@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
 
-from warptune._tensors import Layout
 from warptune.errors import InputError
+from warptune.internal.tensors import Layout
 from warptune.workloads import Conv2d, TensorSpec, Workload
 
 

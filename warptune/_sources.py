@@ -8,10 +8,10 @@ from contextlib import contextmanager
 from functools import cache, partial
 from pathlib import Path
 
-from warptune._bundle import Bundle
 from warptune._client import Client
 from warptune._kernel import Kernel, load
 from warptune.errors import InputError
+from warptune.internal.bundle import Bundle
 from warptune.workloads import Range, Workload
 
 Source = Callable[[Workload, str], Kernel | None]

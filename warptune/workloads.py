@@ -12,10 +12,11 @@ from typing import Annotated, Any, Literal, NamedTuple, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 
-from warptune import _spelling as spelling
-from warptune._dtypes import ITEM_BYTES
-from warptune._files import read_json
 from warptune.errors import InputError
+from warptune.internal import normalize
+from warptune.internal.dtypes import ITEM_BYTES
+from warptune.internal.files import read_json
+from warptune.internal.integers import cdiv
 
 __all__ = [
     "BatchMatmul",
@@ -42,7 +43,7 @@ class _Model(BaseModel):
     @classmethod
     def _known_fields(cls, data: Any) -> Any:
         if isinstance(data, Mapping):
-            spelling.refuse_unknown(data, cls.model_fields)
+            normalize.refuse_unknown(data, cls.model_fields)
         return data
 
     def _normalise(self, **values: object) -> None:
@@ -50,7 +51,7 @@ class _Model(BaseModel):
         self.__dict__.update(values)
 
 
-_Size = Annotated[int, BeforeValidator(lambda value: spelling.whole(value, 1, MAX_DIMENSION))]
+_Size = Annotated[int, BeforeValidator(lambda value: normalize.whole(value, 1, MAX_DIMENSION))]
 
 
 class Range(_Model):
@@ -71,20 +72,20 @@ class Range(_Model):
 
 def _dimension(value: object) -> int | Range:
     if not isinstance(value, Mapping | Range):
-        return spelling.whole(value, 1, MAX_DIMENSION)
+        return normalize.whole(value, 1, MAX_DIMENSION)
     try:
         span = Range.model_validate(value)
     except ValidationError as error:
-        raise spelling.first_problem(error) from None
+        raise normalize.first_problem(error) from None
     return span.min if span.min == span.max else span
 
 
 def _one_of(*names: str, aliases: Mapping[str, str] | None = None) -> BeforeValidator:
-    return BeforeValidator(spelling.choice(*names, aliases=aliases))
+    return BeforeValidator(normalize.choice(*names, aliases=aliases))
 
 
 def _pair(low: int, high: int) -> BeforeValidator:
-    return BeforeValidator(spelling.pair(low, high), json_schema_input_type=int | tuple[int, int])
+    return BeforeValidator(normalize.pair(low, high), json_schema_input_type=int | tuple[int, int])
 
 
 _Dimension = Annotated[int | Range, BeforeValidator(_dimension)]
@@ -101,7 +102,7 @@ class TensorSpec(NamedTuple):
 class _Workload(_Model):
     dtype: Annotated[
         Literal["float32", "float16", "bfloat16"],
-        _one_of(*_ERROR_BOUNDS, aliases=spelling.DTYPE_ALIASES),
+        _one_of(*_ERROR_BOUNDS, aliases=normalize.DTYPE_ALIASES),
     ]
     bias: bool = False
     activation: Annotated[
@@ -156,7 +157,7 @@ class _Workload(_Model):
         given = "constants" in self.model_fields_set
         for name in self.constants:
             if name not in names:
-                cause = f"{spelling.shown(name)} is not one of {', '.join(names)}"
+                cause = f"{normalize.shown(name)} is not one of {', '.join(names)}"
                 raise InputError("constants", cause)
         chosen = self.constants if given else (*self._weights(), "bias")
         return tuple(name for name in names if name in chosen)
@@ -269,7 +270,7 @@ class Quant(_Model):
     format: Annotated[
         Literal["mlc", "gptq", "gptq_v2", "awq"], _one_of("mlc", "gptq", "gptq_v2", "awq")
     ]
-    group_size: Annotated[int, BeforeValidator(lambda v: spelling.whole(v, -1, MAX_DIMENSION))]
+    group_size: Annotated[int, BeforeValidator(lambda v: normalize.whole(v, -1, MAX_DIMENSION))]
 
     @model_validator(mode="before")
     @classmethod
@@ -305,7 +306,7 @@ class Gemv(_Product):
 
     @property
     def groups(self) -> int:
-        return -(-self._most("k") // self.group_size)
+        return cdiv(self._most("k"), self.group_size)
 
     def _check(self) -> None:
         if self._most("m") > MAX_GEMV_ROWS:
@@ -457,13 +458,13 @@ def parse_workload(data: object) -> Workload:
     if "op" not in fields:
         raise InputError("op", f"is required: one of {', '.join(_OPERATORS)}")
     try:
-        op = spelling.choice(*_OPERATORS)(fields["op"])
+        op = normalize.choice(*_OPERATORS)(fields["op"])
     except ValueError as error:
         raise InputError("op", str(error)) from None
     try:
         return _OPERATORS[op].model_validate({**fields, "op": op})
     except ValidationError as error:
-        raise spelling.first_problem(error) from None
+        raise normalize.first_problem(error) from None
 
 
 def read_workloads(path: str | os.PathLike[str]) -> list[Workload]:

@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
+from warptune.internal.integers import round_up
+
 BASE_ALIGN = 16  # of dynamic shared memory, as the hardware gives it
 
 Request = tuple[int, int]
@@ -52,5 +54,5 @@ def _first_gap(size: int, align: int, taken: list[tuple[int, int]]) -> int:
     for start, end in sorted(taken):
         if offset + size <= start:
             break
-        offset = max(offset, -(-end // align) * align)
+        offset = max(offset, round_up(end, align))
     return offset

@@ -9,8 +9,8 @@ from functools import reduce
 from typing import Any
 
 import warptune
-from warptune._bundle import Bundle
-from warptune._plan import Plan, Size
+from warptune.internal.bundle import Bundle
+from warptune.internal.plan import Plan, Size
 from warptune.workloads import Workload
 from warptune_compiler.buckets import Bucket, buckets
 from warptune_compiler.ir.function import Function

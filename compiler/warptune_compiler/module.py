@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any
 
-from warptune._plan import Plan, Size
+from warptune.internal.plan import Plan, Size
 from warptune_compiler.codegen.c import c_source
 from warptune_compiler.codegen.cuda import cuda_source, needs_hopper
 from warptune_compiler.errors import CompileError

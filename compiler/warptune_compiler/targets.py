@@ -9,8 +9,8 @@ from collections.abc import Mapping
 from dataclasses import asdict, dataclass, fields
 from typing import Any, NamedTuple
 
-from warptune._host import host_cpu
 from warptune.errors import InputError
+from warptune.internal.host import host_cpu
 
 ISAS = ("avx512", "avx2", "sse2", "neon")
 _KIB = 1024

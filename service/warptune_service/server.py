@@ -15,9 +15,9 @@ import uvicorn
 from warptune.errors import InputError, WarptuneError
 from warptune_service.api.access import Tokens
 from warptune_service.api.app import create_app
-from warptune_service.front import Front, own_devices
 from warptune_service.store import fleet
 from warptune_service.store.database import Database
+from warptune_service.tuning_service import TuningService, own_devices
 from warptune_workers.child import Child, ChildError, Interrupted
 
 _RESTART_S = 2.0
@@ -37,7 +37,7 @@ def serve(
     with (
         closing(_listen(host, port, tokens)) as listener,
         closing(Database(location)) as database,
-        closing(Front(database, None if broker else own_devices())) as front,
+        closing(TuningService(database, None if broker else own_devices())) as service,
         _coordinator(database.url.render_as_string(hide_password=False), broker),
     ):
         sys.setswitchinterval(0.001)  # a handler asks for the interpreter again after each query
@@ -48,7 +48,7 @@ def serve(
             "timeout_graceful_shutdown": 2,
             "timeout_keep_alive": 30,
         }
-        uvicorn.Server(uvicorn.Config(create_app(front, tokens), **options)).run([listener])  # type: ignore[arg-type]
+        uvicorn.Server(uvicorn.Config(create_app(service, tokens), **options)).run([listener])  # type: ignore[arg-type]
 
 
 def _listen(host: str, port: int, tokens: Tokens) -> socket.socket:

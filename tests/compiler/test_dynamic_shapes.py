@@ -15,7 +15,7 @@ from tests.workers.harness import (
     target_of,
 )
 from warptune import InputError
-from warptune._plan import evaluate
+from warptune.internal.plan import evaluate
 from warptune_compiler.buckets import MAX_BUCKETS, buckets
 from warptune_compiler.build import build, functions
 from warptune_compiler.ir import stmt as s

@@ -11,8 +11,8 @@ from tests.emulator.test_reference_ptx import FOLDER
 from tests.making import SUITES, bundle_of, conv, gemv, matmul, problem
 from tests.workers.harness import assert_bundle_right, in_emulator
 from warptune import read_workloads
-from warptune._bundle import Bundle
-from warptune._plan import evaluate
+from warptune.internal.bundle import Bundle
+from warptune.internal.plan import evaluate
 from warptune_compiler.build import build, functions
 from warptune_compiler.errors import CompileError
 from warptune_compiler.ir import stmt as s
@@ -172,8 +172,8 @@ def last_rows(target):
     import numpy as np
 
     from tests.emulator import raw
-    from warptune._cuda import memory
-    from warptune._tensors import Layout, Memory
+    from warptune.internal.cuda import memory
+    from warptune.internal.tensors import Layout, Memory
 
     workload = matmul(2**16 + 128, 2**16, 16, "float16")
     bundle = bundle_of(workload, target)

@@ -14,7 +14,7 @@ from warptune_compiler.ir.types import F32
 from warptune_compiler.passes.pipeline import lower
 from warptune_compiler.passes.split import split
 from warptune_compiler.targets import parse_target
-from warptune_compiler.trying import run_program
+from warptune_compiler.testing import run_program
 
 SM_80 = parse_target("sm_80")
 two_kernels = runpy.run_path(str(ROOT / "examples" / "two_kernels.py"))["two_kernels"]

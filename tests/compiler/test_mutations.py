@@ -23,7 +23,7 @@ from warptune_compiler.passes.split import split
 from warptune_compiler.space import Schedule
 from warptune_compiler.targets import parse_target
 from warptune_compiler.templates.registry import search_space
-from warptune_compiler.trying import run_program
+from warptune_compiler.testing import run_program
 from warptune_compiler.verify.verifier import verify
 
 SM_90 = parse_target("sm_90")

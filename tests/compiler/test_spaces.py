@@ -8,8 +8,8 @@ import warptune
 from tests.compiler.test_templates import random_workload
 from tests.making import SUITES, assert_close, conv, gemv, matmul, problem, span
 from warptune import InputError, read_workloads
-from warptune._host import can_run
-from warptune._plan import evaluate
+from warptune.internal.host import can_run
+from warptune.internal.plan import evaluate
 from warptune_compiler.build import build, functions
 from warptune_compiler.ir.builder import Builder
 from warptune_compiler.ir.expr import binary, const

@@ -5,9 +5,9 @@ import math
 
 import numpy as np
 
-from warptune._cuda import driver, memory
-from warptune._cuda.driver import check, cu
-from warptune._tensors import HOST, Layout, Memory
+from warptune.internal.cuda import driver, memory
+from warptune.internal.cuda.driver import check, cu
+from warptune.internal.tensors import HOST, Layout, Memory
 
 
 def use_device(ordinal=0):

@@ -8,7 +8,7 @@ import pytest
 from tests.emulator import raw
 from tests.workers.harness import in_emulator
 from warptune import DeviceError
-from warptune._dtypes import numpy_dtype
+from warptune.internal.dtypes import numpy_dtype
 
 FOLDER = Path(__file__).with_name("reference_ptx")
 KERNELS = json.loads((FOLDER / "launch.json").read_text())

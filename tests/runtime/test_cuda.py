@@ -12,11 +12,11 @@ import warptune
 from tests.emulator import raw
 from tests.making import ROOT, assert_close, bundle_of, conv, matmul, problem
 from tests.workers.harness import GPU, in_emulator, on_gpu, target_of
-from warptune import BundleError, InputError, _dlpack
-from warptune._cuda import driver
-from warptune._cuda.driver import check, cu
-from warptune._tensors import Memory
-from warptune_workers.rigs import graphs
+from warptune import BundleError, InputError, dlpack
+from warptune.internal.cuda import driver
+from warptune.internal.cuda.driver import check, cu
+from warptune.internal.tensors import Memory
+from warptune_workers.backends import graphs
 
 WINOGRAD = conv(8, 16, 16, padding=1, algorithm="winograd")
 DRIVERS = ["emulator:sm_90", GPU]
@@ -38,12 +38,12 @@ class Foreign:
         self.memory, self._like, self.streams = raw.upload(array, device), array, []
 
     def __dlpack_device__(self):
-        return _dlpack.CUDA, self.memory.layout.device
+        return dlpack.CUDA, self.memory.layout.device
 
     def __dlpack__(self, stream=None):
         self.streams.append(stream)
         capsule = self._like.__dlpack__()
-        header = _dlpack.header_of(capsule)
+        header = dlpack.header_of(capsule)
         header.data, (header.device_type, header.device_id) = (
             self.memory.pointer,
             self.__dlpack_device__(),

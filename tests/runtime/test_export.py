@@ -11,7 +11,7 @@ from tests.emulator import raw
 from tests.making import assert_close, bundle_of, conv, gemv, matmul, problem, span
 from tests.needs import require
 from tests.workers.harness import in_emulator
-from warptune._export import export_c
+from warptune.internal.export import export_c
 
 MAIN = r"""
 #include <stdio.h>

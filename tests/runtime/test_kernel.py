@@ -9,7 +9,7 @@ import pytest
 import warptune
 from tests.making import assert_close, bundle_of, conv, gemv, matmul, problem, span
 from warptune import BundleError, InputError
-from warptune._host import can_run
+from warptune.internal.host import can_run
 
 WORKLOAD = matmul(5, 6, 7, bias=True)
 

@@ -14,7 +14,7 @@ from tests.making import assert_close, conv, gemv, matmul, problem, span
 from tests.service.servers import WARPTUNE, Process, Service
 from tests.waiting import until
 from tests.workers.harness import GPU
-from warptune._bundle import Bundle
+from warptune.internal.bundle import Bundle
 
 SMALL = matmul(24, 24, 24)
 

@@ -9,7 +9,7 @@ from playwright.sync_api import expect, sync_playwright
 from tests.making import matmul
 from tests.needs import require
 from tests.service.servers import TOKENS, Service
-from warptune._bundle import Bundle
+from warptune.internal.bundle import Bundle
 
 MARKUP = "<img src=x onerror=alert(1)>"
 

@@ -1,4 +1,4 @@
-"""The coordinator and the desk, with the test as the worker. On SQLite and on PostgreSQL."""
+"""The coordinator and the work queue, with the test as the worker. On SQLite and on PostgreSQL."""
 
 from collections import Counter
 
@@ -8,31 +8,39 @@ from tests.making import bundle_of, matmul
 from tests.waiting import until
 from warptune import __version__, api
 from warptune_service.coordinator.loop import Coordinator
-from warptune_service.front import Front
-from warptune_service.store.desk import SqlDesk
+from warptune_service.store.work_queue import SqlWorkQueue
+from warptune_service.tuning_service import TuningService
 from warptune_workers.devices import cpu_device
 from warptune_workers.node import protocol as p
 from warptune_workers.outcome import Outcome
 
 
 class Scene:
-    def __init__(self, database, lanes=1):
-        self.front, self.desk, self.messages = Front(database, None), SqlDesk(database), []
+    def __init__(self, database, slots=1):
+        self.service, self.work_queue, self.messages = (
+            TuningService(database, None),
+            SqlWorkQueue(database),
+            [],
+        )
         self.coordinator = Coordinator(
             database, lambda _, batch: self.messages.append(batch), None, local=False
         )
-        self.worker = self.attach(lanes)
+        self.worker = self.attach(slots)
 
-    def attach(self, lanes=1, version=__version__):
-        return self.desk.register(
-            p.Registration(name="test", version=version, device=cpu_device().to_json(), lanes=lanes)
+    def attach(self, slots=1, version=__version__):
+        return self.work_queue.register(
+            p.Registration(name="test", version=version, device=cpu_device().to_json(), slots=slots)
         ).worker_id
 
     def submit(self, k=64, trials=40):
-        return self.front.submit_task(api.TaskRequest(workload=matmul(64, 64, k), trials=trials)).id
+        return self.service.submit_task(
+            api.TaskRequest(workload=matmul(64, 64, k), trials=trials)
+        ).id
 
     def turn(self):
-        self.desk.heartbeat(p.Heartbeat(worker_id=self.worker, duty="on", leases=[], busy_s=0))
+        self.work_queue.heartbeat(
+            p.Heartbeat(worker_id=self.worker, state="on", leases=[], busy_s=0)
+        )
         self.coordinator.turn()
         return self.messages
 
@@ -40,12 +48,12 @@ class Scene:
         until(lambda: batch in self.turn() if batch else self.turn())
         batch = batch or self.messages[0]
         self.messages[:] = [each for each in self.messages if each != batch]
-        return self.desk.claim(p.Claim(worker_id=self.worker, batch_id=batch))
+        return self.work_queue.claim(p.Claim(worker_id=self.worker, batch_id=batch))
 
-    def report(self, order, position, **fields):
+    def report(self, batch, position, **fields):
         outcome = Outcome(
             **{
-                "schedule": order.schedules[position],
+                "schedule": batch.schedules[position],
                 "status": "ok",
                 "latency_us": 1.0,
                 "error": 0.0,
@@ -58,11 +66,11 @@ class Scene:
             tf32=False,
             bundle=bundle_of(matmul(64, 64, 64)).to_bytes(),
         )
-        finding = p.Finding(position=position, outcome=outcome, winner=winner or None)
-        return self.desk.report(p.Report(lease=order.lease, findings=[finding])).proceed
+        result = p.TrialResult(position=position, outcome=outcome, winner=winner or None)
+        return self.work_queue.report(p.Report(lease=batch.lease, results=[result])).proceed
 
-    def close(self, order, verdict="done"):
-        self.desk.close(p.Closing(lease=order.lease, verdict=verdict, message="because"))
+    def close(self, batch, verdict="done"):
+        self.work_queue.close(p.BatchResult(lease=batch.lease, verdict=verdict, message="because"))
 
 
 @pytest.fixture
@@ -73,7 +81,10 @@ def scene(database, monkeypatch):
 
 def test_a_silent_workers_batch_goes_on_without_it_and_nothing_counts_twice(scene):
     task, first = scene.submit(), scene.claim()
-    assert scene.desk.claim(p.Claim(worker_id=scene.worker, batch_id=first.lease.batch_id)) is None
+    assert (
+        scene.work_queue.claim(p.Claim(worker_id=scene.worker, batch_id=first.lease.batch_id))
+        is None
+    )
     assert scene.report(first, 0)
     assert scene.report(first, 0, latency_us=0.5)
     second = scene.claim(first.lease.batch_id)
@@ -81,7 +92,7 @@ def test_a_silent_workers_batch_goes_on_without_it_and_nothing_counts_twice(scen
     assert not scene.report(first, 1)
     scene.close(first)
     assert scene.report(second, 1, latency_us=2.0)
-    state = scene.front.task(task)
+    state = scene.service.task(task)
     assert (state.trials_done, state.latency_us, state.best.latency_us) == (2, 1.0, 1.0)
 
 
@@ -96,47 +107,47 @@ def test_a_batch_is_tried_a_bounded_number_of_times(scene):
     task = scene.submit(trials=2)
     for verdict in ("released", "crashed", "released", "crashed", "crashed"):
         scene.close(scene.claim(), verdict)
-    until(lambda: scene.turn() is not None and scene.front.task(task).finished)
-    ended = scene.front.task(task)
+    until(lambda: scene.turn() is not None and scene.service.task(task).finished)
+    ended = scene.service.task(task)
     assert (ended.state, ended.trials_by_status) == ("failed", {"fault": 2})
     assert "given up after 3 attempts; the last: because" in ended.reason
 
 
 def test_cancelling_keeps_what_was_measured_and_stops_the_worker(scene):
-    task, order = scene.submit(), scene.claim()
-    assert scene.front.cancel_task(task).state == "cancelled"
-    assert not scene.report(order, 0)
-    assert scene.front.task(task).best.latency_us == 1.0
+    task, batch = scene.submit(), scene.claim()
+    assert scene.service.cancel_task(task).state == "cancelled"
+    assert not scene.report(batch, 0)
+    assert scene.service.task(task).best.latency_us == 1.0
 
 
 def test_a_winner_that_fails_as_a_finalist_is_not_served(scene):
-    task, order = scene.submit(trials=1), scene.claim()
-    scene.report(order, 0)
-    scene.close(order)
+    task, batch = scene.submit(trials=1), scene.claim()
+    scene.report(batch, 0)
+    scene.close(batch)
     finalists = until(scene.claim)
     assert finalists.kind == "finalists"
     scene.close(finalists, "failed")
-    assert (scene.front.task(task).state, scene.front.task(task).best) == ("failed", None)
+    assert (scene.service.task(task).state, scene.service.task(task).best) == ("failed", None)
 
 
 def test_tasks_share_the_workers_fairly(scene):
     tasks, served = [scene.submit(k, trials=400) for k in (32, 48, 64)], Counter()
     for _ in range(9):
-        order = until(scene.claim)
-        served[order.workload["k"]] += 1
-        scene.report(order, 0, status="invalid", latency_us=None)
-        scene.close(order)
+        batch = until(scene.claim)
+        served[batch.workload["k"]] += 1
+        scene.report(batch, 0, status="invalid", latency_us=None)
+        scene.close(batch)
     assert len(served) == len(tasks)
     assert max(served.values()) - min(served.values()) <= 2
 
 
 def test_with_no_trial_count_a_search_ends_when_it_has_converged(scene):
     task = scene.submit(trials=None)
-    while (order := until(scene.claim)).kind == "trials":
-        for position in order.schedules:
-            scene.report(order, position)
-        scene.close(order)
-    assert 64 <= scene.front.task(task).trials_done <= 80
+    while (batch := until(scene.claim)).kind == "trials":
+        for position in batch.schedules:
+            scene.report(batch, position)
+        scene.close(batch)
+    assert 64 <= scene.service.task(task).trials_done <= 80
 
 
 def test_a_worker_of_another_release_is_refused(scene):

@@ -18,25 +18,27 @@ from tests.service.filing import file_record
 from tests.waiting import until
 from tests.workers.harness import in_emulator
 from warptune import InputError, ServiceError, api
-from warptune._bundle import Bundle
-from warptune_service.front import Front, own_devices
+from warptune.internal.bundle import Bundle
 from warptune_service.store import archive, records, tables, work
 from warptune_service.store.database import Database
 from warptune_service.store.leader import Leadership
 from warptune_service.store.paging import Paging
+from warptune_service.tuning_service import TuningService, own_devices
 
 FIXTURES = ROOT / "tests" / "fixtures"
 
 
 @pytest.fixture
-def front(database):
-    with closing(Front(database, own_devices())) as made:
+def service(database):
+    with closing(TuningService(database, own_devices())) as made:
         yield made
 
 
-def look_up(front, workload, target="cpu", fallback=False):
+def look_up(service, workload, target="cpu", fallback=False):
     try:
-        found = front.lookup(api.LookupRequest(workload=workload, target=target, fallback=fallback))
+        found = service.lookup(
+            api.LookupRequest(workload=workload, target=target, fallback=fallback)
+        )
     except ServiceError as error:
         assert error.status == 404
         return None
@@ -84,26 +86,26 @@ def test_one_lock_decides_who_coordinates(database):
     second.release()
 
 
-def test_a_record_answers_only_for_its_own_workload_and_device(database, front):
+def test_a_record_answers_only_for_its_own_workload_and_device(database, service):
     file_record(database, matmul(8, 8, 8), 2.0)
     file_record(database, matmul(8, 8, 8), 1.0)
     file_record(database, matmul(8, 8, 9), 0.5, "emulator:sm_80")
-    assert look_up(front, matmul(8, 8, 8)) == ("exact", 1.0)
+    assert look_up(service, matmul(8, 8, 8)) == ("exact", 1.0)
     others = (
         matmul(8, 8, 9),
         matmul(8, 8, 8, "float16"),
         matmul(8, 8, 8, layout="nn"),
         matmul(8, 8, 8, bias=True),
     )
-    assert [look_up(front, each) for each in others] == [None] * 4
-    assert look_up(front, matmul(8, 8, 8), "emulator:sm_80") is None
-    assert look_up(front, matmul(8, 8, 9), "nvidia-a100-80gb") is None
-    assert look_up(front, matmul(8, 8, 9), "emulator:sm_80") == ("exact", 0.5)
+    assert [look_up(service, each) for each in others] == [None] * 4
+    assert look_up(service, matmul(8, 8, 8), "emulator:sm_80") is None
+    assert look_up(service, matmul(8, 8, 9), "nvidia-a100-80gb") is None
+    assert look_up(service, matmul(8, 8, 9), "emulator:sm_80") == ("exact", 0.5)
 
 
-def test_the_fastest_record_that_meets_the_constraints_answers(database, front):
+def test_the_fastest_record_that_meets_the_constraints_answers(database, service):
     def asked(**constraints):
-        return look_up(front, conv(4, 2, 2, "float32", **constraints))
+        return look_up(service, conv(4, 2, 2, "float32", **constraints))
 
     file_record(
         database,
@@ -124,11 +126,11 @@ def test_the_fastest_record_that_meets_the_constraints_answers(database, front):
     assert asked(algorithm="winograd", max_error=1e-6) is None
 
 
-def test_a_tuned_range_covers_the_sizes_in_it(database, front):
+def test_a_tuned_range_covers_the_sizes_in_it(database, service):
     file_record(database, gemv(span(2, 8), 8, 8), 1.0)
     file_record(database, gemv(4, 8, 8), 5.0)
     answers = [
-        look_up(front, gemv(m, 8, 8)) for m in (1, 2, 4, 8, 9, span(3, 5), span(2, 8), span(2, 9))
+        look_up(service, gemv(m, 8, 8)) for m in (1, 2, 4, 8, 9, span(3, 5), span(2, 8), span(2, 9))
     ]
     assert answers == [
         None,
@@ -142,11 +144,11 @@ def test_a_tuned_range_covers_the_sizes_in_it(database, front):
     ]
 
 
-def test_a_fallback_is_the_nearest_schedule_or_the_default_and_says_which(database, front):
+def test_a_fallback_is_the_nearest_schedule_or_the_default_and_says_which(database, service):
     def fallback(workload, target="cpu"):
-        found = front.lookup(api.LookupRequest(workload=workload, target=target, fallback=True))
+        found = service.lookup(api.LookupRequest(workload=workload, target=target, fallback=True))
         assert (found.verified, found.record) == (False, None)
-        return found.match, front.bundle(found.bundle_url.rpartition("/")[2])
+        return found.match, service.bundle(found.bundle_url.rpartition("/")[2])
 
     workload = matmul(40, 40, 40)
     assert fallback(workload)[0] == fallback(workload, "sm_80")[0] == "default"
@@ -155,30 +157,31 @@ def test_a_fallback_is_the_nearest_schedule_or_the_default_and_says_which(databa
     (match, data), (inputs, expected) = fallback(workload), problem(workload)
     assert (match, Bundle.read(data).manifest.schedules[0]["knobs"]["rows"]) == ("nearest", 5)
     assert_close(warptune.load(data)(**inputs), expected, workload)
-    assert look_up(front, matmul(40, 40, 40, max_error=1e-6), fallback=True) is None
-    front.close()  # with no builder left, only the cache can answer
+    assert look_up(service, matmul(40, 40, 40, max_error=1e-6), fallback=True) is None
+    service.close()  # with no builder left, only the cache can answer
     assert fallback(workload) == (match, data)
 
 
-def test_an_idempotency_key_makes_one_task_of_many_requests(front):
+def test_an_idempotency_key_makes_one_task_of_many_requests(service):
     request = api.TaskRequest(workload=matmul(8, 8, 8), target="cpu")
     with ThreadPoolExecutor(4) as pool:
         assert (
-            len({task.id for task in pool.map(front.submit_task, [request] * 8, ["key"] * 8)}) == 1
+            len({task.id for task in pool.map(service.submit_task, [request] * 8, ["key"] * 8)})
+            == 1
         )
     with pytest.raises(InputError, match="Idempotency-Key: was already used"):
-        front.submit_task(api.TaskRequest(workload=matmul(8, 8, 9), target="cpu"), "key")
+        service.submit_task(api.TaskRequest(workload=matmul(8, 8, 9), target="cpu"), "key")
 
 
-def test_a_full_queue_refuses_and_stores_nothing(front, monkeypatch):
+def test_a_full_queue_refuses_and_stores_nothing(service, monkeypatch):
     monkeypatch.setattr(work, "MAX_QUEUED_TASKS", 2)
     items = [api.JobItem(workload=matmul(8, 8, k)) for k in (1, 2, 2, 3)]
     with pytest.raises(ServiceError, match="the limit is 2") as caught:
-        front.submit_job(api.JobRequest(items=items, target="cpu"))
+        service.submit_job(api.JobRequest(items=items, target="cpu"))
     assert caught.value.status == 429
-    job = front.submit_job(api.JobRequest(items=items[:3], target="cpu"))
+    job = service.submit_job(api.JobRequest(items=items[:3], target="cpu"))
     assert [task.weight for task in job.tasks] == [1, 2]
-    assert front.cancel_job(job.id).state == "cancelled"
+    assert service.cancel_job(job.id).state == "cancelled"
 
 
 def listed(database):
@@ -195,11 +198,11 @@ def exported(tmp_path):
         return tmp_path / "records.zip", listed(source)
 
 
-def test_importing_is_whole_and_idempotent(database, front, exported):
+def test_importing_is_whole_and_idempotent(database, service, exported):
     path, originals = exported
     assert [archive.import_records(database, path) for _ in range(2)] == [(2, 0), (0, 2)]
     assert listed(database) == originals
-    assert warptune.load(front.record_bundle(1)).workload == matmul(8, 8, 8)
+    assert warptune.load(service.record_bundle(1)).workload == matmul(8, 8, 8)
 
 
 @pytest.mark.parametrize("damage", ["cut", "bundle", "missing"])
@@ -228,15 +231,15 @@ def run_bundle(data, **sizes):
 
 def test_the_first_releases_database_opens_whole(tmp_path):
     with closing(Database(str(shutil.copy(FIXTURES / "revision_0001.db", tmp_path)))) as database:
-        front = Front(database, own_devices())
-        task = front.task(1)
+        service = TuningService(database, own_devices())
+        task = service.task(1)
         assert (task.state, task.trials_done, task.description) == (
             "done",
             6,
             "batch_matmul 1x32x32x64 nt float16",
         )
-        assert look_up(front, task.workload, "emulator:sm_80") == ("exact", task.best.latency_us)
-        in_emulator("sm_80", run_bundle, front.record_bundle(task.best.id))
+        assert look_up(service, task.workload, "emulator:sm_80") == ("exact", task.best.latency_us)
+        in_emulator("sm_80", run_bundle, service.record_bundle(task.best.id))
 
 
 def run_three_rows(data):

@@ -87,8 +87,8 @@ def _assert_passed(workload, target, candidates):
 
 
 def _loads_cubins(bundle):
-    from warptune._bundle import Bundle
-    from warptune._cuda.modules import Modules
+    from warptune.internal.bundle import Bundle
+    from warptune.internal.cuda.modules import Modules
 
     return Modules(Bundle.read(bundle).code, 0).from_cubins
 

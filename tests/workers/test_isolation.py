@@ -52,10 +52,13 @@ def test_clear_losers_get_few_rounds_and_finalists_take_turns():
     def sampler(name, microseconds):
         return [lambda seconds: calls.append(name) or microseconds]
 
-    assert timing.race([sampler("slow", 9.0)], timing.GPU.trial, best_us=1.0) == [9.0]
+    assert timing.time_interleaved([sampler("slow", 9.0)], timing.GPU.trial, best_us=1.0) == [9.0]
     assert calls == ["slow"]
     calls.clear()
-    assert timing.race([sampler("a", 1.0), sampler("b", 2.0)], timing.GPU.final) == [1.0, 2.0]
+    assert timing.time_interleaved([sampler("a", 1.0), sampler("b", 2.0)], timing.GPU.final) == [
+        1.0,
+        2.0,
+    ]
     assert calls[:4] == ["a", "b", "b", "a"]
 
 

@@ -8,7 +8,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from queue import LifoQueue
 from typing import Any, NamedTuple
 
-from warptune._host import host_cpu
+from warptune.internal.host import host_cpu
 from warptune.workloads import Workload, parse_workload
 from warptune_compiler.errors import CompileError, VerifyError
 from warptune_compiler.space import Schedule, ScheduleError

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import math
 
-from warptune._dtypes import ITEM_BYTES
 from warptune.errors import InputError
+from warptune.internal.dtypes import ITEM_BYTES
 from warptune.workloads import TensorSpec, Workload
 from warptune_compiler.buckets import Bucket, buckets
 from warptune_workers.devices import Device
-from warptune_workers.problems.inputs import Sizes, shape_at
+from warptune_workers.reference.inputs import Sizes, shape_at
 
 _KINDS = 2  # real and integer inputs
 _ANSWER_BYTES = 8

@@ -11,8 +11,8 @@ from functools import cache
 from pathlib import Path
 from typing import Any, Literal
 
-from warptune._host import host_cpu
 from warptune.errors import InputError
+from warptune.internal.host import host_cpu
 from warptune_compiler.targets import Target, parse_target
 from warptune_workers.child import Child
 

@@ -11,8 +11,8 @@ from concurrent.futures import wait
 from contextlib import closing
 from typing import Any, Self
 
-from warptune._bundle import Bundle
 from warptune.errors import DeviceError, WarptuneError
+from warptune.internal.bundle import Bundle
 from warptune.workloads import Workload, parse_workload
 from warptune_compiler.buckets import buckets
 from warptune_compiler.space import Schedule
@@ -111,8 +111,8 @@ class Evaluator:
         missing = [schedule for schedule, candidate in known.items() if candidate is None]
         built = dict(zip(missing, self._build(workload, missing), strict=True))
         field = [self._examine(workload, known[s] or built[s], _FINAL_SEED) for s in schedules]
-        raced = iter(self._race(workload, [each for each in field if each.outcome.ok]))
-        return [next(raced) if each.outcome.ok else each for each in field]
+        timed = iter(self._time_finalists(workload, [each for each in field if each.outcome.ok]))
+        return [next(timed) if each.outcome.ok else each for each in field]
 
     def healthy(self) -> bool:
         """Whether a kernel that is known to be right passes on this device."""
@@ -163,12 +163,12 @@ class Evaluator:
             candidate = self._amend(candidate, **{"error": None, **found})
         return candidate
 
-    def _race(self, workload: Workload, field: Sequence[Candidate]) -> list[Candidate]:
+    def _time_finalists(self, workload: Workload, field: Sequence[Candidate]) -> list[Candidate]:
         if not field:
             return []
         start = time.perf_counter()
         task = {"workload": workload.to_json(), "bucket": 0, "seed": _FINAL_SEED}
-        found = self._on_device(task, measuring.race_bundles, [each.bundle for each in field])
+        found = self._on_device(task, measuring.time_bundles, [each.bundle for each in field])
         if found["status"] == "ok":
             share = (time.perf_counter() - start) / len(field)
             timed = zip(field, found["latencies_us"], strict=True)
@@ -176,7 +176,7 @@ class Evaluator:
         if len(field) == 1:
             return [self._amend(field[0], **found)]
         # One of them fails only now and then. Alone, it takes no other with it.
-        return [self._race(workload, [each])[0] for each in field]
+        return [self._time_finalists(workload, [each])[0] for each in field]
 
     def _on_device(
         self, task: dict[str, Any], function: Callable[..., Any], *arguments: Any

@@ -7,9 +7,9 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from warptune._cuda import driver
-from warptune._cuda.driver import check, cu
 from warptune.errors import DeviceError
+from warptune.internal.cuda import driver
+from warptune.internal.cuda.driver import check, cu
 from warptune_compiler.targets import parse_target
 from warptune_workers.devices import Device, slug
 

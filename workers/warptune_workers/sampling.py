@@ -7,7 +7,7 @@ from dataclasses import replace
 from random import Random
 from typing import Self
 
-from warptune._host import can_run
+from warptune.internal.host import can_run
 from warptune.workloads import Workload
 from warptune_compiler.buckets import buckets
 from warptune_compiler.space import Schedule, Space

@@ -42,7 +42,7 @@ GPU = Methods(Method(0.004, 3, 8, 1, 0.5), Method(0.015, 10, 20, 10, 0.5))
 EMULATED = Methods(Method(0.0, 1, 1, 1, 0.5), Method(0.0, 1, 1, 1, 0.5))
 
 
-def race(
+def time_interleaved(
     runners: Sequence[Sequence[Sampler]], method: Method, best_us: float | None = None
 ) -> list[float]:
     """Time runners in interleaved rounds. One that has several sizes gets their geometric mean."""

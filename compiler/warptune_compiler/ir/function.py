@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from warptune._plan import Launch, Scratch
+from warptune.internal.plan import Launch, Scratch
 from warptune_compiler.ir.expr import Var
 from warptune_compiler.ir.memory import Buffer, TensorMap
 from warptune_compiler.ir.stmt import Block, Region

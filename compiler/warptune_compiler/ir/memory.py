@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from enum import Enum
 from typing import Literal
 
+from warptune.internal.integers import round_up
 from warptune_compiler.ir.expr import Expr, cast, const, wrap
 from warptune_compiler.ir.types import I64, U8, Type
 
@@ -50,7 +51,7 @@ class Buffer:
     @property
     def slot_bytes(self) -> int:
         """The distance between a ring's slots, each of which keeps the alignment."""
-        return -(-self.size.high * self.type.bytes // self.align) * self.align
+        return round_up(self.size.high * self.type.bytes, self.align)
 
     @property
     def bytes(self) -> int:

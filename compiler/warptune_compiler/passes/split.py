@@ -6,7 +6,7 @@ import hashlib
 from dataclasses import replace
 from typing import get_args
 
-from warptune import _plan as plan
+from warptune.internal import plan
 from warptune_compiler.errors import VerifyError
 from warptune_compiler.ir import walk
 from warptune_compiler.ir.expr import Binary, Cast, Const, Expr, Var

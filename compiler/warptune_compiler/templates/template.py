@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import ClassVar, Generic, TypeVar
 
+from warptune.internal.integers import round_up
 from warptune.workloads import Range, Workload
 from warptune_compiler.ir.builder import Builder
 from warptune_compiler.ir.expr import Expr, const
@@ -89,13 +90,15 @@ class Template(ABC, Generic[W, T]):
         """
         return {}
 
-    def fastest(self, **wishes: Iterable[Value]) -> Config:
+    def fastest(self, **default_candidates: Iterable[Value]) -> Config:
         """The valid combination with the least estimated time: a default, from a short list.
 
-        A wish that is not on offer becomes the nearest that is. Other knobs take their first value.
+        A value not on offer becomes the nearest that is. Other knobs take their first value.
         """
         choices = {
-            knob.name: dict.fromkeys(map(knob.nearest, wishes.get(knob.name, knob.values[:1])))
+            knob.name: dict.fromkeys(
+                map(knob.nearest, default_candidates.get(knob.name, knob.values[:1]))
+            )
             for knob in self.knobs
         }
         valid = [config for config in grid(**choices) if self.why_invalid(config) is None]
@@ -130,7 +133,7 @@ class Template(ABC, Generic[W, T]):
 
 
 def _size(b: Builder, name: str, span: Range, multiple: int) -> Expr:
-    low, high = -(-span.min // multiple) * multiple, span.max // multiple * multiple
+    low, high = round_up(span.min, multiple), span.max // multiple * multiple
     if low > high:
         return _size(b, name, span, 1)
     return const(low) if low == high else b.size(name, low, high, multiple)
@@ -145,8 +148,3 @@ def grid(**choices: Iterable[Value]) -> Iterator[dict[str, Value]]:
     """Every combination."""
     for values in itertools.product(*choices.values()):
         yield dict(zip(choices, values, strict=True))
-
-
-def up(size: int, step: int) -> int:
-    """How many steps cover `size`."""
-    return -(-size // step)

@@ -9,11 +9,11 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
+from warptune.internal.integers import cdiv
 from warptune.workloads import Conv2d, Workload
 from warptune_compiler.ir.builder import Builder
 from warptune_compiler.ir.expr import Expr
 from warptune_compiler.ir.memory import Index, Ref, Tensor
-from warptune_compiler.templates.template import up
 
 _A, _B = 2 / 3, 3 / 2
 
@@ -39,11 +39,11 @@ class Tiling:
 
     @property
     def across(self) -> int:
-        return up(self.conv.out_width, self.size)
+        return cdiv(self.conv.out_width, self.size)
 
     @property
     def per_image(self) -> int:
-        return up(self.conv.out_height, self.size) * self.across
+        return cdiv(self.conv.out_height, self.size) * self.across
 
     def corner(self, b: Builder, tile: Expr) -> tuple[Expr, Expr, Expr]:
         """The image, and the row and column of the tile's first output."""

@@ -7,9 +7,9 @@ from warptune_compiler.ir.function import Program
 from warptune_compiler.targets import Target
 from warptune_compiler.verify.allocation import check_allocation
 from warptune_compiler.verify.convergence import check_convergence
+from warptune_compiler.verify.iterations import check_iterations
 from warptune_compiler.verify.names import check_names
-from warptune_compiler.verify.rehearsal import rehearse
-from warptune_compiler.verify.turns import check_turns
+from warptune_compiler.verify.simulate import simulate
 
 
 def verify(program: Program, target: Target) -> None:
@@ -20,7 +20,7 @@ def verify(program: Program, target: Target) -> None:
             offsets = check_allocation(kernel, target)
             divergent = check_convergence(kernel.region)
             if offsets:
-                rehearse(kernel.region, offsets, divergent)
-                check_turns(kernel.region)
+                simulate(kernel.region, offsets, divergent)
+                check_iterations(kernel.region)
         except VerifyError as error:
             raise VerifyError(f"kernel {kernel.name}: {error}") from None

@@ -18,7 +18,7 @@ from warptune_service.api import internal, records, status, tuning
 from warptune_service.api.access import Access, Tokens, role_for
 from warptune_service.api.bodies import Bodies
 from warptune_service.api.problems import MEDIA_TYPE, explain_errors
-from warptune_service.front import Front
+from warptune_service.tuning_service import TuningService
 
 _DASHBOARD = Path(__file__).parents[1] / "dashboard"
 _PAGE_HEADERS = {
@@ -27,10 +27,10 @@ _PAGE_HEADERS = {
 }
 
 
-def create_app(front: Front, tokens: Tokens) -> FastAPI:
+def create_app(service: TuningService, tokens: Tokens) -> FastAPI:
     # FastAPI's own documentation pages would load scripts from a CDN.
     app = FastAPI(title="warptune", version=__version__, docs_url=None, redoc_url=None)
-    app.state.front = front
+    app.state.service = service
     # More would only fight over the interpreter, and leave none of it for lookups.
     app.state.for_workers = CapacityLimiter(3)
     for module in (internal, records, tuning, status):

@@ -7,8 +7,8 @@ import json
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from warptune._files import parse_json
 from warptune.errors import InputError
+from warptune.internal.files import parse_json
 from warptune_service.api.problems import problem
 
 MAX_BODY_BYTES = 1 << 20

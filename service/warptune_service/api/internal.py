@@ -8,9 +8,9 @@ from anyio import to_thread
 from fastapi import APIRouter, Request, Response
 from pydantic import BaseModel, ValidationError
 
-from warptune._spelling import first_problem
+from warptune.internal.normalize import first_problem
 from warptune_service.errors import NotFound
-from warptune_service.store.desk import SqlDesk, require_compatible
+from warptune_service.store.work_queue import SqlWorkQueue, require_compatible
 from warptune_workers.node import protocol as p
 
 _MESSAGES: dict[str, type[BaseModel]] = {
@@ -18,7 +18,7 @@ _MESSAGES: dict[str, type[BaseModel]] = {
     "heartbeat": p.Heartbeat,
     "claim": p.Claim,
     "report": p.Report,
-    "close": p.Closing,
+    "close": p.BatchResult,
 }
 
 router = APIRouter(prefix="/internal", include_in_schema=False)
@@ -34,7 +34,7 @@ async def answer_worker(call: str, request: Request) -> Response:
         message = _MESSAGES[call].model_validate_json(await request.body())
     except ValidationError as error:
         raise first_problem(error) from None
-    answer_call = getattr(SqlDesk(request.app.state.front.database), call)
+    answer_call = getattr(SqlWorkQueue(request.app.state.service.database), call)
     answer: Any = await to_thread.run_sync(
         answer_call, message, limiter=request.app.state.for_workers
     )

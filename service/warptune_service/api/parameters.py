@@ -7,8 +7,8 @@ from typing import Annotated, Literal
 from fastapi import Depends, Header, Path, Query, Request
 
 from warptune.api import MAX_PAGE
-from warptune_service.front import Front
 from warptune_service.store.paging import Paging
+from warptune_service.tuning_service import TuningService
 
 _PRINTABLE = r"^[ -~]*$"
 
@@ -17,9 +17,9 @@ Word = Annotated[str | None, Query(max_length=200, pattern=_PRINTABLE)]
 IdempotencyKey = Annotated[str | None, Header(min_length=1, max_length=200, pattern=_PRINTABLE)]
 
 
-async def _front(request: Request) -> Front:
-    front: Front = request.app.state.front
-    return front
+async def _service(request: Request) -> TuningService:
+    service: TuningService = request.app.state.service
+    return service
 
 
 async def _paging(
@@ -30,5 +30,5 @@ async def _paging(
     return Paging(limit, cursor or None, order == "newest")
 
 
-TheFront = Annotated[Front, Depends(_front)]
+TheFront = Annotated[TuningService, Depends(_service)]
 Paged = Annotated[Paging, Depends(_paging)]

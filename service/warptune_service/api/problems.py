@@ -11,9 +11,9 @@ from fastapi import FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 
-from warptune._spelling import problem_of
 from warptune.api import Problem
 from warptune.errors import InputError, ServiceError
+from warptune.internal.normalize import problem_of
 from warptune_service.errors import DatabaseAway
 from warptune_workers.node.protocol import Refused, Unreachable
 

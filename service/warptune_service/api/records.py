@@ -7,7 +7,7 @@ from typing import Annotated, Any
 from fastapi import APIRouter, Path, Response
 
 from warptune import api
-from warptune._bundle import Bundle
+from warptune.internal.bundle import Bundle
 from warptune_service.api.parameters import Id, Paged, TheFront, Word
 from warptune_service.store import records
 
@@ -17,33 +17,33 @@ router = APIRouter(prefix="/v1")
 
 
 @router.post("/records/lookup")
-def look_up(request: api.LookupRequest, front: TheFront) -> api.Lookup:
-    return front.lookup(request)
+def look_up(request: api.LookupRequest, service: TheFront) -> api.Lookup:
+    return service.lookup(request)
 
 
 @router.get("/records")
 def list_records(
-    front: TheFront, paging: Paged, device: Word = None, op: Word = None, dtype: Word = None
+    service: TheFront, paging: Paged, device: Word = None, op: Word = None, dtype: Word = None
 ) -> api.Page[api.Record]:
-    with front.database.reading() as connection:
+    with service.database.reading() as connection:
         return records.page(connection, paging, device, op, dtype)
 
 
 @router.get("/records/{id}")
-def get_record(id: Id, front: TheFront) -> api.Record:
-    with front.database.reading() as connection:
+def get_record(id: Id, service: TheFront) -> api.Record:
+    with service.database.reading() as connection:
         return records.view(records.get(connection, id))
 
 
 @router.get("/records/{id}/bundle", response_class=Response, responses=_ZIP)
-def download_record(id: Id, front: TheFront) -> Response:
-    return _download(front.record_bundle(id), f"record-{id}")
+def download_record(id: Id, service: TheFront) -> Response:
+    return _download(service.record_bundle(id), f"record-{id}")
 
 
 @router.get("/records/{id}/code")
-def show_code(id: Id, front: TheFront) -> api.Code:
+def show_code(id: Id, service: TheFront) -> api.Code:
     """The generated source, and what each kernel takes of the device."""
-    bundle = Bundle.read(front.record_bundle(id))
+    bundle = Bundle.read(service.record_bundle(id))
     sources = {
         name: data.decode() for name, data in bundle.files.items() if name.endswith((".c", ".cu"))
     }
@@ -55,9 +55,9 @@ def show_code(id: Id, front: TheFront) -> api.Code:
 
 @router.get("/bundles/{sha256}", response_class=Response, responses=_ZIP)
 def download_fallback(
-    sha256: Annotated[str, Path(pattern="^[0-9a-f]{64}$")], front: TheFront
+    sha256: Annotated[str, Path(pattern="^[0-9a-f]{64}$")], service: TheFront
 ) -> Response:
-    return _download(front.bundle(sha256), sha256[:12])
+    return _download(service.bundle(sha256), sha256[:12])
 
 
 def _download(data: bytes, name: str) -> Response:

@@ -17,34 +17,34 @@ from warptune_service.api.parameters import Paged, TheFront
 from warptune_service.store import fleet
 from warptune_service.store.database import Query
 from warptune_service.store.paging import Paging
-from warptune_service.store.tables import batches, tallies, tasks
+from warptune_service.store.tables import batches, tasks, trial_counts
 from warptune_workers.outcome import Status
 
 router = APIRouter()
 
 
 @router.get("/v1/workers")
-def list_workers(front: TheFront, paging: Paged) -> api.Page[api.Worker]:
-    with front.database.reading() as connection:
+def list_workers(service: TheFront, paging: Paged) -> api.Page[api.Worker]:
+    with service.database.reading() as connection:
         return fleet.list_workers(connection, paging)
 
 
 @router.get("/v1/devices")
-def list_devices(front: TheFront, paging: Paged) -> api.Page[api.Device]:
-    with front.database.reading() as connection:
+def list_devices(service: TheFront, paging: Paged) -> api.Page[api.Device]:
+    with service.database.reading() as connection:
         return fleet.list_devices(connection, paging)
 
 
 @router.get("/healthz")
-def check_health(front: TheFront) -> dict[str, str]:
-    with front.database.reading() as connection:
+def check_health(service: TheFront) -> dict[str, str]:
+    with service.database.reading() as connection:
         connection.execute(sa.select(1))
     return {"status": "ok", "version": __version__}
 
 
 @router.get("/metrics", response_class=PlainTextResponse)
-def show_metrics(front: TheFront) -> Response:
-    with front.database.reading() as connection:
+def show_metrics(service: TheFront) -> Response:
+    with service.database.reading() as connection:
         collector: Any = _Metrics(connection)
         return Response(generate_latest(collector), media_type=CONTENT_TYPE_LATEST)
 
@@ -68,7 +68,7 @@ class _Metrics:
         trials = CounterMetricFamily("warptune_trials", "Trials by status", labels=["status"])
         yield self._filled(
             trials,
-            sa.select(tallies.c.status, sa.func.sum(tallies.c.trials)),
+            sa.select(trial_counts.c.status, sa.func.sum(trial_counts.c.trials)),
             list(get_args(Status)),
         )
         busy = GaugeMetricFamily(

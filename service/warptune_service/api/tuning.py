@@ -26,76 +26,76 @@ router = APIRouter(prefix="/v1")
 @router.post("/tasks", status_code=201)
 def submit_task(
     request: api.TaskRequest,
-    front: TheFront,
+    service: TheFront,
     response: Response,
     idempotency_key: IdempotencyKey = None,
 ) -> api.Task:
-    task = front.submit_task(request, idempotency_key)
+    task = service.submit_task(request, idempotency_key)
     response.headers["Location"] = f"/v1/tasks/{task.id}"
     return task
 
 
 @router.get("/tasks")
 def list_tasks(
-    front: TheFront, paging: Paged, state: api.State | None = None
+    service: TheFront, paging: Paged, state: api.State | None = None
 ) -> api.Page[api.Task]:
-    with front.database.reading() as connection:
+    with service.database.reading() as connection:
         return progress.task_page(connection, paging, state)
 
 
 @router.get("/tasks/{id}")
-def get_task(id: Id, front: TheFront) -> api.Task:
-    return front.task(id)
+def get_task(id: Id, service: TheFront) -> api.Task:
+    return service.task(id)
 
 
 @router.get("/tasks/{id}/trials")
-def list_trials(id: Id, front: TheFront, paging: Paged) -> api.Page[api.Trial]:
-    with front.database.reading() as connection:
+def list_trials(id: Id, service: TheFront, paging: Paged) -> api.Page[api.Trial]:
+    with service.database.reading() as connection:
         return progress.trial_page(connection, id, paging)
 
 
 @router.get("/tasks/{id}/events", response_class=StreamingResponse, responses=_EVENTS)
-def follow_task(id: Id, front: TheFront) -> StreamingResponse:
+def follow_task(id: Id, service: TheFront) -> StreamingResponse:
     """Server-sent events: the task each time that it changes, until it has ended."""
-    return _events(lambda: front.task(id))
+    return _events(lambda: service.task(id))
 
 
 @router.post("/tasks/{id}/cancel")
-def cancel_task(id: Id, front: TheFront) -> api.Task:
-    return front.cancel_task(id)
+def cancel_task(id: Id, service: TheFront) -> api.Task:
+    return service.cancel_task(id)
 
 
 @router.post("/jobs", status_code=201)
 def submit_job(
     request: api.JobRequest,
-    front: TheFront,
+    service: TheFront,
     response: Response,
     idempotency_key: IdempotencyKey = None,
 ) -> api.Job:
-    job = front.submit_job(request, idempotency_key)
+    job = service.submit_job(request, idempotency_key)
     response.headers["Location"] = f"/v1/jobs/{job.id}"
     return job
 
 
 @router.get("/jobs")
-def list_jobs(front: TheFront, paging: Paged) -> api.Page[api.Job]:
-    with front.database.reading() as connection:
+def list_jobs(service: TheFront, paging: Paged) -> api.Page[api.Job]:
+    with service.database.reading() as connection:
         return progress.job_page(connection, paging)
 
 
 @router.get("/jobs/{id}")
-def get_job(id: Id, front: TheFront) -> api.Job:
-    return front.job(id)
+def get_job(id: Id, service: TheFront) -> api.Job:
+    return service.job(id)
 
 
 @router.get("/jobs/{id}/events", response_class=StreamingResponse, responses=_EVENTS)
-def follow_job(id: Id, front: TheFront) -> StreamingResponse:
-    return _events(lambda: front.job(id))
+def follow_job(id: Id, service: TheFront) -> StreamingResponse:
+    return _events(lambda: service.job(id))
 
 
 @router.post("/jobs/{id}/cancel")
-def cancel_job(id: Id, front: TheFront) -> api.Job:
-    return front.cancel_job(id)
+def cancel_job(id: Id, service: TheFront) -> api.Job:
+    return service.cancel_job(id)
 
 
 def _events(read: Callable[[], api.Task | api.Job]) -> StreamingResponse:

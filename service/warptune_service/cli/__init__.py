@@ -10,8 +10,8 @@ import typer
 from pydantic import ValidationError
 
 from warptune import __version__
-from warptune._spelling import first_problem
 from warptune.errors import InputError, WarptuneError
+from warptune.internal.normalize import first_problem
 from warptune_compiler.space import ScheduleError
 from warptune_service.cli import compiling, doctor, fleet, lookup, tuning
 

@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from warptune._bundle import Bundle
-from warptune._files import parse_json, read_json
 from warptune.errors import InputError
+from warptune.internal.bundle import Bundle
+from warptune.internal.files import parse_json, read_json
 from warptune.workloads import Workload
 from warptune_compiler.buckets import buckets
 from warptune_compiler.space import Schedule, ScheduleError

@@ -40,7 +40,7 @@ def _attempt(check: Callable[[], str]) -> dict[str, Any]:
 
 
 def _c_compiler() -> str:
-    from warptune._host import host_cpu
+    from warptune.internal.host import host_cpu
     from warptune_compiler.toolchain import cc
 
     cc.compile_c("void f(int* x) {\n#pragma omp parallel\n*x = 1;\n}", host_cpu().isa)

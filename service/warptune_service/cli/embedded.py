@@ -12,10 +12,10 @@ from typing import Any, TypeVar
 from warptune import Client, api
 from warptune.workloads import Workload
 from warptune_service.errors import NotFound
-from warptune_service.front import Front, own_devices
 from warptune_service.store import progress
 from warptune_service.store.database import Database
 from warptune_service.store.paging import Paging
+from warptune_service.tuning_service import TuningService, own_devices
 from warptune_workers.devices import find_device
 
 _Work = TypeVar("_Work", api.Task, api.Job)
@@ -24,26 +24,32 @@ _Work = TypeVar("_Work", api.Task, api.Job)
 class Embedded:
     def __init__(self, database: Database, exits: ExitStack) -> None:
         self._database, self._exits, self._owner = database, exits, uuid.uuid4().hex
-        self._front = exits.enter_context(closing(Front(database, own_devices(), self._owner)))
+        self._service = exits.enter_context(
+            closing(TuningService(database, own_devices(), self._owner))
+        )
         self._running: Future[None] | None = None
 
     def submit(self, workload: Workload, **budget: Any) -> api.Task:
-        return self._started(self._front.submit_task(api.TaskRequest(workload=workload, **budget)))
+        return self._started(
+            self._service.submit_task(api.TaskRequest(workload=workload, **budget))
+        )
 
     def submit_job(self, items: Iterable[tuple[Workload, float]], **budget: Any) -> api.Job:
         listed = [api.JobItem(workload=workload, weight=weight) for workload, weight in items]
-        return self._started(self._front.submit_job(api.JobRequest(items=listed, **budget)))
+        return self._started(self._service.submit_job(api.JobRequest(items=listed, **budget)))
 
     def refresh(self, work: _Work) -> _Work:
         if self._running is not None and self._running.done():
             self._running.result()  # raises what stopped the coordinator
-        return self._front.job(work.id) if isinstance(work, api.Job) else self._front.task(work.id)
+        return (
+            self._service.job(work.id) if isinstance(work, api.Job) else self._service.task(work.id)
+        )
 
     def cancel(self, work: _Work) -> _Work:
         return (
-            self._front.cancel_job(work.id)
+            self._service.cancel_job(work.id)
             if isinstance(work, api.Job)
-            else self._front.cancel_task(work.id)
+            else self._service.cancel_task(work.id)
         )
 
     def trials(self, task: api.Task) -> list[api.Trial]:
@@ -52,7 +58,7 @@ class Embedded:
 
     def lookup(self, workload: Workload, target: str | None, fallback: bool) -> api.Lookup | None:
         try:
-            return self._front.lookup(
+            return self._service.lookup(
                 api.LookupRequest(workload=workload, target=target, fallback=fallback)
             )
         except NotFound:
@@ -61,9 +67,9 @@ class Embedded:
     def download(self, found: api.Lookup | api.Record) -> bytes:
         record = found if isinstance(found, api.Record) else found.record
         return (
-            self._front.record_bundle(record.id)
+            self._service.record_bundle(record.id)
             if record
-            else self._front.bundle(found.bundle_url.rpartition("/")[2])
+            else self._service.bundle(found.bundle_url.rpartition("/")[2])
         )
 
     def _started(self, work: _Work) -> _Work:

@@ -56,14 +56,14 @@ def worker(
     json: o.Json = False,
 ) -> None:
     """Offer this machine's devices to a service. SIGTERM finishes the batches in hand."""
-    from warptune_workers.node.http_desk import HttpDesk
+    from warptune_workers.node.http_work_queue import HttpWorkQueue
     from warptune_workers.node.node import devices_for, run_node
 
     log_to_stderr()
     devices = devices_for(target)
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # until Celery takes over
     with suppress(KeyboardInterrupt):
-        run_node(HttpDesk(server), broker, devices)
+        run_node(HttpWorkQueue(server), broker, devices)
     if json:
         print_json([{"devices": [each.key for each in devices]}])
 

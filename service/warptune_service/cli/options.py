@@ -52,7 +52,7 @@ Batch = Annotated[
 
 def workloads_in(file: Path, dtype: str | None, batch: str | None) -> tuple[list[Workload], bool]:
     """Also says whether they are a model's."""
-    from warptune_service.models.reading import extract
+    from warptune_service.importers.reading import extract
 
     model = extract(file, dtype, batch)
     return (read_workloads(file), False) if model is None else (list(model.counts), True)

@@ -14,10 +14,10 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
-from warptune._bundle import Bundle
-from warptune._files import replacing
 from warptune.api import Record
 from warptune.errors import InputError
+from warptune.internal.bundle import Bundle
+from warptune.internal.files import replacing
 from warptune.workloads import Workload
 from warptune_service.cli.options import Format
 
@@ -88,7 +88,7 @@ class Destination:
         path = self.path / f"{workload.op}_{workload.key[:12]}.wtk" if self.is_folder else self.path
         files = {path: bundle}
         if self.format is Format.C:
-            from warptune._export import export_c
+            from warptune.internal.export import export_c
 
             base = path.with_suffix("") if path.suffix in (".c", ".h", ".wtk") else path
             name = re.sub(r"[^A-Za-z0-9_.-]", "_", base.name)

@@ -23,7 +23,7 @@ from warptune_service.cli.output import (
     summary,
 )
 from warptune_service.cli.watching import Work, watch
-from warptune_service.models import reading
+from warptune_service.importers import reading
 
 if TYPE_CHECKING:
     from warptune import Client

@@ -9,7 +9,7 @@ from collections.abc import Callable, Mapping, Sequence
 
 import sqlalchemy as sa
 
-from warptune_service.store import desk, fleet
+from warptune_service.store import fleet, work_queue
 from warptune_service.store.database import Database, Row, now
 from warptune_service.store.tables import batches, jobs, tasks, workers
 from warptune_workers.node.protocol import Unreachable
@@ -42,7 +42,7 @@ class Delivery:
             )
         )
         query = (
-            sa.select(*facts, workers.c.duty, now().label("now"))
+            sa.select(*facts, workers.c.state.label("worker_state"), now().label("now"))
             .select_from(
                 batches.join(tasks)
                 .join(jobs)
@@ -61,23 +61,23 @@ class Delivery:
         # Workers could not be heard while there was no service or database, so give them time.
         listening = time.monotonic() - self._since > lease_s
         for batch in still_open:
-            if batch.state == "running" and batch.duty == "gone":
+            if batch.state == "running" and batch.worker_state == "gone":
                 self._take_back(batch, None)
             elif (
                 batch.state == "running" and listening and batch.now - batch.heartbeat_at > lease_s
             ):
                 self._take_back(batch, "its worker fell silent")
 
-    def send(self, still_open: Sequence[Row], lanes: Mapping[str, int]) -> None:
-        """A waiting batch counts as lost only while a lane that could have taken it is idle."""
+    def send(self, still_open: Sequence[Row], slots: Mapping[str, int]) -> None:
+        """A waiting batch counts as lost only while a slot that could have taken it is idle."""
         running = Counter(batch.device for batch in still_open if batch.state == "running")
         patience_s = fleet.lease_s() / 2
         sent: list[Row] = []
         for batch in still_open:
-            if batch.state != "waiting" or not lanes.get(batch.device):
+            if batch.state != "waiting" or not slots.get(batch.device):
                 continue
             running[batch.device] += 1
-            idle = running[batch.device] <= lanes[batch.device]
+            idle = running[batch.device] <= slots[batch.device]
             if batch.published_at and not (idle and batch.now - batch.published_at > patience_s):
                 continue
             if batch.publications >= _MOST_PUBLICATIONS:
@@ -119,4 +119,4 @@ class Delivery:
         with self._database.writing() as connection:
             if batch := connection.execute(unchanged.with_for_update(key_share=True)).first():
                 log.info("batch %d is taken back: %s", batch.id, blame or "its worker has left")
-                desk.take_back(connection, batch, blame)
+                work_queue.take_back(connection, batch, blame)

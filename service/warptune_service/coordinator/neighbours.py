@@ -15,7 +15,7 @@ from warptune_compiler.templates.registry import search_space
 from warptune_service.fallback import schedules_of
 from warptune_service.store import keys, records
 from warptune_service.store.database import Row
-from warptune_service.store.tables import jobs, tallies, tasks, trials
+from warptune_service.store.tables import jobs, tasks, trial_counts, trials
 from warptune_tuner.trials import Observation, Related
 
 _NEIGHBOURS = 6
@@ -40,11 +40,13 @@ def related(
 def _tried(
     connection: sa.Connection, workload: Workload, own: tuple[int, int], device: str
 ) -> Iterator[tuple[Workload, list[Observation]]]:
-    has_times = sa.exists().where(tallies.c.task_id == tasks.c.id, tallies.c.status == "ok")
+    has_times = sa.exists().where(
+        trial_counts.c.task_id == tasks.c.id, trial_counts.c.status == "ok"
+    )
     query = (
         sa.select(tasks.c.id, tasks.c.workload)
         .join(jobs)
-        .where(tasks.c.kin == keys.kin(workload), jobs.c.device == device, has_times)
+        .where(tasks.c.family == keys.family(workload), jobs.c.device == device, has_times)
     )
     rows = connection.execute(query.order_by(tasks.c.id.desc()).limit(_TASKS_CONSIDERED))
     nearest = sorted(rows, key=lambda row: keys.distance(workload, records.workload_of(row)))

@@ -11,18 +11,18 @@ from contextlib import closing, contextmanager, suppress
 from warptune_service.coordinator.delivery import Publish
 from warptune_service.coordinator.loop import Coordinator
 from warptune_service.errors import DatabaseAway
-from warptune_service.front import own_devices
 from warptune_service.logs import log_to_stderr
 from warptune_service.store.database import Database
-from warptune_service.store.desk import SqlDesk
 from warptune_service.store.leader import Leadership
 from warptune_service.store.tables import workers
+from warptune_service.store.work_queue import SqlWorkQueue
+from warptune_service.tuning_service import own_devices
 from warptune_workers.devices import Device
-from warptune_workers.node.crew import Crew
+from warptune_workers.node.pool import WorkerPool
 
 _BUSY_PAUSE_S, _IDLE_PAUSE_S, _RETRY_S = 0.03, 0.2, 1.0
 _LONGEST_REST_S = 0.15
-_LOCAL_PAUSE_S = 0.25  # a lane that comes free cuts it short
+_LOCAL_PAUSE_S = 0.25  # a slot that comes free cuts it short
 
 log = logging.getLogger(__name__)
 
@@ -40,7 +40,7 @@ def coordinate(location: str, broker: str | None) -> None:
             if broker is None:
                 with database.writing() as connection:  # the last coordinator's went with it
                     connection.execute(
-                        workers.update().where(workers.c.owner.is_(None)).values(duty="gone")
+                        workers.update().where(workers.c.owner.is_(None)).values(state="gone")
                     )
                 run_locally(database, own_devices(), None, leadership.hold)
             else:
@@ -55,18 +55,20 @@ def run_locally(
     database: Database, devices: Sequence[Device], owner: str | None, go_on: Callable[[], bool]
 ) -> None:
     freed = threading.Event()
-    with _crew(database, owner, freed.set) as crew:
-        crew.enlist(devices)
-        _run(database, crew.deliver, owner, go_on, freed)
+    with _pool(database, owner, freed.set) as pool:
+        pool.add_devices(devices)
+        _run(database, pool.deliver, owner, go_on, freed)
 
 
 @contextmanager
-def _crew(database: Database, owner: str | None, on_free: Callable[[], None]) -> Iterator[Crew]:
-    crew = Crew(SqlDesk(database, owner), on_free)
+def _pool(
+    database: Database, owner: str | None, on_free: Callable[[], None]
+) -> Iterator[WorkerPool]:
+    pool = WorkerPool(SqlWorkQueue(database, owner), on_free)
     try:
-        yield crew
+        yield pool
     finally:
-        crew.stop()
+        pool.stop()
 
 
 def _run(

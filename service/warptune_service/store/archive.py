@@ -12,10 +12,10 @@ from typing import Annotated, Any, Literal
 import sqlalchemy as sa
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
-from warptune._bundle import Bundle
-from warptune._files import replacing
-from warptune._spelling import first_problem
 from warptune.errors import BundleError, InputError
+from warptune.internal.bundle import Bundle
+from warptune.internal.files import replacing
+from warptune.internal.normalize import first_problem
 from warptune.workloads import parse_workload
 from warptune_compiler.targets import parse_target
 from warptune_service.store import fleet, keys, records

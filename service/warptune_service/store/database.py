@@ -15,8 +15,8 @@ from sqlalchemy.ext.compiler import compiles
 from sqlalchemy.sql.expression import FunctionElement
 
 import warptune_migrations
-from warptune._host import home
 from warptune.errors import InputError, WarptuneError
+from warptune.internal.host import home
 from warptune_service.errors import DatabaseAway
 
 Row = sa.Row[*tuple[Any, ...]]

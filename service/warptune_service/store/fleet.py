@@ -28,7 +28,7 @@ def lease_s() -> float:
 
 
 def is_live() -> sa.ColumnElement[bool]:
-    return (workers.c.seen_at > now() - lease_s()) & (workers.c.duty != "gone")
+    return (workers.c.seen_at > now() - lease_s()) & (workers.c.state != "gone")
 
 
 def device_row(device: Device) -> dict[str, Any]:
@@ -44,15 +44,15 @@ def note_device(connection: sa.Connection, row: Mapping[str, Any], refresh: bool
         connection.execute(insert.on_conflict_do_nothing())
 
 
-def enrol(
+def register_worker(
     connection: sa.Connection, registration: Registration, device: Device, owner: str | None
 ) -> int:
     note_device(connection, device_row(device))
     insert = workers.insert().values(
-        **registration.model_dump(include={"name", "version", "lanes"}),
+        **registration.model_dump(include={"name", "version", "slots"}),
         device=device.key,
         driver=device.driver,
-        duty="on",
+        state="on",
         owner=owner,
         started_at=now(),
         seen_at=now(),
@@ -65,14 +65,14 @@ def known_devices(connection: sa.Connection) -> list[Row]:
     return list(connection.execute(_devices().order_by(devices.c.key)))
 
 
-def lanes_by_device(connection: sa.Connection, owner: str | None) -> dict[str, int]:
-    fit = is_live() & (workers.c.duty == "on") & workers.c.owner.is_not_distinct_from(owner)
+def slots_by_device(connection: sa.Connection, owner: str | None) -> dict[str, int]:
+    fit = is_live() & (workers.c.state == "on") & workers.c.owner.is_not_distinct_from(owner)
     query = (
-        sa.select(workers.c.device, sa.func.sum(workers.c.lanes))
+        sa.select(workers.c.device, sa.func.sum(workers.c.slots))
         .where(fit)
         .group_by(workers.c.device)
     )
-    return {device: int(lanes) for device, lanes in connection.execute(query)}
+    return {device: int(slots) for device, slots in connection.execute(query)}
 
 
 def list_devices(connection: sa.Connection, paging: Paging) -> api.Page[api.Device]:
@@ -98,8 +98,8 @@ def _devices() -> Query:
 
 def _worker(row: Row) -> api.Worker:
     derived = {
-        "state": row.duty if row.duty != "on" else "busy" if row.busy else "idle",
-        "reason": _SET_ASIDE if row.duty == "set_aside" else None,
+        "state": row.state if row.state != "on" else "busy" if row.busy else "idle",
+        "reason": _SET_ASIDE if row.state == "set_aside" else None,
         "utilisation": min(1.0, row.busy_s / max(row.seen_at - row.started_at, 1e-3)),
         "seen_at": moment(row.seen_at),
     }

@@ -42,13 +42,13 @@ def breadth(workload: Workload) -> float:
     return math.prod(span.max / span.min for span in workload.dynamic.values())
 
 
-def kin(workload: Workload) -> str:
-    """Workloads of one kin have the same templates, so their schedules carry over."""
+def family(workload: Workload) -> str:
+    """Workloads of one family have the same templates, so their schedules carry over."""
     return f"{workload.op} {workload.dtype}{' int4' * bool(getattr(workload, 'quant', None))}"
 
 
 def distance(first: Workload, second: Workload) -> float:
-    """Between workloads of one kin: doublings of the sizes, and one for each other difference."""
+    """Between workloads of one family: doublings of the sizes, and one for each other difference."""
     return sum(_differences(dict(first), dict(second)))
 
 

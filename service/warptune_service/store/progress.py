@@ -14,7 +14,7 @@ from warptune_service.errors import NotFound
 from warptune_service.store import records
 from warptune_service.store.database import Row
 from warptune_service.store.paging import Paging, moment
-from warptune_service.store.tables import devices, jobs, searches, tallies, tasks, trials
+from warptune_service.store.tables import devices, jobs, searches, tasks, trial_counts, trials
 
 _BUDGET = ("target", "device", "trials", "time_limit_s", "seed", "elapsed_s", "created_at")
 _JOBS = sa.select(jobs, devices.c.emulated).outerjoin(devices).where(jobs.c.listed)
@@ -67,7 +67,7 @@ def trial_page(connection: sa.Connection, task_id: int, paging: Paging) -> api.P
 
 def _tasks(connection: sa.Connection, rows: Sequence[Row]) -> list[api.Task]:
     ids = [row.id for row in rows]
-    counted, searched = (_by_task(connection, table, ids) for table in (tallies, searches))
+    counted, searched = (_by_task(connection, table, ids) for table in (trial_counts, searches))
     best = records.of_tasks(connection, ids)
     return [_task(row, counted[row.id], searched[row.id], best.get(row.id)) for row in rows]
 

@@ -24,7 +24,7 @@ _BY_KEYS = CURRENT.where(
     records.c.lookup_key.in_(sa.bindparam("keys", expanding=True)),
     records.c.device == sa.bindparam("device"),
 )
-_KIN_CONSIDERED = 500
+_FAMILY_CONSIDERED = 500
 
 
 def workload_of(row: Row) -> Workload:
@@ -58,7 +58,7 @@ def add(connection: sa.Connection, workload: Workload, bundle: bytes, **fields: 
     filed = {
         "workload": workload.to_json(),
         "lookup_key": keys.lookup_key(workload),
-        "kin": keys.kin(workload),
+        "family": keys.family(workload),
     }
     values = {"created_at": now(), **fields, **filed, "bundle": keep_bundle(connection, bundle)}
     connection.execute(records.insert().values(values))
@@ -87,8 +87,8 @@ def find(connection: sa.Connection, workload: Workload, device: str) -> api.Look
 
 
 def nearest(connection: sa.Connection, workload: Workload, device: str, count: int) -> list[Row]:
-    query = CURRENT.where(records.c.kin == keys.kin(workload), records.c.device == device)
-    rows = connection.execute(query.order_by(records.c.id.desc()).limit(_KIN_CONSIDERED))
+    query = CURRENT.where(records.c.family == keys.family(workload), records.c.device == device)
+    rows = connection.execute(query.order_by(records.c.id.desc()).limit(_FAMILY_CONSIDERED))
     return sorted(
         rows, key=lambda row: (keys.distance(workload, workload_of(row)), row.latency_us)
     )[:count]
@@ -113,9 +113,9 @@ def page(
 ) -> api.Page[api.Record]:
     query = CURRENT if device is None else CURRENT.where(records.c.device == device)
     if op is not None:
-        query = query.where(records.c.kin.startswith(f"{op} ", autoescape=True))
+        query = query.where(records.c.family.startswith(f"{op} ", autoescape=True))
     if dtype is not None:
-        query = query.where(records.c.kin.contains(f" {dtype}", autoescape=True))
+        query = query.where(records.c.family.contains(f" {dtype}", autoescape=True))
     rows, cursor = paging.fetch(connection, query, records.c.id)
     return api.Page(items=[view(row) for row in rows], next=cursor)
 

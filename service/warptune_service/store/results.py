@@ -13,8 +13,8 @@ from warptune.errors import InputError
 from warptune_service.store import records, work
 from warptune_service.store.database import Row, now
 from warptune_service.store.progress import mean_of
-from warptune_service.store.tables import searches, tallies, tasks, trials
-from warptune_workers.node.protocol import Closing, Finding, Winner
+from warptune_service.store.tables import searches, tasks, trial_counts, trials
+from warptune_workers.node.protocol import BatchResult, TrialResult, Winner
 from warptune_workers.outcome import Outcome
 
 _SECONDS = ("build_s", "check_s", "measure_s")
@@ -30,23 +30,23 @@ def _inserts(dialect: str) -> tuple[Any, Any]:
         .on_conflict_do_nothing()
         .returning(trials.c.position)
     )
-    tally = insert(tallies)
-    sums = {name: tallies.c[name] + tally.excluded[name] for name in ("trials", *_SECONDS)}
-    return trial, tally.on_conflict_do_update(index_elements=["task_id", "status"], set_=sums)
+    count = insert(trial_counts)
+    sums = {name: trial_counts.c[name] + count.excluded[name] for name in ("trials", *_SECONDS)}
+    return trial, count.on_conflict_do_update(index_elements=["task_id", "status"], set_=sums)
 
 
-def add_trials(connection: sa.Connection, batch: Row, findings: Sequence[Finding]) -> None:
+def add_trials(connection: sa.Connection, batch: Row, results: Sequence[TrialResult]) -> None:
     """Once for each position of a batch, however often it is reported."""
-    if not findings:
+    if not results:
         return
-    insert_trials, insert_tallies = _inserts(connection.dialect.name)
-    added = set(connection.scalars(insert_trials, [_trial_row(batch, each) for each in findings]))
-    fresh = {each.position: each for each in findings if each.position in added}.values()
+    insert_trials, insert_counts = _inserts(connection.dialect.name)
+    added = set(connection.scalars(insert_trials, [_trial_row(batch, each) for each in results]))
+    fresh = {each.position: each for each in results if each.position in added}.values()
     for status in sorted({each.outcome.status for each in fresh}):
         alike = [each.outcome for each in fresh if each.outcome.status == status]
         sums = {name: sum(getattr(each, name) for each in alike) for name in _SECONDS}
         connection.execute(
-            insert_tallies,
+            insert_counts,
             {"task_id": batch.task_id, "status": status, "trials": len(alike), **sums},
         )
     for each in fresh:
@@ -56,8 +56,8 @@ def add_trials(connection: sa.Connection, batch: Row, findings: Sequence[Finding
             _note_time(connection, batch, batch.schedules[each.position], latency_us, each.winner)
 
 
-def _trial_row(batch: Row, finding: Finding) -> dict[str, Any]:
-    position, outcome = finding.position, finding.outcome
+def _trial_row(batch: Row, result: TrialResult) -> dict[str, Any]:
+    position, outcome = result.position, result.outcome
     if position >= len(batch.schedules) or batch.kind != "trials":
         raise InputError("position", f"batch {batch.id} has no trial {position}")
     if outcome.ok and (outcome.latency_us is None or outcome.error is None):
@@ -87,20 +87,20 @@ def _note_time(
         _add_record(connection, batch, winner)
 
 
-def conclude(connection: sa.Connection, batch: Row, closing: Closing) -> None:
+def conclude(connection: sa.Connection, batch: Row, result: BatchResult) -> None:
     """A batch has closed for good: done, or failed for a reason that another try would not mend."""
-    if batch.kind == "trials" and closing.verdict == "done":
+    if batch.kind == "trials" and result.verdict == "done":
         return
-    spent = tasks.c.finalists_s + closing.seconds
+    spent = tasks.c.finalists_s + result.seconds
     connection.execute(tasks.update().where(tasks.c.id == batch.task_id).values(finalists_s=spent))
-    winner = closing.winner
-    if closing.verdict == "failed" or (batch.kind != "trials" and winner is None):
+    winner = result.winner
+    if result.verdict == "failed" or (batch.kind != "trials" and winner is None):
         if batch.kind == "finalists":  # they passed once and not twice, so none may be served
             records.withdraw(connection, batch.task_id)
-        work.end_task(connection, batch.task_id, "failed", closing.message)
+        work.end_task(connection, batch.task_id, "failed", result.message)
     elif batch.kind == "finalists" and winner:
         default = _locked_search(connection, batch).default_schedule
-        timed = zip(batch.schedules, closing.latencies_us, strict=False)
+        timed = zip(batch.schedules, result.latencies_us, strict=False)
         again = next(({"default_us": us} for each, us in timed if each == default and us), {})
         best = {"best_us": winner.outcome.latency_us, "best_schedule": winner.outcome.schedule}
         _update_search(connection, batch, state="done", **best, **again)
@@ -117,7 +117,7 @@ def give_up(connection: sa.Connection, batch: Row, why: str) -> None:
         add_trials(
             connection,
             batch,
-            [Finding(position=i, outcome=lost) for i in range(len(batch.schedules))],
+            [TrialResult(position=i, outcome=lost) for i in range(len(batch.schedules))],
         )
     elif batch.kind == "finalists":
         _update_search(connection, batch, state="done")  # the best trial stands

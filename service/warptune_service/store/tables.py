@@ -58,9 +58,9 @@ workers = Table(
     metadata,
     _id(),
     _link("device", "devices.key", Text),
-    *_required(Text, "name", "driver", "version", "duty"),
+    *_required(Text, "name", "driver", "version", "state"),
     *_optional(Text, "owner"),  # as in jobs
-    *_required(Integer, "lanes"),
+    *_required(Integer, "slots"),
     *_required(Double, "started_at", "seen_at"),
     *_counter(Double, "busy_s"),
     Index("workers_by_sighting", "seen_at"),
@@ -91,12 +91,12 @@ tasks = Table(
     _id(),
     _link("job_id", "jobs.id"),
     *_required(JSON, "workload"),
-    *_required(Text, "kin", "state"),
+    *_required(Text, "family", "state"),
     *_optional(Text, "reason"),
     *_required(Double, "weight"),
     *_counter(Double, "search_s", "finalists_s"),
     Index("tasks_by_job", "job_id"),
-    Index("tasks_by_kin", "kin", "id"),
+    Index("tasks_by_family", "family", "id"),
     Index("tasks_by_state", "state", "id"),
 )
 
@@ -121,7 +121,7 @@ batches = Table(
     *_required(Text, "kind", "state"),  # waiting, running or closed
     *_required(JSON, "workload", "schedules", "predictions"),
     Column("stopping", Boolean, nullable=False, default=False),
-    *_counter(Integer, "attempt", "strikes", "publications"),
+    *_counter(Integer, "attempt", "lost_attempts", "publications"),
     *_optional(BigInteger, "worker_id"),
     *_optional(Double, "published_at", "heartbeat_at"),
     Index("batches_by_state", "state", "task_id"),
@@ -144,8 +144,8 @@ trials = Table(
 )
 
 # Running sums over trials, so that progress and metrics need not read them.
-tallies = Table(
-    "tallies",
+trial_counts = Table(
+    "trial_counts",
     metadata,
     _link("task_id", "tasks.id", primary_key=True),
     Column("status", Text, primary_key=True),
@@ -168,14 +168,14 @@ records = Table(
     _link("device", "devices.key", Text),
     _link("bundle", "bundles.sha256", Text),
     *_required(JSON, "workload", "schedule"),
-    *_required(Text, "lookup_key", "kin"),
+    *_required(Text, "lookup_key", "family"),
     *_optional(Text, "algorithm"),
     *_required(Boolean, "tf32"),
     Column("superseded", Boolean, nullable=False, default=False),  # by its own task's later winner
     *_required(Double, "latency_us", "error", "created_at"),
     *_optional(Double, "default_latency_us"),
     Index("records_by_key", "lookup_key", "device"),
-    Index("records_by_kin", "kin", "device", "id"),
+    Index("records_by_family", "family", "device", "id"),
     Index("records_by_task", "task_id"),
 )
 

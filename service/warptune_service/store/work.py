@@ -47,7 +47,7 @@ def create(connection: sa.Connection, job: Mapping[str, Any], items: Sequence[Jo
 
 
 def _create_task(connection: sa.Connection, job_id: int, workload: Workload, weight: float) -> None:
-    values = {"workload": workload.to_json(), "kin": keys.kin(workload), "weight": weight}
+    values = {"workload": workload.to_json(), "family": keys.family(workload), "weight": weight}
     insert = tasks.insert().values(job_id=job_id, state="queued", **values)
     task_id = connection.execute(insert.returning(tasks.c.id)).scalar_one()
     labels = (

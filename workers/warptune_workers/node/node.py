@@ -11,8 +11,8 @@ from collections.abc import Sequence
 
 from warptune_workers.devices import Device, find_device, local_devices
 from warptune_workers.node import broker
-from warptune_workers.node.crew import Crew
-from warptune_workers.node.protocol import Desk, Refused
+from warptune_workers.node.pool import WorkerPool
+from warptune_workers.node.protocol import Refused, WorkQueue
 
 log = logging.getLogger(__name__)
 
@@ -26,36 +26,36 @@ def devices_for(target: str | None) -> list[Device]:
     return [each for each in gpus if each.key == chosen.key] or [chosen]
 
 
-def run_node(desk: Desk, broker_url: str, devices: Sequence[Device]) -> None:
+def run_node(work_queue: WorkQueue, broker_url: str, devices: Sequence[Device]) -> None:
     """Returns once SIGTERM or Ctrl-C has drained it."""
-    app, crew, ended = broker.celery_app(broker_url), Crew(desk), threading.Event()
+    app, pool, ended = broker.celery_app(broker_url), WorkerPool(work_queue), threading.Event()
     try:
-        crew.enlist(devices)
+        pool.add_devices(devices)
         log.info("offering %s", ", ".join(each.key for each in devices))
-        threading.Thread(target=_leave_if_refused, args=(crew, ended), daemon=True).start()
-        _consume(app, crew)
+        threading.Thread(target=_leave_if_refused, args=(pool, ended), daemon=True).start()
+        _consume(app, pool)
     finally:
         ended.set()
-        crew.stop()
-    if refusal := _refusal(crew):
+        pool.stop()
+    if refusal := _refusal(pool):
         raise refusal
 
 
-def _consume(app: object, crew: Crew) -> None:
+def _consume(app: object, pool: WorkerPool) -> None:
     from celery import Celery, signals
 
     assert isinstance(app, Celery)
 
     def run_batch(device: str, batch_id: int) -> None:
-        crew.deliver(device, batch_id).wait()
+        pool.deliver(device, batch_id).wait()
 
     app.task(name=broker.TASK)(run_batch)
-    signals.worker_shutting_down.connect(lambda **_: crew.drain(), weak=False)
+    signals.worker_shutting_down.connect(lambda **_: pool.drain(), weak=False)
     # Threads, since prefork's children cannot start processes and solo sends no heartbeats.
     app.Worker(
         pool="threads",
-        concurrency=sum(runner.lanes for runner in crew.runners),
-        queues=sorted({broker.queue_of(runner.device.key) for runner in crew.runners}),
+        concurrency=sum(runner.slots for runner in pool.runners),
+        queues=sorted({broker.queue_of(runner.device.key) for runner in pool.runners}),
         hostname=f"warptune-{os.getpid()}@{socket.gethostname()}",
         quiet=True,
         without_gossip=True,
@@ -64,13 +64,13 @@ def _consume(app: object, crew: Crew) -> None:
     ).start()
 
 
-def _refusal(crew: Crew) -> Refused | None:
-    return next((runner.refusal for runner in crew.runners if runner.refusal), None)
+def _refusal(pool: WorkerPool) -> Refused | None:
+    return next((runner.refusal for runner in pool.runners if runner.refusal), None)
 
 
-def _leave_if_refused(crew: Crew, ended: threading.Event) -> None:
+def _leave_if_refused(pool: WorkerPool, ended: threading.Event) -> None:
     """The service may be upgraded, or its token changed, under a running worker."""
     while not ended.wait(1.0):
-        if _refusal(crew):
+        if _refusal(pool):
             os.kill(os.getpid(), signal.SIGTERM)
             return

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Self
 
-from warptune_workers.node.protocol import Finding, Lease, Receipt, Report
+from warptune_workers.node.protocol import Lease, Report, ReportResponse, TrialResult
 
 _REST_FACTOR, _LONGEST_REST_S = 10, 0.5
 
@@ -17,9 +17,9 @@ _REST_FACTOR, _LONGEST_REST_S = 10, 0.5
 class Outbox:
     """Leaving its `with` block waits until the service has everything."""
 
-    def __init__(self, lease: Lease, deliver: Callable[[Report], Receipt]) -> None:
+    def __init__(self, lease: Lease, deliver: Callable[[Report], ReportResponse]) -> None:
         self._lease, self._deliver = lease, deliver
-        self._waiting: deque[Finding] = deque()
+        self._waiting: deque[TrialResult] = deque()
         self._sender = ThreadPoolExecutor(1, "outbox")
         self._sendings: list[Future[bool]] = []
         self._leaving, self._next_at = threading.Event(), 0.0
@@ -33,9 +33,9 @@ class Outbox:
         for each in self._sendings:
             each.result()
 
-    def put(self, *findings: Finding) -> bool:
+    def put(self, *results: TrialResult) -> bool:
         """Whether the service, so far, wants the batch to go on."""
-        self._waiting.extend(findings)
+        self._waiting.extend(results)
         self._sendings.append(self._sender.submit(self._send))
         return all(each.result() for each in self._sendings if each.done())
 
@@ -44,9 +44,9 @@ class Outbox:
         if not self._waiting:
             return True
         self._leaving.wait(self._next_at - time.monotonic())
-        findings = [self._waiting.popleft() for _ in range(len(self._waiting))]
+        results = [self._waiting.popleft() for _ in range(len(self._waiting))]
         start = time.monotonic()
-        receipt = self._deliver(Report(lease=self._lease, findings=findings))
+        response = self._deliver(Report(lease=self._lease, results=results))
         end = time.monotonic()
         self._next_at = end + min(_REST_FACTOR * (end - start), _LONGEST_REST_S)
-        return receipt.proceed
+        return response.proceed

@@ -19,7 +19,7 @@ Message = Annotated[str, Field(max_length=MAX_MESSAGE, pattern=r"^[^\x00]*$")]
 Kind = Literal["trials", "finalists", "whole"]
 """`finalists`: time a search's best again. `whole`: check the buckets' winners as one bundle."""
 
-Duty = Literal["on", "draining", "set_aside", "gone"]
+WorkerState = Literal["on", "draining", "set_aside", "gone"]
 
 
 class Unreachable(WarptuneError):
@@ -44,10 +44,10 @@ class Registration(_Data):
     name: Name
     version: Name
     device: dict[str, Any]
-    lanes: int = Field(ge=1, le=8)  # batches that it takes at once
+    slots: int = Field(ge=1, le=8)  # batches that it takes at once
 
 
-class Welcome(_Data):
+class RegisterResponse(_Data):
     worker_id: Id
     heartbeat_s: float
 
@@ -61,7 +61,7 @@ class Lease(_Data):
 
 class Heartbeat(_Data):
     worker_id: Id
-    duty: Duty
+    state: WorkerState
     leases: list[Lease] = Field(max_length=8)
     busy_s: Amount
 
@@ -71,7 +71,7 @@ class Claim(_Data):
     batch_id: Id
 
 
-class Order(_Data):
+class Batch(_Data):
     lease: Lease
     kind: Kind
     workload: dict[str, Any]
@@ -86,7 +86,7 @@ class Winner(_Data):
     bundle: bytes
 
 
-class Finding(_Data):
+class TrialResult(_Data):
     position: Id
     outcome: Outcome
     winner: Winner | None = None  # if the trial beats all before it
@@ -94,14 +94,14 @@ class Finding(_Data):
 
 class Report(_Data):
     lease: Lease
-    findings: list[Finding] = Field(max_length=64)
+    results: list[TrialResult] = Field(max_length=64)
 
 
-class Receipt(_Data):
+class ReportResponse(_Data):
     proceed: bool
 
 
-class Closing(_Data):
+class BatchResult(_Data):
     """`released`: through no fault of the batch. `crashed`: perhaps through its fault."""
 
     lease: Lease
@@ -112,19 +112,19 @@ class Closing(_Data):
     seconds: Amount = 0.0
 
 
-class Desk(Protocol):
+class WorkQueue(Protocol):
     """The service, as a worker sees it. Repeating a call that went unanswered does no harm."""
 
-    def register(self, registration: Registration) -> Welcome: ...
+    def register(self, registration: Registration) -> RegisterResponse: ...
 
     def heartbeat(self, beat: Heartbeat) -> None: ...
 
-    def claim(self, claim: Claim) -> Order | None:
+    def claim(self, claim: Claim) -> Batch | None:
         """None if the batch is taken or no longer wanted."""
 
-    def report(self, report: Report) -> Receipt: ...
+    def report(self, report: Report) -> ReportResponse: ...
 
-    def close(self, closing: Closing) -> None: ...
+    def close(self, result: BatchResult) -> None: ...
 
 
 def compatible(ours: str, theirs: str) -> bool:

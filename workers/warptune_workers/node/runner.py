@@ -1,4 +1,4 @@
-"""One registered device: its leases, its heartbeat, and whether it is fit for duty."""
+"""One registered device: its leases, its heartbeat, and whether it can take work."""
 
 from __future__ import annotations
 
@@ -16,18 +16,18 @@ from typing import TypeVar
 from warptune import __version__
 from warptune.errors import InputError, WarptuneError
 from warptune_workers.evaluator import Evaluator
-from warptune_workers.node.orders import DeviceBroken, carry_out, require_health
+from warptune_workers.node.batches import DeviceBroken, require_health, run_batch
 from warptune_workers.node.protocol import (
+    Batch,
+    BatchResult,
     Claim,
-    Closing,
-    Desk,
-    Duty,
     Heartbeat,
     Lease,
-    Order,
     Refused,
     Registration,
     Unreachable,
+    WorkerState,
+    WorkQueue,
 )
 from warptune_workers.outcome import shorten
 
@@ -45,13 +45,13 @@ class _Stopped(WarptuneError):
 
 
 class Runner:
-    def __init__(self, desk: Desk, evaluator: Evaluator) -> None:
+    def __init__(self, work_queue: WorkQueue, evaluator: Evaluator) -> None:
         self.device = evaluator.device
         # On a GPU, one batch builds while the other is measured.
-        self.lanes = 2 if self.device.kind == "cuda" and not self.device.emulated else 1
-        self.duty: Duty = "on"
+        self.slots = 2 if self.device.kind == "cuda" and not self.device.emulated else 1
+        self.state: WorkerState = "on"
         self.refusal: Refused | None = None
-        self._desk = desk
+        self._work_queue = work_queue
         self._evaluator = evaluator
         self._leases: set[Lease] = set()
         self._busy_s, self._counted_at = 0.0, time.monotonic()
@@ -59,72 +59,74 @@ class Runner:
         self._stopped = threading.Event()
         name = f"{socket.gethostname()}:{os.getpid()}:{self.device.index}"
         registration = Registration(
-            name=name, version=__version__, device=self.device.to_json(), lanes=self.lanes
+            name=name, version=__version__, device=self.device.to_json(), slots=self.slots
         )
-        self._welcome = self._patiently(desk.register, registration)
+        self._registered = self._patiently(work_queue.register, registration)
         self._pulse = threading.Thread(target=self._keep_beating, name="heartbeat", daemon=True)
         self._pulse.start()
 
     def run(self, batch_id: int) -> None:
         """Take a batch and see it through. While the device is set aside, this does not return."""
-        if self.duty != "on":
+        if self.state != "on":
             return
         with suppress(_Stopped, Refused):
-            claim = Claim(worker_id=self._welcome.worker_id, batch_id=batch_id)
-            if order := self._patiently(self._desk.claim, claim):
-                with self._holding(order.lease):
-                    self._patiently(self._desk.close, self._attempt(order))
+            claim = Claim(worker_id=self._registered.worker_id, batch_id=batch_id)
+            if batch := self._patiently(self._work_queue.claim, claim):
+                with self._holding(batch.lease):
+                    self._patiently(self._work_queue.close, self._attempt(batch))
         self._await_recovery()
 
     def drain(self) -> None:
         """Finish the batches in hand, and take no more."""
-        self.duty = "draining"
+        self.state = "draining"
 
     def stop(self) -> None:
         """Abort what is running, and sign off. Its unreported schedules go to another worker."""
-        self.duty = "gone"
+        self.state = "gone"
         self._stopped.set()
         self._evaluator.close()
         self._pulse.join()
         self._beat()
 
-    def _attempt(self, order: Order) -> Closing:
+    def _attempt(self, batch: Batch) -> BatchResult:
         try:
-            return carry_out(order, self._evaluator, partial(self._patiently, self._desk.report))
+            return run_batch(
+                batch, self._evaluator, partial(self._patiently, self._work_queue.report)
+            )
         except InputError as error:
-            return Closing(lease=order.lease, verdict="failed", message=shorten(str(error)))
+            return BatchResult(lease=batch.lease, verdict="failed", message=shorten(str(error)))
         except DeviceBroken as error:
-            return self._set_aside(order.lease, error)
+            return self._set_aside(batch.lease, error)
         except (_Stopped, Refused):
             raise
         except Exception as error:
-            return self._explain(order.lease, error)
+            return self._explain(batch.lease, error)
 
-    def _explain(self, lease: Lease, error: Exception) -> Closing:
+    def _explain(self, lease: Lease, error: Exception) -> BatchResult:
         """Blame the shutdown, else the device, else the batch."""
         if self._stopped.is_set():
-            return Closing(lease=lease, verdict="released")
+            return BatchResult(lease=lease, verdict="released")
         log.error("batch %d: %s", lease.batch_id, error, exc_info=log.isEnabledFor(logging.INFO))
         if not self._healthy():
             return self._set_aside(lease, error)
-        return Closing(lease=lease, verdict="crashed", message=shorten(str(error)))
+        return BatchResult(lease=lease, verdict="crashed", message=shorten(str(error)))
 
-    def _set_aside(self, lease: Lease, cause: Exception) -> Closing:
-        if self.duty == "on":
+    def _set_aside(self, lease: Lease, cause: Exception) -> BatchResult:
+        if self.state == "on":
             log.error("set aside: %s", cause)
-            self.duty = "set_aside"
+            self.state = "set_aside"
             self._beat()
-        return Closing(lease=lease, verdict="released")
+        return BatchResult(lease=lease, verdict="released")
 
     def _await_recovery(self) -> None:
-        pause_s = _BEATS_BETWEEN_PROBES * self._welcome.heartbeat_s
-        while self.duty == "set_aside":
+        pause_s = _BEATS_BETWEEN_PROBES * self._registered.heartbeat_s
+        while self.state == "set_aside":
             probe_at = time.monotonic() + pause_s
-            while self.duty == "set_aside" and time.monotonic() < probe_at:
+            while self.state == "set_aside" and time.monotonic() < probe_at:
                 self._stopped.wait(_RETRY_S)
-            if self.duty == "set_aside" and self._healthy() and self.duty == "set_aside":
+            if self.state == "set_aside" and self._healthy() and self.state == "set_aside":
                 log.warning("%s works again", self.device.key)
-                self.duty = "on"
+                self.state = "on"
 
     def _healthy(self) -> bool:
         try:
@@ -164,19 +166,19 @@ class Runner:
             return self._busy_s
 
     def _keep_beating(self) -> None:
-        while not self._stopped.wait(self._welcome.heartbeat_s):
+        while not self._stopped.wait(self._registered.heartbeat_s):
             self._beat()
 
     def _beat(self) -> None:
         beat = Heartbeat(
-            worker_id=self._welcome.worker_id,
-            duty=self.duty,
+            worker_id=self._registered.worker_id,
+            state=self.state,
             leases=list(self._leases.copy()),
             busy_s=self._count_busy_time(),
         )
         try:
-            self._desk.heartbeat(beat)
-            if self.duty != "set_aside" and (path := os.environ.get("WARPTUNE_HEALTH_FILE")):
+            self._work_queue.heartbeat(beat)
+            if self.state != "set_aside" and (path := os.environ.get("WARPTUNE_HEALTH_FILE")):
                 with suppress(OSError):  # the health check will say so
                     Path(path).touch()
         except Refused as refusal:

@@ -5,15 +5,15 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
+from warptune.internal.integers import cdiv, round_up
 from warptune_compiler.ir.builder import Builder
 from warptune_compiler.ir.expr import Expr, ceil_div, const, minimum
 from warptune_compiler.ir.memory import Ref, Tensor
 from warptune_compiler.ir.types import F32
-from warptune_compiler.templates.cpu.microkernel import Microkernel, Sums
+from warptune_compiler.templates.cpu.microkernel import Accumulators, Microkernel
 from warptune_compiler.templates.cpu.packing import copy_block, gather_patch, transpose_block
 from warptune_compiler.templates.cpu.padded_image import PaddedImage
 from warptune_compiler.templates.product import Dense, Patches, Product
-from warptune_compiler.templates.template import up
 
 
 @dataclass(frozen=True)
@@ -87,8 +87,8 @@ class BlockedProduct:
         columns, threads = self._tile.columns, self._threads
         if size.pack_a:
             # An odd number of cache lines to a row keeps the rows out of each other's sets.
-            pitch = (up(size.k + lanes, 16) | 1) * 16
-            self._a = b.workspace("packed_a", F32, [threads, up(size.m, lanes) * lanes, pitch])
+            pitch = (cdiv(size.k + lanes, 16) | 1) * 16
+            self._a = b.workspace("packed_a", F32, [threads, round_up(size.m, lanes), pitch])
         if size.pack_b == "block":
             self._panels = b.workspace(
                 "packed_b", F32, [threads, size.n // columns, size.k, columns]
@@ -179,41 +179,43 @@ class BlockedProduct:
                 return self._panels.at(at.batch, column // tile.columns, at.k + k, 0)
             return p.b.at(at.batch, column, at.k + k)
 
-        sums = tile.zeros(b)
+        acc = tile.zeros(b)
         if p.k.high <= size.k:
-            self._accumulate(sums, at, row, b_at)
-            self._write(sums, at.batch, row, column)
+            self._accumulate(acc, at, row, b_at)
+            self._write(acc, at.batch, row, column)
             return
         kept = self._partial.at(at.thread, i * size.n + j * tile.rows)
-        places = {key: kept.shifted(n * self._simd.lanes) for n, key in enumerate(sums)}
+        places = {key: kept.shifted(n * self._simd.lanes) for n, key in enumerate(acc)}
         with b.when(at.k > 0):
-            for key, total in sums.items():
+            for key, total in acc.items():
                 b.store(total.at(), self._simd.load(places[key]))
-        self._accumulate(sums, at, row, b_at)
+        self._accumulate(acc, at, row, b_at)
         for more in b.either(at.k + size.k < p.k):
             if not more:
-                self._write(sums, at.batch, row, column)
+                self._write(acc, at.batch, row, column)
                 continue
-            for key, total in sums.items():
+            for key, total in acc.items():
                 b.store(places[key], total[()])
 
-    def _accumulate(self, sums: Sums, at: _Block, row: Expr, b_at: Callable[[Expr], Ref]) -> None:
+    def _accumulate(
+        self, acc: Accumulators, at: _Block, row: Expr, b_at: Callable[[Expr], Ref]
+    ) -> None:
         b, a, tile = self._b, self._product.a, self._tile
         if self._blocking.pack_a:
             first, pitch = self._a.at(at.thread, row - at.m, 0), self._a.shape[2]
             rows = [first.shifted(pitch * i) for i in range(tile.rows)]
-            tile.accumulate(b, sums, at.depth, rows, 1, b_at)
+            tile.accumulate(b, acc, at.depth, rows, 1, b_at)
         elif isinstance(a, Dense):
             pitch, step = (a.contiguous, const(1)) if a.k_major else (const(1), a.contiguous)
             rows = [a.at(at.batch, row, at.k).shifted(pitch * i) for i in range(tile.rows)]
-            tile.accumulate(b, sums, at.depth, rows, step, b_at)
+            tile.accumulate(b, acc, at.depth, rows, step, b_at)
         else:
             corners = [self._image.corner(row + i) for i in range(tile.rows)]
             for k, depth, offset in self._image.runs(at.k, at.depth):
                 rows = [each.shifted(offset) for each in corners]
-                tile.accumulate(b, sums, depth, rows, 1, _from(k - at.k, b_at))
+                tile.accumulate(b, acc, depth, rows, 1, _from(k - at.k, b_at))
 
-    def _write(self, sums: Sums, batch: Expr, row: Expr, column: Expr) -> None:
+    def _write(self, acc: Accumulators, batch: Expr, row: Expr, column: Expr) -> None:
         b, p, size, tile, result = (
             self._b,
             self._product,
@@ -229,11 +231,11 @@ class BlockedProduct:
         for from_registers in b.either(whole):
             if not from_registers:
                 spilled = b.local("spilled", F32, [tile.rows, tile.columns])
-                for (i, j), total in sums.items():
+                for (i, j), total in acc.items():
                     b.store(spilled.at(i, j * self._simd.lanes), total[()])
                 self._write_with_care(spilled, batch, row, column)
                 continue
-            for (i, j), total in sums.items():
+            for (i, j), total in acc.items():
                 at = column + j * self._simd.lanes
                 value = self._simd.finish(b, total[()], result.bias, result.activation, at)
                 self._simd.store(b, result.at(batch, row + i, at), value)

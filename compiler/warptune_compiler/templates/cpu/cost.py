@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from warptune.internal.integers import cdiv
 from warptune_compiler.space import ESTIMATE
 from warptune_compiler.targets import CpuTarget
 from warptune_compiler.templates.cpu.vectors import Vectors
-from warptune_compiler.templates.template import up
 
 _CYCLES_PER_US = 3000
 _BLOCK_CYCLES = 150
@@ -34,7 +34,7 @@ def vector_cycles(target: CpuTarget, footprint: float) -> float:
 
 
 def features(target: CpuTarget, work: Work) -> dict[str, float]:
-    rounds = up(work.blocks, target.threads)
+    rounds = cdiv(work.blocks, target.threads)
     fill = work.blocks / (rounds * target.threads)
     rate = 12 if work.compulsory_bytes < target.l3_bytes else 6  # bytes a cycle, for each core
     cached = work.compulsory_bytes < target.l2_bytes * target.threads / 2
@@ -59,4 +59,4 @@ def features(target: CpuTarget, work: Work) -> dict[str, float]:
 
 def evened(size: int, most: int, step: int) -> int:
     """A multiple of `step` that cuts `size` into equal pieces of about `most` at most."""
-    return up(up(size, step), up(size, most)) * step
+    return cdiv(cdiv(size, step), cdiv(size, most)) * step

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from functools import cached_property
 
+from warptune.internal.integers import cdiv
 from warptune.workloads import Gemv, Workload
 from warptune_compiler.intrinsics.cpu import prefetch
 from warptune_compiler.ir.builder import Builder
@@ -14,10 +15,10 @@ from warptune_compiler.ir.types import F32
 from warptune_compiler.space import Config, Value
 from warptune_compiler.targets import CpuTarget
 from warptune_compiler.templates.cpu import cost
-from warptune_compiler.templates.cpu.microkernel import Sums
+from warptune_compiler.templates.cpu.microkernel import Accumulators
 from warptune_compiler.templates.cpu.vectors import Vectors, activate
 from warptune_compiler.templates.product import Product, product_of
-from warptune_compiler.templates.template import Arguments, Template, covering, up
+from warptune_compiler.templates.template import Arguments, Template, covering
 
 
 class CpuGemv(Template[Gemv, CpuTarget]):
@@ -65,11 +66,11 @@ class CpuGemv(Template[Gemv, CpuTarget]):
             int(config["streams"]),
             Vectors(self.target).lanes,
         )
-        tiles = batch * up(m, rows) * up(n, streams)
+        tiles = batch * cdiv(m, rows) * cdiv(n, streams)
         step = max(rows * streams / 2, 4, 0.7 * (rows + streams))
         work = cost.Work(
-            blocks=batch * up(n, self._block(config)),
-            cycles=tiles * (up(k, lanes) * step + 8 * rows * streams),
+            blocks=batch * cdiv(n, self._block(config)),
+            cycles=tiles * (cdiv(k, lanes) * step + 8 * rows * streams),
             padded_flops=2 * tiles * rows * streams * k,
             useful_flops=self.workload.flops,
             traffic_bytes=self.workload.bytes_moved,
@@ -112,7 +113,7 @@ class CpuGemv(Template[Gemv, CpuTarget]):
     ) -> None:
         """Past an edge the last row or column is computed again, which is harmless."""
         simd, result = Vectors(self.target), p.result
-        sums: Sums = {
+        acc: Accumulators = {
             (i, j): b.local("sum", simd.type, fill=simd.zero)
             for i in range(len(rows))
             for j in range(len(columns))
@@ -126,14 +127,14 @@ class CpuGemv(Template[Gemv, CpuTarget]):
                 _fetch_ahead(b, ref.shifted(k), int(config["prefetch_bytes"]))
                 weight = simd.held(b, "weight", simd.load(ref.shifted(k), left))
                 for i, value in enumerate(values):
-                    b.store(sums[i, j].at(), sums[i, j][()] + value * weight)
+                    b.store(acc[i, j].at(), acc[i, j][()] + value * weight)
 
         whole = b.let("whole", p.k // simd.lanes * simd.lanes)
         for k in b.loop("k", whole, step=simd.lanes, unroll=int(config["unroll"])):
             step(k, None)
         with b.when(p.k % simd.lanes > 0):
             step(whole, p.k % simd.lanes)
-        for (i, j), total in sums.items():
+        for (i, j), total in acc.items():
             value = simd.total(b, total[()])
             if result.bias is not None:
                 value = value + cast(result.bias[columns[j]], F32)

@@ -10,6 +10,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from functools import cached_property
 
+from warptune.internal.integers import cdiv, round_up
 from warptune.workloads import Gemv, Workload
 from warptune_compiler.intrinsics.cpu import prefetch
 from warptune_compiler.ir.builder import Builder
@@ -18,11 +19,11 @@ from warptune_compiler.ir.types import F32, I32, U32
 from warptune_compiler.space import Config, Value
 from warptune_compiler.targets import CpuTarget
 from warptune_compiler.templates.cpu import cost
-from warptune_compiler.templates.cpu.microkernel import CACHE_LINE, Microkernel, Sums
+from warptune_compiler.templates.cpu.microkernel import CACHE_LINE, Accumulators, Microkernel
 from warptune_compiler.templates.cpu.vectors import Vectors
 from warptune_compiler.templates.int4 import MLC_ZERO, Checkpoint
 from warptune_compiler.templates.product import result_of
-from warptune_compiler.templates.template import Arguments, Template, covering, up
+from warptune_compiler.templates.template import Arguments, Template, covering
 
 _LAST = 7  # this nibble holds the sign bit, so it is shifted down instead
 
@@ -43,7 +44,7 @@ class CpuInt4(Template[Gemv, CpuTarget]):
         m, n = self._largest
         return {
             "rows": covering(m, (1, 2, 3, 4, 6, 8)),
-            "vectors": covering(up(n, Vectors(self.target).lanes), (1, 2, 3, 4, 6, 8)),
+            "vectors": covering(cdiv(n, Vectors(self.target).lanes), (1, 2, 3, 4, 6, 8)),
             "unroll": (1, 2, 4),
             "prefetch": (0, 4, 8, 16, 32),
             "balanced": (False, True),
@@ -60,8 +61,8 @@ class CpuInt4(Template[Gemv, CpuTarget]):
 
     def features(self, config: Config) -> Mapping[str, float]:
         (m, n), tile = self._largest, Microkernel.of(Vectors(self.target), config)
-        k, panels = self.workload.groups * self.workload.group_size, up(n, tile.columns)
-        tiles = panels * up(m, tile.rows)
+        k, panels = self.workload.groups * self.workload.group_size, cdiv(n, tile.columns)
+        tiles = panels * cdiv(m, tile.rows)
         work = cost.Work(
             blocks=panels,
             cycles=tiles * k * max(4, tile.vectors * (tile.rows + 2) / 2.5 + tile.rows / 4),
@@ -89,8 +90,8 @@ class _Stages:
         self._result = result_of(source.gemv, source.arguments)
         _, self._m, self._n = self._result.tensor.shape
         self._groups = source.gemv.groups
-        self._length = min(source.gemv.group_size, up(source.k, 8) * 8)
-        self._panels, words = up(self._n.high, tile.columns), self._length // 8
+        self._length = min(source.gemv.group_size, round_up(source.k, 8))
+        self._panels, words = cdiv(self._n.high, tile.columns), self._length // 8
         self._words = b.workspace("words", U32, [self._panels, self._groups, words, tile.columns])
         factors = [self._panels, self._groups, 1 + source.has_zeros, tile.columns]
         self._factors = b.workspace("factors", F32, factors)
@@ -160,9 +161,9 @@ class _Stages:
                             simd.left(self._n, start + n),
                         )
 
-    def _group(self, panel: Expr, group: Expr, rows: list[Expr]) -> Sums:
+    def _group(self, panel: Expr, group: Expr, rows: list[Expr]) -> Accumulators:
         b, tile, lanes = self._b, self._tile, self._simd.lanes
-        sums = tile.zeros(b)
+        acc = tile.zeros(b)
         for i in b.loop("i", self._length // 8, unroll=tile.unroll):
             first = self._words.at(panel, group, i, 0)
             for line in range(0, 4 * tile.columns if tile.prefetch else 0, CACHE_LINE):
@@ -177,5 +178,5 @@ class _Stages:
                     code = word >> 28 if nibble == _LAST else word & (15 << 4 * nibble)
                     weight = b.let("weight", cast(bitcast(code, I32.x(lanes)), self._simd.type))
                     for row, value in enumerate(values):
-                        b.store(sums[row, j].at(), sums[row, j][()] + weight * value)
-        return sums
+                        b.store(acc[row, j].at(), acc[row, j][()] + weight * value)
+        return acc

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from functools import cached_property
 
+from warptune.internal.integers import cdiv
 from warptune.workloads import Conv2d, Workload
 from warptune_compiler.ir.builder import Builder
 from warptune_compiler.ir.types import F32
@@ -17,7 +18,7 @@ from warptune_compiler.templates.cpu.microkernel import PREFETCHES, Microkernel
 from warptune_compiler.templates.cpu.padded_image import needs_copy, run_length
 from warptune_compiler.templates.cpu.vectors import Vectors
 from warptune_compiler.templates.product import Patches, Product, is_product, least, product_of
-from warptune_compiler.templates.template import Arguments, Template, covering, up
+from warptune_compiler.templates.template import Arguments, Template, covering
 
 ROWS = (1, 2, 3, 4, 5, 6, 7, 8, 10, 12, 14)
 VECTORS = (1, 2, 3, 4, 5, 6, 8, 12)
@@ -43,7 +44,7 @@ class CpuMatmul(Template[Workload, CpuTarget]):
         a_in_place = isinstance(p.a, Patches) or p.a.type == F32
         return {
             "rows": covering(m, ROWS),
-            "vectors": covering(up(n, lanes), VECTORS),
+            "vectors": covering(cdiv(n, lanes), VECTORS),
             "unroll": (1, 2, 4),
             "prefetch": PREFETCHES,
             "block_m": covering(m, (16, 32, 64, 128, 256, 512, 1024)),
@@ -79,11 +80,11 @@ class CpuMatmul(Template[Workload, CpuTarget]):
     def features(self, config: Config) -> Mapping[str, float]:
         size, (batch, m, n, k) = self._blocking(config), self._product.largest
         tile, lanes, element = size.tile, size.tile.simd.lanes, self._product.b.type.bytes
-        down, across = up(m, size.m), up(n, size.n)
-        tiles = batch * up(m, tile.rows) * up(n, tile.columns)
+        down, across = cdiv(m, size.m), cdiv(n, size.n)
+        tiles = batch * cdiv(m, tile.rows) * cdiv(n, tile.columns)
         reused = 4 * size.k * (size.n if size.rows_outside else tile.columns)
         step = tile.cycles(cost.vector_cycles(self.target, reused))
-        edges = up(k, size.k) * (25 + 2 * tile.rows * tile.vectors)
+        edges = cdiv(k, size.k) * (25 + 2 * tile.rows * tile.vectors)
         packs = {"none": 0, "block": down, "whole": 0 if self._b_is_constant else 2}[size.pack_b]
         packing = packs * n * (5 if self._product.b.k_major else 2) + self._a_cycles(size) * lanes
         b_bytes = n * k * (4 if size.pack_b == "whole" else element)
@@ -107,11 +108,11 @@ class CpuMatmul(Template[Workload, CpuTarget]):
         """What fetching a costs beyond the micro-kernel, for each step of k."""
         a, (_, m, n, k), lanes = self._product.a, self._product.largest, size.tile.simd.lanes
         if not isinstance(a, Patches):
-            return size.pack_a * up(n, size.n) * m * 2 / lanes
+            return size.pack_a * cdiv(n, size.n) * m * 2 / lanes
         if size.pack_a:
             channels = a.conv.in_channels
-            return up(n, size.n) * m * (3 / channels + (2 / lanes if channels >= lanes else 0.5))
-        tiles = up(m, size.tile.rows) * up(n, size.tile.columns)
+            return cdiv(n, size.n) * m * (3 / channels + (2 / lanes if channels >= lanes else 0.5))
+        tiles = cdiv(m, size.tile.rows) * cdiv(n, size.tile.columns)
         copying = needs_copy(a) * a.image.buffer.size.high * 6 / lanes
         return copying / k + tiles * size.tile.rows * (1 / run_length(a) + 6 / size.k)
 

@@ -16,7 +16,7 @@ from warptune_compiler.templates.cpu.vectors import Vectors
 CACHE_LINE = 64
 PREFETCHES = (0, 8, 24, 64)  # steps of k ahead
 
-Sums = dict[tuple[int, int], Tensor]
+Accumulators = dict[tuple[int, int], Tensor]
 """A variable for each row and vector, so that the compiler keeps them all in registers."""
 
 
@@ -49,7 +49,7 @@ class Microkernel:
         busy = max(self.rows * self.vectors / 2, 4, loads, b_cycles_per_vector * self.vectors)
         return busy + 0.15 * loads
 
-    def zeros(self, b: Builder) -> Sums:
+    def zeros(self, b: Builder) -> Accumulators:
         return {
             (i, j): b.local("sum", self.simd.type, fill=self.simd.zero)
             for i in range(self.rows)
@@ -59,7 +59,7 @@ class Microkernel:
     def accumulate(
         self,
         b: Builder,
-        sums: Sums,
+        acc: Accumulators,
         depth: Index,
         rows: Sequence[Ref],
         step: Index,
@@ -72,9 +72,9 @@ class Microkernel:
                 pitch = (b_at(k + 1).index - first.index) * first.type.bytes
                 for line in range(0, self.columns * first.type.bytes, CACHE_LINE):
                     b.do(prefetch(first, pitch * self.prefetch + line))
-            self._step(b, sums, [row.shifted(k * step) for row in rows], first)
+            self._step(b, acc, [row.shifted(k * step) for row in rows], first)
 
-    def _step(self, b: Builder, sums: Sums, a: list[Ref], first: Ref) -> None:
+    def _step(self, b: Builder, acc: Accumulators, a: list[Ref], first: Ref) -> None:
         """Hold the shorter side in registers, and pass the longer one by it."""
         simd, loaded = self.simd, dict[tuple[str, int], Expr]()
 
@@ -87,6 +87,6 @@ class Microkernel:
                 loaded[name, index] = simd.held(b, name, value) if uses > 1 else value
             return loaded[name, index]
 
-        for i, j in sorted(sums, key=lambda at: at if self.rows >= self.vectors else at[::-1]):
+        for i, j in sorted(acc, key=lambda at: at if self.rows >= self.vectors else at[::-1]):
             term = operand("a", i, self.vectors) * operand("b", j, self.rows)
-            b.store(sums[i, j].at(), sums[i, j][()] + term)
+            b.store(acc[i, j].at(), acc[i, j][()] + term)

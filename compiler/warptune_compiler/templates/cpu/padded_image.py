@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+from warptune.internal.integers import cdiv
 from warptune_compiler.ir.builder import Builder
 from warptune_compiler.ir.expr import Expr, const, minimum
 from warptune_compiler.ir.memory import Ref, Tensor
@@ -11,7 +12,6 @@ from warptune_compiler.ir.types import F32
 from warptune_compiler.templates.cpu.packing import cut_into_runs
 from warptune_compiler.templates.cpu.vectors import Vectors
 from warptune_compiler.templates.product import Patches
-from warptune_compiler.templates.template import up
 
 _LINES_A_BLOCK = 8
 
@@ -50,7 +50,7 @@ class PaddedImage:
         b, conv, (top, left) = self._b, self._conv, self._conv.padding
         height, width = conv.height + 2 * top, conv.width + 2 * left
         padded = b.workspace("padded", F32, [image.shape[0], height, width, conv.in_channels])
-        count = up(height, _LINES_A_BLOCK)
+        count = cdiv(height, _LINES_A_BLOCK)
         with b.launch("pad", image.shape[0] * count, self._simd.target.threads) as (block, _):
             item, first = b.let("item", block // count), block % count * _LINES_A_BLOCK
             for y in b.loop("y", minimum(first + _LINES_A_BLOCK, height), first):

@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
+from warptune.internal.integers import cdiv, round_up
 from warptune.workloads import Conv2d, Workload
 from warptune_compiler.ir.builder import Builder
 from warptune_compiler.ir.expr import Expr, ceil_div, minimum, select
@@ -20,7 +21,7 @@ from warptune_compiler.templates.cpu.matmul import ROWS, VECTORS
 from warptune_compiler.templates.cpu.microkernel import PREFETCHES, Microkernel
 from warptune_compiler.templates.cpu.vectors import Vectors
 from warptune_compiler.templates.product import is_inside
-from warptune_compiler.templates.template import Arguments, Template, covering, up
+from warptune_compiler.templates.template import Arguments, Template, covering
 
 
 @dataclass(frozen=True)
@@ -46,7 +47,7 @@ class CpuWinograd(Template[Conv2d, CpuTarget]):
         return {
             "tile": (2, 4),
             "rows": covering(tiles, ROWS),
-            "vectors": covering(up(channels, Vectors(self.target).lanes), VECTORS[:6]),
+            "vectors": covering(cdiv(channels, Vectors(self.target).lanes), VECTORS[:6]),
             "unroll": (1, 2, 4),
             "prefetch": PREFETCHES,
             "block_tiles": covering(tiles, (7, 14, 20, 28, 36, 50, 100, 200)),
@@ -73,11 +74,11 @@ class CpuWinograd(Template[Conv2d, CpuTarget]):
         plan, conv = self._plan(config), self.workload
         kernel, lanes, points = plan.kernel, plan.kernel.simd.lanes, plan.tiling.span**2
         tiles, sources, results = self._tiles(plan.tiling.size), conv.in_channels, conv.out_channels
-        down, across = up(tiles, plan.tiles), up(results, plan.channels)
-        calls = points * up(tiles, kernel.rows) * up(results, kernel.columns)
+        down, across = cdiv(tiles, plan.tiles), cdiv(results, plan.channels)
+        calls = points * cdiv(tiles, kernel.rows) * cdiv(results, kernel.columns)
         inner = 4 * sources * kernel.columns
         step = kernel.cycles(cost.vector_cycles(self.target, inner))
-        transforms = tiles * points * (4 * across * up(sources, lanes) + 3 * up(results, lanes))
+        transforms = tiles * points * (4 * across * cdiv(sources, lanes) + 3 * cdiv(results, lanes))
         weight_bytes = 4 * points * sources * results
         own = 4 * points * plan.tiles * (sources + kernel.columns)
         spilled = (
@@ -85,7 +86,7 @@ class CpuWinograd(Template[Conv2d, CpuTarget]):
             * points
             * tiles
             * sources
-            * up(results, kernel.columns)
+            * cdiv(results, kernel.columns)
             * (own > self.target.l2_bytes)
         )
         work = cost.Work(
@@ -131,8 +132,8 @@ class _Stages:
             plan.tiling.span**2,
             plan.kernel.columns,
         )
-        panels, sources = up(self._conv.out_channels, columns), self._conv.in_channels
-        self._pitch = up(sources, 16) * 16
+        panels, sources = cdiv(self._conv.out_channels, columns), self._conv.in_channels
+        self._pitch = round_up(sources, 16)
         self._u = b.workspace("weights", F32, [panels, points, sources, columns])
         # An odd number of cache lines to a point keeps one tile's points in different sets.
         self._v = b.workspace(
@@ -145,7 +146,7 @@ class _Stages:
         self._transform_weights()
         tiles = self._arguments["x"].shape[0] * self._tiling.per_image
         down, threads = ceil_div(tiles, plan.tiles), self._simd.target.threads
-        blocks = down * up(results, plan.channels)
+        blocks = down * cdiv(results, plan.channels)
         with b.launch("convolve", blocks, threads, balanced=plan.balanced) as (block, thread):
             first = b.let("first", block % down * plan.tiles)
             count = b.let("count", minimum(tiles - first, plan.tiles))
@@ -204,12 +205,12 @@ class _Stages:
         b, kernel = self._b, self._plan.kernel
         for point in b.loop("point", self._tiling.span**2):
             for i in b.loop("i", count, step=kernel.rows):
-                sums = kernel.zeros(b)
+                acc = kernel.zeros(b)
                 first = self._v.at(thread, point, i * self._pitch)
                 rows = [first.shifted(row * self._pitch) for row in range(kernel.rows)]
                 b_at = partial(_row, self._u, panel, point)
-                kernel.accumulate(b, sums, self._conv.in_channels, rows, 1, b_at)
-                for (row, j), total in sums.items():
+                kernel.accumulate(b, acc, self._conv.in_channels, rows, 1, b_at)
+                for (row, j), total in acc.items():
                     at = (i + row) * kernel.columns + j * self._simd.lanes
                     b.store(self._m.at(thread, point, at), total[()])
 
@@ -240,7 +241,7 @@ class _Stages:
 
 
 def _odd_lines(elements: int) -> int:
-    return (up(elements, 16) | 1) * 16
+    return (cdiv(elements, 16) | 1) * 16
 
 
 def _row(weights: Tensor, panel: Expr, point: Expr, k: Expr) -> Ref:

@@ -8,6 +8,7 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 
+from warptune.internal.integers import cdiv
 from warptune_compiler.space import ESTIMATE
 from warptune_compiler.targets import CudaTarget
 
@@ -32,7 +33,7 @@ def too_much_shared(target: CudaTarget, needed: int) -> str:
 
 def register_limit(threads: int, resident_blocks: int = 1) -> int:
     """What `__launch_bounds__` leaves to each thread."""
-    warps_per_scheduler = -(-threads * resident_blocks // 128)
+    warps_per_scheduler = cdiv(threads * resident_blocks, 128)
     return min(255, REGISTER_FILE // (128 * warps_per_scheduler) // 8 * 8)
 
 

@@ -36,14 +36,14 @@ def finish(b: Builder, result: Result, values: Sequence[Expr], column: Expr) -> 
 
 
 def write(
-    b: Builder, product: Product, batch: Expr, row: Expr, column: Expr, sums: Sequence[Expr]
+    b: Builder, product: Product, batch: Expr, row: Expr, column: Expr, acc: Sequence[Expr]
 ) -> None:
     """Finish and store a run of sums, less what lies outside. Its length divides `column`."""
     result = product.result
-    run = min(len(sums), widest(result.type, result.contiguous))
-    for i in range(0, len(sums), run):
+    run = min(len(acc), widest(result.type, result.contiguous))
+    for i in range(0, len(acc), run):
         with b.when((row < product.m) & (column + i < product.n)):
-            values = finish(b, result, sums[i : i + run], column + i)
+            values = finish(b, result, acc[i : i + run], column + i)
             store_run(b, result.at(batch, row, column + i), values)
 
 

@@ -21,7 +21,7 @@ from warptune_compiler.templates.product import Product
 class Fragments:
     """`sums` is [down, across, 4], of 16x8 pieces. The first is at (`row`, `column`)."""
 
-    sums: Tensor
+    acc: Tensor
     row: Expr
     column: Expr
     row_step: int
@@ -29,7 +29,7 @@ class Fragments:
 
     @property
     def down(self) -> int:
-        return self.sums.shape[0].high
+        return self.acc.shape[0].high
 
     def pairs(
         self, b: Builder, first: Expr | int = 0, count: int | None = None
@@ -39,9 +39,9 @@ class Fragments:
         for i in b.unrolled("i", self.down):
             for half in b.unrolled("half", 2):
                 row = b.let("row", self.row + lane // 4 + (i * self.row_step + half * 8))
-                for j in b.unrolled("j", count or self.sums.shape[1].high):
+                for j in b.unrolled("j", count or self.acc.shape[1].high):
                     column = b.let("column", self.column + lane % 4 * 2 + (first + j) * 8)
-                    yield row, column, [self.sums[i, first + j, half * 2 + x] for x in range(2)]
+                    yield row, column, [self.acc[i, first + j, half * 2 + x] for x in range(2)]
 
 
 def write_directly(b: Builder, fragments: Fragments, product: Product, work: Work) -> None:
@@ -82,7 +82,7 @@ def write_by_tma(
     """Leaves the last store in flight. `finish_tma` must follow before the block ends."""
     layout, pieces = tile.layout, tile.layout.inner // 8
     store = tma_store(3, layout.outer * layout.span, layout.align)
-    for first in b.loop("first", fragments.sums.shape[1], step=pieces, unroll=16):
+    for first in b.loop("first", fragments.acc.shape[1], step=pieces, unroll=16):
         finish_tma(b, fragments.thread)
         if layout.type == F32:
             for row, column, pair in fragments.pairs(b, first, pieces):
@@ -111,7 +111,7 @@ def _store_matrices(
         for j in b.loop("j", tile.layout.inner // 8, step=2, unroll=16):
             words = []
             for piece, half in ((0, 0), (0, 1), (1, 0), (1, 1)):
-                pair = [fragments.sums[i, first + j + piece, half * 2 + x] for x in range(2)]
+                pair = [fragments.acc[i, first + j + piece, half * 2 + x] for x in range(2)]
                 column = work.n + (first + j + piece) * 8 + lane % 4 * 2
                 words.append(pack(finish(b, result, pair, column), result.type))
             row = tile.at(lane % 16, (j + lane // 16) * 8, fragments.row + i * fragments.row_step)

@@ -9,6 +9,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from functools import reduce
 
+from warptune.internal.integers import cdiv
 from warptune.workloads import Gemv, Workload
 from warptune_compiler.intrinsics.scalar import shuffle_xor
 from warptune_compiler.ir.builder import Builder
@@ -22,7 +23,7 @@ from warptune_compiler.templates.cuda.gemv_base import GemvTemplate, Shape
 from warptune_compiler.templates.cuda.main_loop import Choices
 from warptune_compiler.templates.cuda.partition import Partition, Work
 from warptune_compiler.templates.cuda.weights import Loaded, Weights
-from warptune_compiler.templates.template import covering, up
+from warptune_compiler.templates.template import covering
 
 _MOST_UNROLLED = 2048  # multiply-adds in a turn; more would take long to compile, and gain nothing
 
@@ -76,7 +77,7 @@ class GemvSimt(GemvTemplate):
         rows, own, along, across, flight = (int(config[name]) for name in _SIZES)
         columns, depth = own * weights.columns, along * flight * weights.depth
         cut = Partition(weights.product, rows, across * columns, depth, int(config["split_k"]))
-        layers = up(along, 32) if self._k_fastest else along // min(along, max(32 // across, 1))
+        layers = cdiv(along, 32) if self._k_fastest else along // min(along, max(32 // across, 1))
         decoding = 4 if self.workload.quant else 1
         staged = rows * cut.most.steps * depth * weights.product.a.type.bytes
         return Shape(
@@ -84,7 +85,7 @@ class GemvSimt(GemvTemplate):
             along * across,
             layers,
             rows * columns
-            + own * flight * up(weights.load_bytes, 4)
+            + own * flight * cdiv(weights.load_bytes, 4)
             + (columns + 1) * weights.depth
             + 32,
             flight * weights.depth * (columns * (rows + decoding) + rows) + 10,
@@ -112,23 +113,23 @@ class GemvSimt(GemvTemplate):
         )
         z, x = b.let("z", z), b.let("x", x)
         staged = _stage_vector(b, shape, work, thread) if config["stage_vector"] else None
-        sums = b.local("sums", F32, [rows, own, weights.columns], fill=0.0)
-        turn = _Turn(b, weights, work, sums, staged)
+        acc = b.local("sums", F32, [rows, own, weights.columns], fill=0.0)
+        iteration = _Iteration(b, weights, work, acc, staged)
         columns = [b.let("column", work.n + (x + i * across) * weights.columns) for i in range(own)]
         for step in b.loop("step", shape.cut.steps, unroll=1):
             offsets = [
                 b.let("offset", step * shape.cut.k + (z + i * along) * weights.depth)
                 for i in range(flight)
             ]
-            loaded = [[turn.load(column, offset) for column in columns] for offset in offsets]
+            loaded = [[iteration.load(column, offset) for column in columns] for offset in offsets]
             for offset, each in zip(offsets, loaded, strict=True):
-                turn.multiply(offset, each)
+                iteration.multiply(offset, each)
         partial = b.shared("partial", F32, [shape.layers, rows, shape.cut.n])
         together, stride = along // shape.layers, 1 if self._k_fastest else across
         for i in b.unrolled("i", rows):
             for j in b.unrolled("j", own):
                 for c in b.unrolled("c", weights.columns):
-                    total = sums[i, j, c]
+                    total = acc[i, j, c]
                     for bit in range(together.bit_length() - 1):
                         total = b.let("total", total + shuffle_xor(total, stride << bit))
                     with b.when((z % together).eq(0)):
@@ -143,11 +144,11 @@ _SIZES = ("batch_rows", "rows_per_thread", "threads_k", "threads_n", "in_flight"
 
 
 @dataclass(frozen=True)
-class _Turn:
+class _Iteration:
     b: Builder
     weights: Weights
     work: Work
-    sums: Tensor
+    acc: Tensor
     staged: Tensor | None
 
     def load(self, column: Expr, offset: Expr) -> Loaded:
@@ -155,16 +156,16 @@ class _Turn:
         return self.weights.load(self.b, self.work.batch, column, k, (column < p.n) & (k < p.k))
 
     def multiply(self, offset: Expr, loaded: list[Loaded]) -> None:
-        b, weights, sums, depth = self.b, self.weights, self.sums, self.weights.depth
+        b, weights, acc, depth = self.b, self.weights, self.acc, self.weights.depth
         decoded = [weights.floats(b, each) for each in loaded]
-        for i in b.unrolled("i", sums.shape[0]):
+        for i in b.unrolled("i", acc.shape[0]):
             values = [b.let("a", value) for value in self._activations(i, offset)]
             for j, floats in enumerate(decoded):
                 for c in range(weights.columns):
                     terms = zip(values, floats[c * depth : (c + 1) * depth], strict=True)
                     b.store(
-                        sums.at(i, j, c),
-                        reduce(lambda total, term: total + term[0] * term[1], terms, sums[i, j, c]),
+                        acc.at(i, j, c),
+                        reduce(lambda total, term: total + term[0] * term[1], terms, acc[i, j, c]),
                     )
 
     def _activations(self, i: Expr, offset: Expr) -> list[Expr]:

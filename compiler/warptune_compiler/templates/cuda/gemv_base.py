@@ -96,7 +96,7 @@ class GemvTemplate(Template[Gemv, CudaTarget]):
         weights = self._sketches[_load_bytes(config)]
         shape, (_, m, n, _) = self.shape(weights, config), self.largest
         cut, busy = shape.cut, shape.threads * min(1, n / shape.cut.n)
-        turn_bytes, turns = busy * shape.loads * weights.load_bytes, cut.most.steps
+        iteration_bytes, iterations = busy * shape.loads * weights.load_bytes, cut.most.steps
         vector_bytes = min(cut.m, m) * cut.k * cut.product.a.type.bytes
         waste = max(1.0, _BURST_BYTES / shape.run_bytes)
         launch = cost.Launch(
@@ -104,12 +104,12 @@ class GemvTemplate(Template[Gemv, CudaTarget]):
             threads=shape.threads,
             registers=shape.registers,
             shared_bytes=shape.shared_bytes,
-            flops=2 * shape.threads * shape.instructions * turns,
+            flops=2 * shape.threads * shape.instructions * iterations,
             flops_per_us=cost.SIMT_FLOPS_PER_US,
-            traffic_bytes=turns * (turn_bytes * waste + vector_bytes / 4),
-            shared_traffic_bytes=turns
-            * (turn_bytes + vector_bytes * shape.threads / 32 / shape.layers),
-            bytes_in_flight=turn_bytes,
+            traffic_bytes=iterations * (iteration_bytes * waste + vector_bytes / 4),
+            shared_traffic_bytes=iterations
+            * (iteration_bytes + vector_bytes * shape.threads / 32 / shape.layers),
+            bytes_in_flight=iteration_bytes,
             useful_flops=self.workload.flops / (16 if self.tensor_cores else 1),
             compulsory_bytes=self.workload.bytes_moved * cut.most.down * waste**0.5,
             serial_us=cost.LATENCY_US + 0.02 * shape.layers,

@@ -6,6 +6,7 @@ lane feeds it from its own 16 contiguous bytes, and reads the matching activatio
 
 from __future__ import annotations
 
+from warptune.internal.integers import cdiv
 from warptune.workloads import Gemv, Workload
 from warptune_compiler.intrinsics.mma import mma
 from warptune_compiler.ir.builder import Builder
@@ -18,7 +19,7 @@ from warptune_compiler.templates.cuda.gemv_base import GemvTemplate, Shape
 from warptune_compiler.templates.cuda.main_loop import Choices
 from warptune_compiler.templates.cuda.partition import Partition, Work
 from warptune_compiler.templates.cuda.weights import Loaded, Weights
-from warptune_compiler.templates.template import covering, up
+from warptune_compiler.templates.template import covering
 
 _SIZES = ("tiles_per_warp", "warps_n", "warps_k", "in_flight")
 
@@ -42,9 +43,9 @@ class GemvMma(GemvTemplate):
     def own_choices(self) -> Choices:
         _, _, n, k = self.largest
         return {
-            "tiles_per_warp": covering(up(n, 16), (1, 2, 4)),
-            "warps_n": covering(up(n, 16), (1, 2, 4, 8)),
-            "warps_k": covering(up(k, 32), (1, 2, 4, 8, 16)),
+            "tiles_per_warp": covering(cdiv(n, 16), (1, 2, 4)),
+            "warps_n": covering(cdiv(n, 16), (1, 2, 4, 8)),
+            "warps_k": covering(cdiv(k, 32), (1, 2, 4, 8, 16)),
             "in_flight": (1, 2, 4, 8),
         }
 
@@ -60,7 +61,7 @@ class GemvMma(GemvTemplate):
 
     def shape(self, weights: Weights, config: Config) -> Shape:
         tiles, across, along, flight = (int(config[name]) for name in _SIZES)
-        groups, depth = up(self.largest[1], 8), 4 * weights.depth * flight * along
+        groups, depth = cdiv(self.largest[1], 8), 4 * weights.depth * flight * along
         cut = Partition(
             weights.product, 8 * groups, 16 * tiles * across, depth, int(config["split_k"])
         )
@@ -93,7 +94,7 @@ class GemvMma(GemvTemplate):
             b.let("layer", warp // across),
             b.let("first", warp % across * (16 * tiles) + g),
         )
-        sums = b.local("sums", F32, [tiles, cut.m // 8, 4], fill=0.0)
+        acc = b.local("sums", F32, [tiles, cut.m // 8, 4], fill=0.0)
         columns = [b.let("column", work.n + first + 8 * i) for i in range(2 * tiles)]
         for step in b.loop("step", cut.steps, unroll=1):
             start = work.k + step * cut.k + (layer * (4 * flight) + q) * weights.depth
@@ -103,7 +104,7 @@ class GemvMma(GemvTemplate):
                 for k in ks
             ]
             for k, each in zip(ks, loaded, strict=True):
-                _multiply(b, weights, each, _activations(b, weights, work, cut.m, g, k), sums)
+                _multiply(b, weights, each, _activations(b, weights, work, cut.m, g, k), acc)
         partial = b.shared("partial", F32, [along, cut.m, cut.n])
         for tile in b.unrolled("tile", tiles):
             for group in b.unrolled("group", cut.m // 8):
@@ -111,7 +112,7 @@ class GemvMma(GemvTemplate):
                     to = partial.at(
                         layer, group * 8 + q * 2 + i % 2, first + tile * 16 + i // 2 * 8
                     )
-                    b.store(to, sums[tile, group, i])
+                    b.store(to, acc[tile, group, i])
         return partial
 
 
@@ -130,7 +131,7 @@ def _activations(b: Builder, weights: Weights, work: Work, rows: int, g: Expr, k
 
 
 def _multiply(
-    b: Builder, weights: Weights, loaded: list[Loaded], activations: Tensor, sums: Tensor
+    b: Builder, weights: Weights, loaded: list[Loaded], activations: Tensor, acc: Tensor
 ) -> None:
     instruction = mma(weights.product.a.type)
     for tile in range(len(loaded) // 2):
@@ -139,7 +140,7 @@ def _multiply(
             for i, word in enumerate(weights.pairs(b, loaded[2 * tile + half])):
                 b.store(pairs.at(i, half), word)
         for at in b.loop("at", weights.depth // 2, step=2, unroll=8):
-            for group in b.unrolled("group", sums.shape[1]):
+            for group in b.unrolled("group", acc.shape[1]):
                 b.do(
-                    instruction(sums.at(tile, group, 0), pairs.at(at, 0), activations.at(group, at))
+                    instruction(acc.at(tile, group, 0), pairs.at(at, 0), activations.at(group, at))
                 )

@@ -6,6 +6,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from typing import ClassVar
 
+from warptune.internal.integers import cdiv
 from warptune_compiler.ir.builder import Builder
 from warptune_compiler.space import Config, Value
 from warptune_compiler.targets import CudaTarget
@@ -13,7 +14,7 @@ from warptune_compiler.templates.cuda import cost
 from warptune_compiler.templates.cuda.epilogue import widest
 from warptune_compiler.templates.cuda.partition import SPLITS, Partition
 from warptune_compiler.templates.product import Product
-from warptune_compiler.templates.template import covering, up
+from warptune_compiler.templates.template import covering
 
 Choices = Mapping[str, Sequence[Value]]
 
@@ -21,7 +22,7 @@ Choices = Mapping[str, Sequence[Value]]
 class MainLoop(ABC):
     """One instruction family's way to compute a product, with its knobs and constraints."""
 
-    wishes: ClassVar[Choices]  # the short list for a default
+    default_candidates: ClassVar[Choices]  # the short list for a default
 
     def __init__(self, target: CudaTarget, product: Product) -> None:
         self.target, self.product = target, product
@@ -89,8 +90,8 @@ class MainLoop(ABC):
         narrow = sum(16 // element // widest(p.a.type, x.contiguous) for x in (p.a, p.b)) / 2
         flops_per_us, reads = self.rates(config)
         # A wave of blocks reads whole rows and columns of tiles; L2 serves the repeats.
-        rows = max(cut.group, up(self.target.multiprocessors, cut.most.across))
-        passes = up(cut.most.down, rows) if n * k * element > self.target.l2_bytes / 3 else 1
+        rows = max(cut.group, cdiv(self.target.multiprocessors, cut.most.across))
+        passes = cdiv(cut.most.down, rows) if n * k * element > self.target.l2_bytes / 3 else 1
         launch = cost.Launch(
             blocks=cut.most.pieces * cut.cluster,
             threads=self.threads(config),

@@ -72,7 +72,7 @@ class _OverProduct(Template[Workload, CudaTarget]):
         return {**self._loop.choices(), "overlap": overlaps(self.target)}
 
     def choose_default(self) -> Config:
-        return self.fastest(**self.loop.wishes)
+        return self.fastest(**self.loop.default_candidates)
 
     def why_invalid(self, config: Config) -> str | None:
         if config["overlap"] and config["split_k"] == 1:

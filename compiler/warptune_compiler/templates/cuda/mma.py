@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import ClassVar
 
+from warptune.internal.integers import cdiv
 from warptune_compiler.allocator import shared_bytes
 from warptune_compiler.intrinsics.mma import load_matrices, mma
 from warptune_compiler.ir.builder import Builder
@@ -24,7 +25,7 @@ from warptune_compiler.templates.cuda.main_loop import Choices, MainLoop
 from warptune_compiler.templates.cuda.partition import Partition, Work
 from warptune_compiler.templates.cuda.tiles import Layout, Tile, fill
 from warptune_compiler.templates.product import Product
-from warptune_compiler.templates.template import covering, up
+from warptune_compiler.templates.template import covering
 
 STEP_BYTES = 32  # of k, in one instruction
 
@@ -72,7 +73,7 @@ class _Side:
 
 
 class Mma(MainLoop):
-    wishes: ClassVar[Choices] = {
+    default_candidates: ClassVar[Choices] = {
         "tile_m": (16, 64, 128),
         "tile_n": (16, 64, 128),
         "tile_k": (32, 64),
@@ -92,8 +93,8 @@ class Mma(MainLoop):
             "tile_k": covering(
                 k, [size // self.product.a.type.bytes for size in (32, 64, 128, 256)]
             ),
-            "warps_m": covering(up(m, 16), (1, 2, 4)),
-            "warps_n": covering(up(n, 16), (1, 2, 4, 8)),
+            "warps_m": covering(cdiv(m, 16), (1, 2, 4)),
+            "warps_n": covering(cdiv(n, 16), (1, 2, 4, 8)),
             "stages": (2, 3, 4, 5, 6),
             "staged": (False,) if self.product.result.planes else (False, True),
         }
@@ -156,9 +157,9 @@ class Mma(MainLoop):
                     strict=True,
                 )
             ]
-            sums = b.local("sums", F32, [rows // 16, columns // 8, 4], fill=0.0)
-            _Loop(b, partition, work, pipe, sides, sums, thread, threads).emit()
-            fragments = Fragments(sums, *corner, 16, thread)
+            acc = b.local("sums", F32, [rows // 16, columns // 8, 4], fill=0.0)
+            _Loop(b, partition, work, pipe, sides, acc, thread, threads).emit()
+            fragments = Fragments(acc, *corner, 16, thread)
             if config["staged"]:
                 write_staged(
                     b,
@@ -195,7 +196,7 @@ class _Loop:
     work: Work
     pipe: Pipeline
     sides: list[_Side]
-    sums: Tensor
+    acc: Tensor
     thread: Expr
     threads: int
 
@@ -237,11 +238,11 @@ class _Loop:
     def _multiply(self, buffer: int) -> None:
         b, (left, right) = self.b, (side.registers for side in self.sides)
         instruction = mma(self.partition.product.a.type)
-        for i in b.unrolled("i", self.sums.shape[0]):
-            for j in b.unrolled("j", self.sums.shape[1]):
+        for i in b.unrolled("i", self.acc.shape[0]):
+            for j in b.unrolled("j", self.acc.shape[1]):
                 b.do(
                     instruction(
-                        self.sums.at(i, j, 0),
+                        self.acc.at(i, j, 0),
                         left.at(buffer, i, 0),
                         right.at(buffer, j // 2, j % 2 * 2),
                     )

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
 
+from warptune.internal.integers import cdiv
 from warptune_compiler.ir.builder import Builder
 from warptune_compiler.ir.expr import Expr, ceil_div, minimum
 from warptune_compiler.ir.types import F32
@@ -14,7 +15,6 @@ from warptune_compiler.templates.cuda import cost
 from warptune_compiler.templates.cuda.epilogue import load_run, widest, write
 from warptune_compiler.templates.cuda.tiles import Window
 from warptune_compiler.templates.product import Product, Result
-from warptune_compiler.templates.template import up
 
 SPLITS = (1, 2, 3, 4, 6, 8, 12, 16, 32, 64)
 _SUM_THREADS = 128
@@ -76,9 +76,9 @@ class Partition:
     def most(self) -> Extents:
         """The same at the largest sizes. Every candidate asks this, and IR would be slow."""
         batch, m, n, k = self.product.largest
-        down, across = up(m, self.m * self.cluster), up(n, self.n)
+        down, across = cdiv(m, self.m * self.cluster), cdiv(n, self.n)
         return Extents(
-            down, across, batch * down * across * self.splits, up(k, self.k * self.splits)
+            down, across, batch * down * across * self.splits, cdiv(k, self.k * self.splits)
         )
 
     def why_invalid(self) -> str | None:
@@ -139,16 +139,16 @@ class Partition:
                     b.let("column", index % (p.n // run) * run),
                 )
                 batch, row = b.let("item", line // p.m), b.let("row", line % p.m)
-                sums = b.local("sums", F32, [run], fill=0.0)
+                acc = b.local("sums", F32, [run], fill=0.0)
                 for share in b.loop("share", self.splits, unroll=min(self.splits, 8)):
                     ref = computed.result.at(batch * self.splits + share, row, column)
                     for i, value in enumerate(load_run(b, ref, run)):
-                        b.store(sums.at(i), sums[i] + value)
-                write(b, p, batch, row, column, [sums[i] for i in range(run)])
+                        b.store(acc.at(i), acc[i] + value)
+                write(b, p, batch, row, column, [acc[i] for i in range(run)])
 
     def adding_us(self, target: CudaTarget, overlaps: bool) -> float:
         batch, m, n, _ = self.product.largest
-        launch_us = cost.LAUNCH_US / (1 + overlaps) + cost.LATENCY_US * up(self.splits, 8)
+        launch_us = cost.LAUNCH_US / (1 + overlaps) + cost.LATENCY_US * cdiv(self.splits, 8)
         return (self.splits > 1) * (
             launch_us + cost.streaming_us(target, 6 * self.splits * batch * m * n)
         )

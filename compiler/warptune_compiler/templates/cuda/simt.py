@@ -65,7 +65,7 @@ class _Side:
 
 
 class Simt(MainLoop):
-    wishes: ClassVar[Choices] = {
+    default_candidates: ClassVar[Choices] = {
         "tile_m": (16, 32, 64, 128),
         "tile_n": (16, 32, 64, 128),
         "tile_k": (8, 16),
@@ -134,7 +134,7 @@ class Simt(MainLoop):
                 tiles[0], p.a.k_major, b.let("y", thread // across), threads // across, rows
             )
             right = _Side(tiles[1], p.b.k_major, b.let("x", thread % across), across, columns)
-            sums = b.local("sums", F32, [rows, columns], fill=0.0)
+            acc = b.local("sums", F32, [rows, columns], fill=0.0)
 
             def load(step: Expr) -> None:
                 k = b.let("k0", work.k + step * partition.k)
@@ -142,11 +142,11 @@ class Simt(MainLoop):
                     fill(b, tile, window, k, thread, threads)
 
             for _ in _ready_stretches(b, pipe, partition.steps, load):
-                _accumulate(b, sums, left, right, partition.k)
+                _accumulate(b, acc, left, right, partition.k)
             for i in b.unrolled("i", rows):
                 row = b.let("row", work.m + left.row(i // left.run) + i % left.run)
                 for j in b.unrolled("j", columns // right.run):
-                    run = [sums[i, j * right.run + x] for x in range(right.run)]
+                    run = [acc[i, j * right.run + x] for x in range(right.run)]
                     write(b, computed, work.slot, row, b.let("column", work.n + right.row(j)), run)
 
     def _layouts(self, config: Config) -> list[Layout]:
@@ -184,10 +184,10 @@ def _ready_stretches(
     pipe.drain()
 
 
-def _accumulate(b: Builder, sums: Tensor, left: _Side, right: _Side, depth: int) -> None:
+def _accumulate(b: Builder, acc: Tensor, left: _Side, right: _Side, depth: int) -> None:
     for k in b.loop("k", depth, step=_QUAD, unroll=min(depth // _QUAD, 4)):
         x, y = left.load(b, k), right.load(b, k)
         for step in b.unrolled("step", _QUAD):
             for i in b.unrolled("i", left.count):
                 for j in b.unrolled("j", right.count):
-                    b.store(sums.at(i, j), sums[i, j] + x[i, step] * y[j, step])
+                    b.store(acc.at(i, j), acc[i, j] + x[i, step] * y[j, step])

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Literal
 
+from warptune.internal.integers import cdiv, round_up
 from warptune_compiler.allocator import Request
 from warptune_compiler.intrinsics.async_copy import SIZES, copy_async
 from warptune_compiler.ir.builder import Builder
@@ -14,7 +15,6 @@ from warptune_compiler.ir.memory import Index, Ref, Ring, Tensor
 from warptune_compiler.ir.types import Type, bits
 from warptune_compiler.templates.cuda.epilogue import widest
 from warptune_compiler.templates.product import Operand
-from warptune_compiler.templates.template import up
 
 _MOST_UNROLLED = 16
 
@@ -60,7 +60,7 @@ class Layout:
         return self.outer * (self.inner + (not self.swizzled) * 16 // self.type.bytes)
 
     def request(self, slots: int = 1) -> Request:
-        return slots * up(self.size * self.type.bytes, self.align) * self.align, self.align
+        return slots * round_up(self.size * self.type.bytes, self.align), self.align
 
     def declare(self, b: Builder, name: str, ring: Ring | None = None) -> Tile:
         return Tile(self, b.shared(name, self.type, [self.size], self.align, ring))
@@ -101,12 +101,16 @@ def spread(
     b: Builder, thread: Expr, threads: int, lines: int, per_line: int
 ) -> Iterator[tuple[Expr, Expr, Expr]]:
     """Shares a grid out among threads. Gives a line, a multiple of 8 to add to it, and a place."""
-    turns = up(lines * per_line, threads)
-    for turn in b.loop("turn", turns, unroll=min(turns, _MOST_UNROLLED)):
-        index, more = thread + turn * threads, const(0)
+    iterations = cdiv(lines * per_line, threads)
+    for iteration in b.loop("turn", iterations, unroll=min(iterations, _MOST_UNROLLED)):
+        index, more = thread + iteration * threads, const(0)
         line, place = index // per_line, index % per_line
         if threads % per_line == 0:
-            line, place, more = thread // per_line, thread % per_line, turn * (threads // per_line)
+            line, place, more = (
+                thread // per_line,
+                thread % per_line,
+                iteration * (threads // per_line),
+            )
         if not more.is_multiple_of(8):
             line, more = line + more, const(0)
         with b.when(index < lines * per_line):

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from functools import reduce
 from operator import or_
 
+from warptune.internal.integers import cdiv, round_up
 from warptune.workloads import Gemv
 from warptune_compiler.intrinsics.scalar import fma_pair, mask_and_set
 from warptune_compiler.ir.builder import Builder
@@ -24,7 +25,7 @@ from warptune_compiler.ir.types import F16, F32, U8, U16, U32, bits
 from warptune_compiler.templates.cuda.epilogue import unpack, widest
 from warptune_compiler.templates.int4 import MLC_ZERO, Checkpoint
 from warptune_compiler.templates.product import Dense, Product, product_of, result_of
-from warptune_compiler.templates.template import Arguments, up
+from warptune_compiler.templates.template import Arguments
 
 _CHUNK = 32  # 4-bit codes in a 16-byte load
 _NEGATIVE_ZEROS = 0x80008000
@@ -78,11 +79,11 @@ class Int4Weights:
 
     def prepare(self, b: Builder, threads: int) -> None:
         source, n, groups = self._source, self.product.n, self._gemv.groups
-        count = up(source.k, _CHUNK) * 4
+        count = cdiv(source.k, _CHUNK) * 4
         self._words = b.workspace("words", U32, [n, count])
         self._scales = b.workspace("row_scales", self._type, [n, groups])
         self._zeros: Tensor | None = (
-            b.workspace("row_zeros", U8, [n, up(groups, 2) * 2]) if source.has_zeros else None
+            b.workspace("row_zeros", U8, [n, round_up(groups, 2)]) if source.has_zeros else None
         )
         with b.launch("repack", ceil_div(n * count, threads), threads, prepares=True) as (
             block,

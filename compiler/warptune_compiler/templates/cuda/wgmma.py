@@ -31,7 +31,7 @@ def is_boxable(part: Operand | Result) -> bool:
 class Wgmma(MainLoop):
     """With a producer, TMA feeds an mbarrier ring; with none, the consumers use cp.async."""
 
-    wishes: ClassVar[Choices] = {
+    default_candidates: ClassVar[Choices] = {
         "tile_m": (64, 128),
         "tile_n": (32, 64, 128, 256),
         "tile_k": (64,),
@@ -69,8 +69,8 @@ class Wgmma(MainLoop):
     def registers(self, config: Config) -> int:
         threads = WARPGROUP * int(config["consumers"])
         copies = sum(x.size * x.type.bytes for x in self._layouts(config)) // (16 * threads)
-        sums = int(config["tile_m"]) * int(config["tile_n"]) // threads
-        return sums + 36 + (2 * copies if config["producer"] == "none" else 0)
+        acc = int(config["tile_m"]) * int(config["tile_n"]) // threads
+        return acc + 36 + (2 * copies if config["producer"] == "none" else 0)
 
     def register_limit(self, config: Config) -> int:
         if config["producer"] == "warpgroup" and config["consumers"] == 2:

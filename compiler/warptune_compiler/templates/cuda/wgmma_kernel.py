@@ -68,15 +68,15 @@ class WgmmaKernel:
         staging = self._declare_staging()
         with b.role("consumers", 0, self._threads, design.consumer_registers):
             for work in self._each_work():
-                sums = self._start_sums()
-                self._consume(sums, const(False))
+                acc = self._start_sums()
+                self._consume(acc, const(False))
                 for _ in b.loop("step", self._cut.steps, 1, unroll=1):
-                    self._consume(sums, const(True))
+                    self._consume(acc, const(True))
                     b.do(instruction.wgmma_wait(1)())
                     self._pipe.release()
-                self._finish_sums(sums)
+                self._finish_sums(acc)
                 self._pipe.release()
-                self._write(sums, work, staging)
+                self._write(acc, work, staging)
             if staging:
                 finish_tma(b, self._thread)
         registers = design.consumer_registers and _PRODUCER_REGISTERS
@@ -140,9 +140,9 @@ class WgmmaKernel:
             corner = inner + panel * layout.width, outer + part * lines, batch
             self._b.do(load(tile.panel(panel, part * lines), map, self._pipe.full_barrier, *corner))
 
-    def _consume(self, sums: Tensor, adds: Expr) -> None:
+    def _consume(self, acc: Tensor, adds: Expr) -> None:
         self._pipe.wait()
-        self._multiply(sums, adds)
+        self._multiply(acc, adds)
 
     def _with_copies(self) -> None:
         b, cut, design = self._b, self._cut, self._design
@@ -166,22 +166,22 @@ class WgmmaKernel:
             b.do(proxy_fence())
             if loads_first:
                 load(step + ahead)
-            self._multiply(sums, step > 0)
+            self._multiply(acc, step > 0)
             if not loads_first:
                 load(step + ahead)
 
         for step in b.loop("step", ahead, unroll=1):
             load(step)
-        sums = self._start_sums()
+        acc = self._start_sums()
         if lag:
             advance(const(0))
         for step in b.loop("step", cut.steps, lag, unroll=1):
             advance(step)
             b.do(instruction.wgmma_wait(lag)())
             self._pipe.release()
-        self._finish_sums(sums)
+        self._finish_sums(acc)
         self._pipe.drain()
-        self._write(sums, work, self._declare_staging())
+        self._write(acc, work, self._declare_staging())
         if design.staging:
             finish_tma(b, self._thread)
 
@@ -206,15 +206,15 @@ class WgmmaKernel:
         """They need no zeros, since the first wgmma does not add."""
         return self._b.local("sums", F32, [self._down, self._cut.n // 8, 4])
 
-    def _finish_sums(self, sums: Tensor) -> None:
+    def _finish_sums(self, acc: Tensor) -> None:
         self._b.do(instruction.wgmma_wait(0)())
-        self._pin(sums)
+        self._pin(acc)
 
-    def _pin(self, sums: Tensor) -> None:
-        for i in self._b.unrolled("i", sums.buffer.size):
-            self._b.do(instruction.pin_register(Ref(F32, sums.buffer, i)))
+    def _pin(self, acc: Tensor) -> None:
+        for i in self._b.unrolled("i", acc.buffer.size):
+            self._b.do(instruction.pin_register(Ref(F32, acc.buffer, i)))
 
-    def _multiply(self, sums: Tensor, adds: Expr) -> None:
+    def _multiply(self, acc: Tensor, adds: Expr) -> None:
         b, p, (left, right) = self._b, self._product, self._tiles
         described = [
             instruction.Descriptor(
@@ -231,7 +231,7 @@ class WgmmaKernel:
             for i in b.unrolled("i", self._down):
                 b.do(
                     multiply(
-                        sums.at(i, 0, 0),
+                        acc.at(i, 0, 0),
                         own,
                         i * piece_bytes + k * a_step,
                         right.panel(0),
@@ -241,10 +241,10 @@ class WgmmaKernel:
                 )
         b.do(instruction.wgmma_commit())
 
-    def _write(self, sums: Tensor, work: Work, staging: Tile | None) -> None:
+    def _write(self, acc: Tensor, work: Work, staging: Tile | None) -> None:
         b, warp = self._b, self._thread % self._threads // 32
         row = b.let("warp_m", warp // 4 * (64 * self._down) + warp % 4 * 16)
-        fragments = Fragments(sums, row, const(0), 64, self._thread)
+        fragments = Fragments(acc, row, const(0), 64, self._thread)
         if staging is None:
             write_directly(b, fragments, self._product, work)
             return

@@ -58,7 +58,7 @@ class _Winograd(Template[Conv2d, CudaTarget]):
         # F(2x2), whose error is far inside the bound on any data.
         planes = (self.workload.layout == "nchw",)
         own = {"transform_threads": (128,), "stage_input": (True,), "stage_output": planes}
-        return self.fastest(**own, **{**self.loop.wishes, "split_k": (1,)})
+        return self.fastest(**own, **{**self.loop.default_candidates, "split_k": (1,)})
 
     def why_invalid(self, config: Config) -> str | None:
         size, threads = int(config["tile"]), int(config["transform_threads"])

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from warptune.internal.integers import round_up
 from warptune_compiler.ir.builder import Builder
 from warptune_compiler.ir.expr import Expr, cast, ceil_div, const, select
 from warptune_compiler.ir.memory import Ref, Tensor
@@ -12,7 +13,7 @@ from warptune_compiler.ir.types import F32, Type, bits
 from warptune_compiler.templates.cuda.epilogue import finish
 from warptune_compiler.templates.cuda.tiles import spread
 from warptune_compiler.templates.product import Dense, Product, Result, is_inside, pixel
-from warptune_compiler.templates.template import Arguments, up
+from warptune_compiler.templates.template import Arguments
 from warptune_compiler.templates.winograd import Tiling, both_ways
 
 _CHANNEL_STEP = 8  # transformed tensors are padded to this, so every fast path takes them
@@ -58,8 +59,7 @@ class Stages:
         type, points = arguments["x"].type, tiling.span**2
         self._tiles = tiles = arguments["x"].shape[0] * tiling.per_image
         k, n = (
-            up(c, _CHANNEL_STEP) * _CHANNEL_STEP
-            for c in (self._conv.in_channels, self._conv.out_channels)
+            round_up(c, _CHANNEL_STEP) for c in (self._conv.in_channels, self._conv.out_channels)
         )
         self._u = b.workspace("weights", type, [points, n, k])
         self._v = b.workspace("inputs", type, [points, tiles, k])

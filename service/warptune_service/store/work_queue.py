@@ -1,0 +1,169 @@
+"""The service's side of the workers' protocol. Attempt numbers decide whose word counts."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import sqlalchemy as sa
+
+from warptune import __version__
+from warptune.errors import InputError
+from warptune_service.errors import DatabaseAway
+from warptune_service.store import fleet, results
+from warptune_service.store.database import Database, Row, now
+from warptune_service.store.tables import batches, searches, trials, workers
+from warptune_workers.devices import Device
+from warptune_workers.node import protocol as p
+
+MOST_LOST_ATTEMPTS = 3
+_BEATS_PER_LEASE = 5
+
+# Every batch goes through these, so they are built once.
+_WORKER = sa.bindparam("worker", type_=sa.BigInteger)
+_THIS_BATCH = batches.update().where(batches.c.id == sa.bindparam("batch"))
+_CLOSE = _THIS_BATCH.values(state="closed")
+_CLAIM = (
+    _THIS_BATCH.where(batches.c.state == "waiting")
+    .where(
+        batches.c.device
+        == sa.select(workers.c.device).where(workers.c.id == _WORKER).scalar_subquery()
+    )
+    .values(state="running", attempt=batches.c.attempt + 1, worker_id=_WORKER, heartbeat_at=now())
+    .returning(batches)
+)
+_BEST = sa.select(searches.c.best_us).where(
+    searches.c.task_id == sa.bindparam("task"), searches.c.bucket == sa.bindparam("part")
+)
+_LEASED = (
+    sa.select(batches)
+    .where(
+        batches.c.id == sa.bindparam("batch"),
+        batches.c.attempt == sa.bindparam("number"),
+        batches.c.state == "running",
+    )
+    .with_for_update(key_share=True)
+)
+
+
+class SqlWorkQueue:
+    def __init__(self, database: Database, owner: str | None = None) -> None:
+        self._database, self._owner = database, owner
+
+    def register(self, registration: p.Registration) -> p.RegisterResponse:
+        require_compatible(registration.version)
+        with self._writing() as connection:
+            worker_id = fleet.register_worker(
+                connection, registration, _device(registration), self._owner
+            )
+        return p.RegisterResponse(
+            worker_id=worker_id, heartbeat_s=fleet.lease_s() / _BEATS_PER_LEASE
+        )
+
+    def heartbeat(self, beat: p.Heartbeat) -> None:
+        with self._writing() as connection:
+            seen = workers.update().where(workers.c.id == beat.worker_id)
+            connection.execute(seen.values(state=beat.state, busy_s=beat.busy_s, seen_at=now()))
+            for lease in sorted(beat.leases, key=lambda lease: lease.batch_id):
+                held = batches.update().where(
+                    batches.c.id == lease.batch_id, batches.c.attempt == lease.attempt
+                )
+                connection.execute(held.values(heartbeat_at=now()))
+
+    def claim(self, claim: p.Claim) -> p.Batch | None:
+        with self._writing() as connection:
+            asked = {"batch": claim.batch_id, "worker": claim.worker_id}
+            batch = connection.execute(_CLAIM, asked).first()
+            return _claimed(connection, batch) if batch else None
+
+    def report(self, report: p.Report) -> p.ReportResponse:
+        with self._writing() as connection:
+            if batch := _leased(connection, report.lease):
+                results.add_trials(connection, batch, report.results)
+            return p.ReportResponse(proceed=batch is not None and not batch.stopping)
+
+    def close(self, result: p.BatchResult) -> None:
+        with self._writing() as connection:
+            if (batch := _leased(connection, result.lease)) is None:
+                return
+            if result.verdict in ("released", "crashed"):
+                take_back(
+                    connection, batch, result.message if result.verdict == "crashed" else None
+                )
+                return
+            connection.execute(_CLOSE, {"batch": batch.id})
+            results.conclude(connection, batch, result)
+
+    @contextmanager
+    def _writing(self) -> Iterator[sa.Connection]:
+        try:
+            with self._database.writing() as connection:
+                yield connection
+        except DatabaseAway as error:
+            raise p.Unreachable(str(error)) from error
+
+
+def require_compatible(version: str) -> None:
+    if not p.compatible(__version__, version):
+        raise p.Refused(
+            f"the worker is warptune {version[:40]}, and the service is {__version__}: "
+            "install the service's release"
+        )
+
+
+def take_back(connection: sa.Connection, batch: Row, blame: str | None) -> None:
+    """Offer a batch again. With `blame`, it may be the cause, so the attempt counts as lost."""
+    lost_attempts = batch.lost_attempts + (blame is not None)
+    hopeless = lost_attempts >= MOST_LOST_ATTEMPTS
+    state = "closed" if hopeless or batch.stopping else "waiting"
+    values = {
+        "state": state,
+        "lost_attempts": lost_attempts,
+        "published_at": None,
+        "publications": 0,
+    }
+    connection.execute(batches.update().where(batches.c.id == batch.id).values(values))
+    if hopeless and not batch.stopping:
+        results.give_up(
+            connection,
+            batch,
+            f"its batch was given up after {lost_attempts} attempts; the last: {blame}"[:1000],
+        )
+
+
+def _leased(connection: sa.Connection, lease: p.Lease) -> Row | None:
+    return connection.execute(_LEASED, {"batch": lease.batch_id, "number": lease.attempt}).first()
+
+
+def _claimed(connection: sa.Connection, batch: Row) -> p.Batch:
+    done: set[int] = set()
+    if batch.attempt > 1:
+        done.update(
+            connection.scalars(sa.select(trials.c.position).where(trials.c.batch_id == batch.id))
+        )
+    return p.Batch(
+        lease=p.Lease(batch_id=batch.id, attempt=batch.attempt),
+        kind=batch.kind,
+        workload=batch.workload,
+        schedules={i: schedule for i, schedule in enumerate(batch.schedules) if i not in done},
+        best_us=connection.scalar(_BEST, {"task": batch.task_id, "part": batch.bucket}),
+    )
+
+
+def _device(registration: p.Registration) -> Device:
+    try:
+        device = Device.from_json(registration.device)
+    except (TypeError, KeyError, ValueError) as error:
+        raise InputError("device", f"is not a device's description: {error}") from None
+    texts = (device.key, device.name, device.driver)
+    sound = all(isinstance(text, str) and text.isprintable() and len(text) <= 200 for text in texts)
+    sound = (
+        sound and type(device.emulated) is bool and device.kind == device.target.to_json()["kind"]
+    )
+    sound = sound and type(device.memory_bytes) is int and 0 < device.memory_bytes < 2**62
+    if not sound or not re.fullmatch(r"[a-z0-9:_-]+", device.key):
+        raise InputError("device", "has a malformed key, name, kind or size")
+    if device.emulated != device.key.startswith("emulator:"):
+        raise InputError("device", "only an emulator's key starts with emulator:")
+    return device

@@ -1,0 +1,145 @@
+"""The bundle format: a zip of a manifest, generated source and compiled code."""
+
+from __future__ import annotations
+
+import hashlib
+import io
+import json
+import os
+import zipfile
+import zlib
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any, NamedTuple
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, PlainSerializer, ValidationError
+
+from warptune.errors import BundleError
+from warptune.internal.normalize import first_problem
+from warptune.internal.plan import Plan
+from warptune.workloads import Workload, parse_workload
+
+FORMAT_VERSION = 1
+_MANIFEST = "manifest.json"
+_SEAL = "manifest_checksum"
+
+
+class Manifest(BaseModel):
+    model_config = ConfigDict(frozen=True)
+
+    format_version: int
+    workload: Annotated[
+        Workload, BeforeValidator(parse_workload), PlainSerializer(lambda w: w.to_json())
+    ]
+    target: dict[str, Any]
+    schedules: tuple[dict[str, Any], ...]  # one for each bucket
+    plans: tuple[Plan, ...]
+    provenance: dict[str, Any]
+    checksums: dict[str, str]  # SHA-256, of every other file
+
+
+class Code(NamedTuple):
+    """All that a launcher needs of a bundle."""
+
+    target: Mapping[str, Any]
+    plans: Sequence[Plan]
+    files: Mapping[str, bytes]
+
+
+@dataclass(frozen=True)
+class Bundle:
+    manifest: Manifest
+    files: Mapping[str, bytes]
+
+    @property
+    def code(self) -> Code:
+        return Code(self.manifest.target, self.manifest.plans, self.files)
+
+    @staticmethod
+    def create(
+        workload: Workload,
+        target: Mapping[str, Any],
+        schedules: Sequence[dict[str, Any]],
+        plans: Sequence[Plan],
+        provenance: dict[str, Any],
+        files: Mapping[str, bytes],
+    ) -> Bundle:
+        manifest = Manifest(
+            format_version=FORMAT_VERSION,
+            workload=workload,
+            target=dict(target),
+            schedules=tuple(schedules),
+            plans=tuple(plans),
+            provenance=provenance,
+            checksums={name: _checksum(data) for name, data in sorted(files.items())},
+        )
+        return Bundle(manifest, dict(files))
+
+    def to_bytes(self) -> bytes:
+        """Equal bundles give equal bytes."""
+        fields = self.manifest.model_dump(mode="json")
+        manifest = json.dumps({**fields, _SEAL: _seal(fields)}, indent=1).encode()
+        data = io.BytesIO()
+        with zipfile.ZipFile(data, "w") as archive:
+            for name, content in [(_MANIFEST, manifest), *sorted(self.files.items())]:
+                entry = zipfile.ZipInfo(name)
+                entry.external_attr = 0o644 << 16
+                archive.writestr(entry, content, zipfile.ZIP_DEFLATED, compresslevel=1)
+        return data.getvalue()
+
+    @staticmethod
+    def read(source: bytes | str | os.PathLike[str]) -> Bundle:
+        files = _unzip(source if isinstance(source, bytes) else _read_file(Path(source)))
+        manifest = _manifest(files.pop(_MANIFEST, None))
+        for name, checksum in manifest.checksums.items():
+            if name not in files:
+                raise BundleError(f"the bundle is damaged: {name} is missing")
+            if _checksum(files[name]) != checksum:
+                raise BundleError(f"the bundle is damaged: {name} has a bad checksum")
+        return Bundle(manifest, {name: files[name] for name in manifest.checksums})
+
+
+def _checksum(data: bytes) -> str:
+    return hashlib.sha256(data).hexdigest()
+
+
+def _seal(fields: Mapping[str, Any]) -> str:
+    """The manifest's own checksum: a wrong launch size would do as much harm as wrong code."""
+    return _checksum(json.dumps(fields, sort_keys=True, separators=(",", ":")).encode())
+
+
+def _read_file(path: Path) -> bytes:
+    try:
+        return path.read_bytes()
+    except OSError as error:
+        raise BundleError(f"cannot read {path}: {error.strerror}") from None
+
+
+def _unzip(data: bytes) -> dict[str, bytes]:
+    try:
+        with zipfile.ZipFile(io.BytesIO(data)) as archive:
+            return {name: archive.read(name) for name in archive.namelist()}
+    except (zipfile.BadZipFile, zlib.error, EOFError, ValueError, RuntimeError) as error:
+        raise BundleError(f"not a bundle, or a damaged one: {error}") from None
+
+
+def _manifest(text: bytes | None) -> Manifest:
+    if text is None:
+        raise BundleError(f"not a bundle: it has no {_MANIFEST}")
+    try:
+        data = json.loads(text)
+        version = data["format_version"]
+        if version > FORMAT_VERSION:
+            raise BundleError(
+                f"the bundle has the newer format version {version}, and this release reads "
+                f"up to {FORMAT_VERSION}: upgrade warptune"
+            )
+        manifest = Manifest.model_validate(data)
+        if data.pop(_SEAL) != _seal(data):
+            raise BundleError(f"the bundle is damaged: {_MANIFEST} has a bad checksum")
+        return manifest
+    except ValidationError as error:
+        raise BundleError(f"{_MANIFEST} is damaged: {first_problem(error)}") from None
+    except (ValueError, KeyError, TypeError) as error:
+        raise BundleError(f"{_MANIFEST} is damaged: {error!r}") from None

@@ -1,0 +1,92 @@
+"""Runs a CPU bundle."""
+
+from __future__ import annotations
+
+import ctypes
+import itertools
+import os
+import struct
+import threading
+from collections.abc import Mapping, Sequence
+from functools import cache
+
+from warptune.errors import BundleError, InputError
+from warptune.internal.bundle import Code
+from warptune.internal.host import can_run, host_cpu
+from warptune.internal.plan import Launch
+from warptune.internal.route import Caller, Picker, Route, Step
+from warptune.internal.tensors import HOST, Layout, Memory, host_memory
+
+
+class _Workspace(threading.local):
+    """One for each thread. All kernels share it, which keeps it in the cache."""
+
+    memory = host_memory(Layout((0,), "uint8", HOST))
+
+    def at_least(self, size: int) -> int:
+        if self.memory.layout.shape[0] < size:
+            self.memory = host_memory(Layout((size,), "uint8", HOST))
+        return self.memory.pointer
+
+
+_workspace = _Workspace()
+_loads = itertools.count()
+
+
+class CpuLauncher:
+    def __init__(self, code: Code) -> None:
+        isa = code.target["isa"]
+        if not can_run(isa):
+            have = host_cpu()
+            raise BundleError(f"the bundle needs {isa}, and this CPU ({have.model}) has {have.isa}")
+        plans = code.plans
+        self._libraries = {p.module: load_library(code.files[f"{p.module}.so"]) for p in plans}
+
+    def device_for(self, layouts: Mapping[str, Layout]) -> int:
+        for name, layout in layouts.items():
+            if layout.device != HOST:
+                raise InputError(name, "is on a GPU, and this is a CPU kernel")
+        return HOST
+
+    def step(
+        self, device: int, module: str, launch: Launch, sizes: Mapping[str, int], pick: Picker
+    ) -> Step:
+        function = self._libraries[module][launch.kernel]
+        function.restype = None
+        pack = struct.Struct(f"{len(launch.arguments)}q").pack
+        return lambda words, stream: function(pack(*pick(words)))
+
+    def allocate(self, layout: Layout) -> Memory:
+        return host_memory(layout)
+
+    def keep(self, tensor: Memory, device: int) -> Memory:
+        copy = host_memory(tensor.layout)
+        ctypes.memmove(copy.pointer, tensor.pointer, tensor.layout.bytes)
+        return copy
+
+    def settle(self, route: Route, workspace: int = 0) -> None:
+        route.run([], workspace, 0)
+
+    def caller(self, route: Route, layouts: Sequence[Layout], like: object) -> Caller:
+        def call(pointers: list[int], stream: int | None, workspace: int | None) -> None:
+            if stream is not None:
+                raise InputError("stream", "a CPU kernel takes none")
+            route.run(pointers, workspace or _workspace.at_least(route.workspace_bytes), 0)
+
+        return call
+
+
+@cache
+def load_library(image: bytes) -> ctypes.CDLL:
+    """Never unloaded: that could take OpenMP's runtime from under its own threads."""
+    descriptor = os.memfd_create("warptune-kernel")
+    try:
+        with os.fdopen(descriptor, "wb", closefd=False) as file:
+            file.write(image)
+        # The loader knows a library by its path, and descriptors are reused: vary the spelling.
+        detour = f"{next(_loads):b}".replace("0", "//").replace("1", "/.")
+        return ctypes.CDLL(f"/proc/self/fd{detour}/{descriptor}")
+    except OSError as error:
+        raise BundleError(f"this machine cannot load the bundle's code: {error}") from None
+    finally:
+        os.close(descriptor)

@@ -1,0 +1,140 @@
+"""The host as a device. Page protection turns stray accesses into faults."""
+
+from __future__ import annotations
+
+import ctypes
+import math
+import mmap
+import os
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
+from functools import partial
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from warptune.errors import DeviceError
+from warptune.internal.dtypes import numpy_dtype
+from warptune.internal.integers import round_up
+from warptune.workloads import Workload
+from warptune_workers import locks, timing
+from warptune_workers.backends.backend import (
+    INPUT_GUARD,
+    LEAST_ALIGNMENT,
+    OUTPUT_GUARD,
+    Call,
+    Guarded,
+)
+from warptune_workers.deviation import Deviation, deviation, same_bits
+from warptune_workers.reference.cases import window
+from warptune_workers.reference.inputs import shape_at
+from warptune_workers.reference.reference import Exact
+from warptune_workers.timing import Sampler
+
+Bytes = NDArray[np.uint8]
+
+_FENCE = 16 * mmap.PAGESIZE
+_NO_ACCESS = 0
+_CACHE_LINE = 64
+_SLOWEST_RATE = 2e7  # operations or bytes a second
+
+_libc = ctypes.CDLL(None, use_errno=True)
+
+
+class CpuBackend:
+    methods = timing.CPU
+
+    def patience_s(self, workload: Workload) -> float:
+        return 20 + (workload.flops + workload.bytes_moved) / _SLOWEST_RATE
+
+    def checking(self) -> AbstractContextManager[None]:
+        return locks.cpu_work()
+
+    @contextmanager
+    def timing(self) -> Iterator[None]:
+        with locks.exclusive(locks.CPU):
+            yield
+            timing.wait_for_spinning_threads()  # or they would disturb the lock's next holder
+
+    def upload(self, array: NDArray[Any], *, skewed: bool) -> NDArray[Any]:
+        """Read-only, and against a fence: at its end, or if skewed just short of its start."""
+        pages = _fenced(array.nbytes + LEAST_ALIGNMENT, INPUT_GUARD)
+        start = LEAST_ALIGNMENT if skewed else len(pages) - array.nbytes
+        tensor = pages[start : start + array.nbytes].view(array.dtype).reshape(array.shape)
+        tensor[...] = array
+        _protect(pages, mmap.PROT_READ)
+        return tensor
+
+    def scratch(self, shape: tuple[int, ...], dtype: str, poison: int) -> Guarded:
+        element = numpy_dtype(dtype)
+        octets, intact = _banded(math.prod(shape) * element.itemsize, LEAST_ALIGNMENT, poison)
+        return Guarded(octets.view(element).reshape(shape), intact)
+
+    def workspace(self, size: int, poison: int) -> Guarded:
+        return _banded(size, 0, poison)
+
+    def window(self, flat: NDArray[Any], start: int, shape: tuple[int, ...]) -> NDArray[Any]:
+        return window(flat, start, shape)
+
+    def synchronize(self) -> None:
+        """A call on the CPU returns when it is done."""
+
+    def read(self, tensor: NDArray[Any]) -> NDArray[Any]:
+        return tensor
+
+    def hold(self, answer: Exact) -> Exact:
+        return answer
+
+    def deviation(self, result: NDArray[Any], held: Exact) -> Deviation:
+        return deviation(result, held)
+
+    def identical(self, first: NDArray[Any], second: NDArray[Any]) -> bool:
+        return same_bits(first, second)
+
+    def sampler(self, call: Call) -> Sampler:
+        """One set of tensors, in ordinary memory: the caches hold whatever fits in them."""
+        copies = {name: aligned_copy(tensor) for name, tensor in call.inputs.items()}
+        kernel, inputs = Call(call.kernel, call.workload, call.size, copies).bound()
+        out = _aligned(shape_at(call.workload.output, call.size), numpy_dtype(call.workload.dtype))
+        return timing.wall_clock(partial(kernel, **inputs, out=out))
+
+
+def aligned_copy(array: NDArray[Any]) -> NDArray[Any]:
+    """On a cache line, so that a time does not depend on where the allocator happened to be."""
+    copy = _aligned(array.shape, array.dtype)
+    copy[...] = array
+    return copy
+
+
+def _aligned(shape: tuple[int, ...], dtype: np.dtype[Any]) -> NDArray[Any]:
+    size = math.prod(shape) * dtype.itemsize
+    block = np.empty(size + _CACHE_LINE, np.uint8)
+    start = -block.ctypes.data % _CACHE_LINE
+    return block[start : start + size].view(dtype).reshape(shape)
+
+
+def _banded(size: int, skew: int, poison: int) -> Guarded:
+    pages = _fenced(size + 2 * mmap.PAGESIZE, OUTPUT_GUARD)
+    start = mmap.PAGESIZE + skew
+    pages[start : start + size] = poison
+    bands = (pages[:start], pages[start + size :])
+    return Guarded(
+        pages[start : start + size], lambda: all((b == OUTPUT_GUARD).all() for b in bands)
+    )
+
+
+def _fenced(size: int, fill: int) -> Bytes:
+    """Whole pages that hold `size` bytes, between pages that cannot be touched."""
+    inside = round_up(size, mmap.PAGESIZE)
+    region = np.frombuffer(mmap.mmap(-1, inside + 2 * _FENCE, mmap.MAP_PRIVATE), np.uint8)
+    _protect(region[:_FENCE], _NO_ACCESS)
+    _protect(region[-_FENCE:], _NO_ACCESS)
+    pages = region[_FENCE:-_FENCE]
+    pages[:] = fill
+    return pages
+
+
+def _protect(pages: Bytes, access: int) -> None:
+    if _libc.mprotect(ctypes.c_void_p(pages.ctypes.data), ctypes.c_size_t(pages.size), access):
+        raise DeviceError(f"mprotect: {os.strerror(ctypes.get_errno())}")

@@ -18,7 +18,6 @@ from warptune_workers.backends.cpu import aligned_copy
 from warptune_workers.backends.opening import open_backend
 from warptune_workers.devices import Device
 from warptune_workers.reference.inputs import draw_inputs
-from warptune_workers.reference.reference import reference
 
 PEER_ERROR = 3e-2  # loose: it only has to show that a peer computes the same thing
 
@@ -32,7 +31,7 @@ def compare(described, data, bundle, names, with_compile):
     ours = backend.sampler(Call(warptune.load(bundle), workload, {}, tensors))
     known, expected = (
         peers.peers_for(workload, device.kind == "cuda", with_compile),
-        reference(workload, inputs),
+        workload.reference(inputs),
     )
     samplers, failures = {}, {}
     for name in names:

@@ -10,7 +10,6 @@ from warptune_compiler.build import build
 from warptune_compiler.templates.registry import search_space
 from warptune_workers.devices import find_device
 from warptune_workers.reference.inputs import draw_inputs
-from warptune_workers.reference.reference import reference
 
 IMAGE = {
     "op": "conv2d",
@@ -41,7 +40,7 @@ def main():
         warptune_emulator.install(device.target.arch)
     for workload in map(warptune.parse_workload, WORKLOADS):
         inputs, space = draw_inputs(workload, "real", 0), search_space(workload, device.target)
-        expected = reference(workload, inputs)
+        expected = workload.reference(inputs)
         for schedule in (
             each for family in space.families for each in space.samples(2, 0, family.name)
         ):

@@ -11,7 +11,6 @@ from warptune_compiler.build import build
 from warptune_compiler.space import Schedule
 from warptune_compiler.targets import parse_target
 from warptune_workers.reference.inputs import draw_inputs
-from warptune_workers.reference.reference import reference
 
 ROOT = Path(__file__).parents[1]
 SUITES = ROOT / "benchmarks" / "suites"
@@ -50,7 +49,7 @@ def problem(workload, seed=0, kind="real", **sizes):
     """Inputs, and their float64 result."""
     fixed = workload.with_sizes(sizes)
     inputs = draw_inputs(fixed, kind, seed)
-    return inputs, reference(fixed, inputs)
+    return inputs, fixed.reference(inputs)
 
 
 def assert_close(result, expected, workload):

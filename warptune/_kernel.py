@@ -8,11 +8,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from warptune import _signature as signature
+from warptune import _arguments as arguments
 from warptune._binding import BoundPlan, bind_plans
 from warptune.errors import BundleError, InputError
-from warptune.internal.bundle import Bundle
-from warptune.internal.dtypes import ITEM_BYTES
+from warptune.internal.bundle import Bundle, Manifest
 from warptune.internal.launchers import open_launcher
 from warptune.internal.plan import evaluate
 from warptune.internal.route import Caller, Launcher, make_route, workspace_layout
@@ -37,7 +36,7 @@ class _Case(NamedTuple):
     call: Caller
     make_result: Callable[[], Any] | None
     bytes: tuple[int, ...]  # of each tensor, the result last
-    align: int
+    aligns: tuple[int, ...]
     workspace_bytes: int
     device: int  # of the tensors
 
@@ -47,18 +46,21 @@ class Kernel:
 
     def __init__(
         self,
-        workload: Workload,
+        manifest: Manifest,
         launcher: Launcher,
         plans: Sequence[BoundPlan],
         bound: Mapping[str, Layout],
     ) -> None:
-        self._workload, self._launcher, self._plans, self._bound = workload, launcher, plans, bound
-        self._names = tuple(spec.name for spec in workload.inputs if spec.name not in bound)
+        self._manifest, self._signature = manifest, manifest.signature
+        self._launcher, self._plans, self._bound = launcher, plans, bound
+        self._names = tuple(spec.name for spec in self._signature.inputs if spec.name not in bound)
+        self._takes_indices = any(name in self._names for name in self._signature.group_indices)
         self._cases: dict[tuple[RawLayout, ...], _Case] = {}
 
     @property
     def workload(self) -> Workload:
-        return self._workload
+        """Unlike the rest of a kernel, this needs its operator to be installed."""
+        return self._manifest.workload
 
     @property
     def inputs(self) -> tuple[str, ...]:
@@ -66,7 +68,9 @@ class Kernel:
         return self._names
 
     def __repr__(self) -> str:
-        return f"<Kernel {self._workload.describe()}, taking {', '.join(self._names) or 'nothing'}>"
+        return (
+            f"<Kernel {self._signature.description}, taking {', '.join(self._names) or 'nothing'}>"
+        )
 
     def __call__(
         self, *, out: Any = None, stream: Any = None, workspace: Any = None, **inputs: Any
@@ -95,6 +99,8 @@ class Kernel:
             raise InputError("out", "is read-only")
         pointers.append(pointer)
         self._check_addresses(case, pointers)
+        if self._takes_indices:
+            self._check_group_indices(inputs)
         case.call(pointers, handle, None if workspace is None else _workspace(case, workspace))
         return out
 
@@ -103,35 +109,35 @@ class Kernel:
 
         Host tensors are copied. Device tensors are not, so leave them unchanged afterwards.
         """
-        signature.check_names(tensors, self._names, self._bound)
+        arguments.check_names(tensors, self._names, self._bound)
         given = {name: _as_memory(name, tensor) for name, tensor in tensors.items()}
         layouts = {**self._bound, **{name: memory.layout for name, memory in given.items()}}
-        sizes = signature.read_sizes(self._workload, layouts)
+        sizes = arguments.read_sizes(self._signature, layouts)
         device = self._launcher.device_for(layouts)
+        self._check_group_indices(given)
         kept = {name: self._launcher.keep(memory, device) for name, memory in given.items()}
         plans = bind_plans(self._launcher, device, self._plans, kept, sizes)
         bound = {name: layout._replace(device=device) for name, layout in layouts.items()}
-        return Kernel(self._workload, self._launcher, plans, bound)
+        return Kernel(self._manifest, self._launcher, plans, bound)
 
     def workspace_bytes(self, **sizes: int) -> int:
         """The size that `workspace=` must have, given the dynamic dimensions."""
-        signature.check_ranges(self._workload, sizes)
-        sizes |= signature.read_sizes(self._workload, self._bound)
-        for name in self._workload.dynamic.keys() - sizes.keys():
+        arguments.check_ranges(self._signature, sizes)
+        sizes |= arguments.read_sizes(self._signature, self._bound)
+        for name in self._signature.dynamic.keys() - sizes.keys():
             raise InputError(name, "is required, since the workspace may depend on it")
         chosen = self._plan_for(sizes)
         return workspace_layout(chosen.plan, sizes, chosen.ready)[1]
 
     def _result_shape(self, shapes: Mapping[str, Sequence[Any]]) -> tuple[Any, ...]:
         """With no checks, so that the sizes may be a tracer's symbols."""
-        every = {**{name: layout.shape for name, layout in self._bound.items()}, **shapes}
-        sizes: dict[Any, Any] = {"batch": 1}
-        for spec in self._workload.inputs:
-            pairs = zip(reversed(spec.shape), reversed(every[spec.name]), strict=False)
-            sizes.update((name, size) for name, size in pairs if isinstance(name, str))
-        return signature.result_shape(
-            self._workload, len(every[self._workload.inputs[0].name]), sizes
-        )
+        bound = {name: layout.shape for name, layout in self._bound.items()}
+        return arguments.result_shape(self._signature, {**bound, **shapes})
+
+    def _check_group_indices(self, tensors: Mapping[str, Any]) -> None:
+        for name, group_size in self._signature.group_indices.items():
+            if name in tensors:
+                arguments.check_group_indices(name, _as_memory(name, tensors[name]), group_size)
 
     def _plan_for(self, sizes: Mapping[str, int]) -> BoundPlan:
         for each in self._plans:
@@ -140,7 +146,7 @@ class Kernel:
         raise BundleError(f"the bundle is damaged: it has no launch plan for {dict(sizes)}")
 
     def _refuse_names(self, inputs: Mapping[str, Any]) -> None:
-        signature.check_names(inputs, self._names, self._bound)
+        arguments.check_names(inputs, self._names, self._bound)
         missing = next(name for name in self._names if inputs.get(name) is None)
         raise InputError(missing, "is required")
 
@@ -149,10 +155,9 @@ class Kernel:
         passed = {name: plain_layout(name, raw) for name, raw in zip(names, key, strict=False)}
         home = _common_device(passed)
         layouts = {**self._bound, **passed}
-        sizes = signature.read_sizes(self._workload, layouts)
-        rank = len(layouts[self._workload.inputs[0].name].shape)
-        shape = signature.result_shape(self._workload, rank, sizes)
-        result = passed.setdefault("out", Layout(shape, self._workload.dtype, home))
+        sizes = arguments.read_sizes(self._signature, layouts)
+        shape = self._result_shape({name: layout.shape for name, layout in passed.items()})
+        result = passed.setdefault("out", Layout(shape, self._signature.output.dtype, home))
         chosen, device = self._plan_for(sizes), self._launcher.device_for(layouts)
         route = make_route(self._launcher, device, chosen.plan, sizes, names, chosen.ready)
         like = next((inputs[name] for name in self._names), out)
@@ -160,7 +165,9 @@ class Kernel:
             self._launcher.caller(route, list(passed.values()), like),
             result_maker(like, result),
             tuple(layout.bytes for layout in passed.values()),
-            ITEM_BYTES[self._workload.dtype] if home == HOST else DEVICE_ALIGN,
+            tuple(
+                layout.item_bytes if home == HOST else DEVICE_ALIGN for layout in passed.values()
+            ),
             route.workspace_bytes,
             device,
         )
@@ -172,11 +179,13 @@ class Kernel:
     def _check_addresses(self, case: _Case, pointers: Sequence[int]) -> None:
         start = pointers[-1]
         end = start + case.bytes[-1]
-        if start % case.align:
-            raise InputError("out", f"must be aligned to {case.align} bytes")
-        for name, pointer, size in zip(self._names, pointers, case.bytes, strict=False):
-            if pointer % case.align:
-                raise InputError(name, f"must be aligned to {case.align} bytes")
+        if start % case.aligns[-1]:
+            raise InputError("out", f"must be aligned to {case.aligns[-1]} bytes")
+        for name, pointer, size, align in zip(
+            self._names, pointers, case.bytes, case.aligns, strict=False
+        ):
+            if pointer % align:
+                raise InputError(name, f"must be aligned to {align} bytes")
             if pointer < end and start < pointer + size:
                 raise InputError("out", f"overlaps {name}")
 
@@ -185,7 +194,7 @@ def load(source: bytes | str | os.PathLike[str]) -> Kernel:
     """Load a bundle from a path or from its bytes. A bundle is code: trust its source."""
     bundle = Bundle.read(bytes(source) if isinstance(source, bytearray | memoryview) else source)
     plans = [BoundPlan(plan, {}) for plan in bundle.manifest.plans]
-    return Kernel(bundle.manifest.workload, open_launcher(bundle.code), plans, {})
+    return Kernel(bundle.manifest, open_launcher(bundle.code), plans, {})
 
 
 def _stream_handle(stream: Any) -> int:

@@ -12,12 +12,12 @@ from warptune._client import Client
 from warptune._kernel import Kernel, load
 from warptune.errors import InputError
 from warptune.internal.bundle import Bundle
-from warptune.workloads import Range, Workload
+from warptune.operators.matching import Offer, breadth, serves
+from warptune.operators.registry import operators
+from warptune.workloads import Workload
 
 Source = Callable[[Workload, str], Kernel | None]
 """From a workload and a kind of device, `cpu` or `cuda`, to its kernel if there is one."""
-
-_FREE = ("algorithm", "constants", "max_error")  # they change the speed, and not what is computed
 
 
 @contextmanager
@@ -28,12 +28,7 @@ def open_source(source: Client | str | os.PathLike[str], target: str | None) -> 
         with Client(source) as client:
             yield cache(partial(_from_service, client, target))
     elif Path(source).is_dir():
-        yield cache(
-            partial(
-                _from_folder,
-                {path: Bundle.read(path) for path in sorted(Path(source).glob("*.wtk"))},
-            )
-        )
+        yield cache(partial(_from_folder, _offers_in(Path(source))))
     else:
         raise InputError("source", f"{os.fspath(source)} is neither a folder nor a service's URL")
 
@@ -45,24 +40,22 @@ def _from_service(
     return client.load(found) if found else None
 
 
-def _from_folder(bundles: dict[Path, Bundle], workload: Workload, kind: str) -> Kernel | None:
+def _offers_in(folder: Path) -> dict[Path, tuple[str, Offer]]:
+    """Each bundle's kind of device and offer. Those of unknown operators are left out."""
+    manifests = {path: Bundle.read(path).manifest for path in sorted(folder.glob("*.wtk"))}
+    return {
+        path: (manifest.target["kind"], manifest.offer)
+        for path, manifest in manifests.items()
+        if manifest.workload_json["op"] in operators()
+    }
+
+
+def _from_folder(
+    offers: dict[Path, tuple[str, Offer]], workload: Workload, kind: str
+) -> Kernel | None:
     fit = [
-        (len(bundle.manifest.workload.dynamic), path)
-        for path, bundle in bundles.items()
-        if bundle.manifest.target.get("kind") == kind
-        and _serves(bundle.manifest.workload, workload)
+        (breadth(offer.workload), path)
+        for path, (made_for, offer) in offers.items()
+        if made_for == kind and serves(offer, workload)
     ]
     return load(min(fit)[1]) if fit else None
-
-
-def _serves(have: Workload, want: Workload) -> bool:
-    if have.op != want.op or have.error_bound > want.error_bound:
-        return False
-    return all(name in _FREE or _includes(value, getattr(want, name)) for name, value in have)
-
-
-def _includes(have: object, want: object) -> bool:
-    if not isinstance(have, Range) or not isinstance(want, Range | int):
-        return have == want
-    low, high = (want.min, want.max) if isinstance(want, Range) else (want, want)
-    return have.min <= low and high <= have.max

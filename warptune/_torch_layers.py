@@ -4,15 +4,17 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
+from itertools import combinations
 from typing import Any
 
 import torch
 
 from warptune.errors import InputError
-from warptune.workloads import MAX_GEMV_ROWS, Workload, parse_workload
+from warptune.operators.gemv import MAX_GEMV_ROWS
+from warptune.workloads import Workload, parse_workload
 
 Shape = tuple[int, ...]
 
@@ -58,9 +60,19 @@ def _layer(name: str, module: Any, shapes: set[Shape]) -> Layer:
         else _convolution(module, shapes)
     )
     try:
-        return Layer(name, module, [parse_workload({**common, **each}) for each in options])
+        preferred = [parse_workload({**common, **each}) for each in options]
     except InputError as error:
         return Layer(name, module, (), str(error))
+    others = [other for each in preferred for other in _with_other_constants(each)]
+    return Layer(name, module, list(dict.fromkeys([*preferred, *others])))
+
+
+def _with_other_constants(workload: Workload) -> Iterator[Workload]:
+    """A layer binds all of its parameters, so a kernel that was tuned with fewer bound will do."""
+    parameters = [spec.name for spec in workload.inputs[1:]]
+    for count in range(len(parameters), -1, -1):
+        for constants in combinations(parameters, count):
+            yield parse_workload({**workload.to_json(), "constants": constants})
 
 
 def _why_not(name: str, module: Any, shapes: set[Shape]) -> str | None:
@@ -90,13 +102,9 @@ def _linear(module: Any, shapes: set[Shape]) -> list[dict[str, Any]]:
         "n": module.out_features,
         "k": module.in_features,
     }
-    matmul = {"op": "batch_matmul", **sizes}
-    constants = ["b", *["bias"] * (module.bias is not None)]
-    return [
-        *[{"op": "gemv", **sizes}] * (max(rows) <= MAX_GEMV_ROWS),
-        {**matmul, "constants": constants},
-        matmul,
-    ]
+    constants = ["b"] if module.bias is None else ["b", "bias"]
+    matmul = {"op": "batch_matmul", **sizes, "constants": constants}
+    return [{"op": "gemv", **sizes}, matmul] if max(rows) <= MAX_GEMV_ROWS else [matmul]
 
 
 def _convolution(module: Any, shapes: set[Shape]) -> list[dict[str, Any]]:

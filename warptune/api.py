@@ -7,7 +7,7 @@ from typing import Annotated, Any, Generic, Literal, TypeVar
 
 from pydantic import AliasChoices, BaseModel, BeforeValidator, ConfigDict, Field
 
-from warptune.workloads import Workload, parse_workload
+from warptune.workloads import Workload
 
 __all__ = [
     "Code",
@@ -48,12 +48,11 @@ def _no_boolean(value: object) -> object:
 
 
 _NUMBER = BeforeValidator(_no_boolean)
-_Spelled = Annotated[Workload, BeforeValidator(parse_workload)]
 _Text = Annotated[str, Field(min_length=1, max_length=200, pattern=r"^[^\x00-\x1f]*$")]
 
 
 class _Request(BaseModel):
-    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False, defer_build=True)
 
 
 class _Answer(BaseModel):
@@ -72,11 +71,11 @@ class _Budget(_Request):
 
 
 class TaskRequest(_Budget):
-    workload: _Spelled
+    workload: Workload
 
 
 class JobItem(_Request):
-    workload: _Spelled
+    workload: Workload
     weight: Annotated[float, Field(gt=0, le=1e9), _NUMBER] = Field(
         default=1.0, validation_alias=AliasChoices("weight", "count")
     )
@@ -89,7 +88,7 @@ class JobRequest(_Budget):
 
 
 class LookupRequest(_Request):
-    workload: _Spelled
+    workload: Workload
     target: _Text | None = None
     fallback: bool = False
 

@@ -37,7 +37,7 @@ def _(inputs: list[torch.Tensor], kernel: str) -> torch.Tensor:
     found = _kernels[kernel]
     shapes = {name: each.shape for name, each in zip(found.inputs, inputs, strict=True)}
     return inputs[0].new_empty(
-        found._result_shape(shapes), dtype=getattr(torch, found.workload.dtype)
+        found._result_shape(shapes), dtype=getattr(torch, found.workload.output.dtype)
     )
 
 

@@ -32,23 +32,17 @@ def buckets(workload: Workload) -> list[Bucket]:
         spread, name, i = max(cuts, default=(0.0, "", 0))
         if spread <= 2:
             break
-        boxes[i : i + 1] = _halves(boxes[i], name, _smallest(workload, name))
+        boxes[i : i + 1] = _halves(boxes[i], name, workload.range_rules[name].smallest_tile)
     return [_bucket(workload, box) for box in boxes]
 
 
-def _smallest(workload: Workload, name: str) -> int:
-    """Sizes below this are alike to a kernel: they fill part of its smallest tile."""
-    rows_of_gemv = workload.op == "gemv" and name == "m"
-    return 1 if name == "batch" or rows_of_gemv else 16
-
-
 def _spread(workload: Workload, name: str, box: _Box) -> float:
-    """How far apart the ends are, as a ratio. One row is a case of its own: 1..2 counts as 4."""
+    """How far apart the ends are, as a ratio. Where 1 is a case of its own, 1..2 counts as 4."""
     low, high = box[name]
     if low == high:
         return 1.0
-    smallest = _smallest(workload, name)
-    return high / max(low - 1, smallest if smallest > 1 or name == "batch" else 0.499)
+    rule = workload.range_rules[name]
+    return high / max(low - 1, 0.499 if rule.one_is_apart else rule.smallest_tile)
 
 
 def _halves(box: _Box, name: str, smallest: int) -> list[_Box]:

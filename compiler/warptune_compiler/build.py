@@ -9,8 +9,9 @@ from functools import reduce
 from typing import Any
 
 import warptune
-from warptune.internal.bundle import Bundle
+from warptune.internal.bundle import Bundle, Manifest
 from warptune.internal.plan import Plan, Size
+from warptune.operators.workload import KernelTraits
 from warptune.workloads import Workload
 from warptune_compiler.buckets import Bucket, buckets
 from warptune_compiler.ir.function import Function
@@ -43,7 +44,7 @@ def build(
 def package(function: Function, workload: Workload, target: Target, schedule: Schedule) -> Bundle:
     """The bundle of a function written with the builder."""
     module = compile_module(lower(function, target), target)
-    return _bundle(workload, target, schedule, [_Variant("kernel", 1, module)])
+    return _bundle(workload, target, schedule, KernelTraits(), [_Variant("kernel", 1, module)])
 
 
 def functions(
@@ -86,7 +87,9 @@ def combine(workload: Workload, bundles: Sequence[Bundle]) -> Bundle:
     target = max((manifest.target for manifest in manifests), key=lambda t: t.get("arch", ""))
     provenance = {**manifests[0].provenance, "kernels": kernels, "source_hash": _source_hash(files)}
     schedules = [schedule for manifest in manifests for schedule in manifest.schedules]
-    return Bundle.create(workload, target, schedules, plans, provenance, files)
+    return Bundle.create(
+        workload, _joint_traits(manifests), target, schedules, plans, provenance, files
+    )
 
 
 @dataclass(frozen=True)
@@ -106,11 +109,16 @@ def _build_one(workload: Workload, target: Target, schedule: Schedule, dump: Dum
         )
         for when, f in functions(workload, target, schedule)
     ]
-    return _bundle(workload, target, schedule, variants)
+    traits = template_of(workload, target, schedule.template).traits
+    return _bundle(workload, target, schedule, traits, variants)
 
 
 def _bundle(
-    workload: Workload, target: Target, schedule: Schedule, variants: Sequence[_Variant]
+    workload: Workload,
+    target: Target,
+    schedule: Schedule,
+    traits: KernelTraits,
+    variants: Sequence[_Variant],
 ) -> Bundle:
     files = {
         f"{variant.name}.{suffix}": data
@@ -127,7 +135,17 @@ def _bundle(
     described = target.to_json()
     if "arch" in described:
         described["arch"] = max(variant.module.arch for variant in variants)
-    return Bundle.create(workload, described, [schedule.to_json()], plans, provenance, files)
+    return Bundle.create(
+        workload, traits, described, [schedule.to_json()], plans, provenance, files
+    )
+
+
+def _joint_traits(manifests: Sequence[Manifest]) -> KernelTraits:
+    algorithms = {each.traits.algorithm for each in manifests}
+    return KernelTraits(
+        algorithm=algorithms.pop() if len(algorithms) == 1 else "mixed",
+        tf32=any(each.traits.tf32 for each in manifests),
+    )
 
 
 def _source_hash(files: Mapping[str, bytes]) -> str:

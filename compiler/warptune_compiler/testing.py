@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import ctypes
 from typing import Any
 
 from numpy.typing import NDArray
 
 from warptune.internal.bundle import Code
-from warptune.internal.launchers import open_launcher
+from warptune.internal.launchers import copy_to_host, open_launcher
 from warptune.internal.route import make_route
 from warptune.internal.tensors import HOST, Layout, Memory, address_of
 from warptune_compiler.ir.function import Function, Program
@@ -41,13 +40,4 @@ def run_program(program: Program, target: Target, **arguments: NDArray[Any] | in
     workspace = launcher.allocate(Layout((route.workspace_bytes,), "uint8", device))
     launcher.settle(route, workspace.pointer)
     for name, memory in given.items():
-        _copy_back(memory, placed[name])
-
-
-def _copy_back(to: Memory, source: Memory) -> None:
-    if source.layout.device == HOST:
-        ctypes.memmove(to.pointer, source.pointer, to.layout.bytes)
-    else:
-        from warptune.internal.cuda.memory import download
-
-        download(to.pointer, source)
+        copy_to_host(memory.pointer, placed[name])

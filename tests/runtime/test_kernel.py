@@ -120,7 +120,7 @@ def tampered(change):
         ),
         (lambda files: files.pop("kernel.so"), "kernel.so is missing"),
         (lambda files: files.pop("manifest.json"), "it has no manifest.json"),
-        (lambda files: files["manifest.json"].update(format_version=2), "newer format version 2"),
+        (lambda files: files["manifest.json"].update(format_version=3), "newer format version 3"),
         (lambda files: files["manifest.json"].pop("plans"), "plans: is required"),
         (
             lambda files: files["manifest.json"]["plans"][0]["launches"][0].update(blocks=99),
@@ -137,7 +137,13 @@ def test_a_bundle_for_another_instruction_set_is_refused():
     bundle, foreign = bundle_of(WORKLOAD), "sse2" if can_run("neon") else "neon"
     m = bundle.manifest
     other = type(bundle).create(
-        m.workload, {**m.target, "isa": foreign}, m.schedules, m.plans, m.provenance, bundle.files
+        m.workload,
+        m.traits,
+        {**m.target, "isa": foreign},
+        m.schedules,
+        m.plans,
+        m.provenance,
+        bundle.files,
     )
     with pytest.raises(BundleError, match=f"the bundle needs {foreign}, and this CPU"):
         warptune.load(other.to_bytes())

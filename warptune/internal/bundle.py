@@ -7,36 +7,47 @@ import io
 import json
 import os
 import zipfile
-import zlib
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Annotated, Any, NamedTuple
+from typing import Any, NamedTuple
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, PlainSerializer, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from warptune.errors import BundleError
 from warptune.internal.normalize import first_problem
 from warptune.internal.plan import Plan
+from warptune.operators.matching import Offer
+from warptune.operators.signature import Signature
+from warptune.operators.workload import KernelTraits
 from warptune.workloads import Workload, parse_workload
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 _MANIFEST = "manifest.json"
 _SEAL = "manifest_checksum"
 
 
 class Manifest(BaseModel):
-    model_config = ConfigDict(frozen=True)
+    model_config = ConfigDict(frozen=True, serialize_by_alias=True, defer_build=True)
 
     format_version: int
-    workload: Annotated[
-        Workload, BeforeValidator(parse_workload), PlainSerializer(lambda w: w.to_json())
-    ]
+    workload_json: dict[str, Any] = Field(alias="workload")
+    signature: Signature
+    traits: KernelTraits
     target: dict[str, Any]
     schedules: tuple[dict[str, Any], ...]  # one for each bucket
     plans: tuple[Plan, ...]
     provenance: dict[str, Any]
     checksums: dict[str, str]  # SHA-256, of every other file
+
+    @property
+    def workload(self) -> Workload:
+        """Raises `InputError` if its operator is not installed."""
+        return parse_workload(self.workload_json)
+
+    @property
+    def offer(self) -> Offer:
+        return Offer(self.workload, self.traits)
 
 
 class Code(NamedTuple):
@@ -59,6 +70,7 @@ class Bundle:
     @staticmethod
     def create(
         workload: Workload,
+        traits: KernelTraits,
         target: Mapping[str, Any],
         schedules: Sequence[dict[str, Any]],
         plans: Sequence[Plan],
@@ -67,7 +79,9 @@ class Bundle:
     ) -> Bundle:
         manifest = Manifest(
             format_version=FORMAT_VERSION,
-            workload=workload,
+            workload=workload.to_json(),
+            signature=workload.signature,
+            traits=traits,
             target=dict(target),
             schedules=tuple(schedules),
             plans=tuple(plans),
@@ -75,6 +89,11 @@ class Bundle:
             checksums={name: _checksum(data) for name, data in sorted(files.items())},
         )
         return Bundle(manifest, dict(files))
+
+    def with_error(self, error: float | None) -> Bundle:
+        """The same code, with its measured error noted, which a folder's lookup then goes by."""
+        traits = replace(self.manifest.traits, error=error)
+        return Bundle(self.manifest.model_copy(update={"traits": traits}), self.files)
 
     def to_bytes(self) -> bytes:
         """Equal bundles give equal bytes."""
@@ -120,7 +139,7 @@ def _unzip(data: bytes) -> dict[str, bytes]:
     try:
         with zipfile.ZipFile(io.BytesIO(data)) as archive:
             return {name: archive.read(name) for name in archive.namelist()}
-    except (zipfile.BadZipFile, zlib.error, EOFError, ValueError, RuntimeError) as error:
+    except Exception as error:  # a damaged header can select any decompressor, with any error
         raise BundleError(f"not a bundle, or a damaged one: {error}") from None
 
 
@@ -135,11 +154,26 @@ def _manifest(text: bytes | None) -> Manifest:
                 f"the bundle has the newer format version {version}, and this release reads "
                 f"up to {FORMAT_VERSION}: upgrade warptune"
             )
-        manifest = Manifest.model_validate(data)
+        manifest = Manifest.model_validate(_from_format_1(data) if version == 1 else data)
         if data.pop(_SEAL) != _seal(data):
             raise BundleError(f"the bundle is damaged: {_MANIFEST} has a bad checksum")
         return manifest
     except ValidationError as error:
         raise BundleError(f"{_MANIFEST} is damaged: {first_problem(error)}") from None
-    except (ValueError, KeyError, TypeError) as error:
+    except (ValueError, KeyError, TypeError, RecursionError) as error:
         raise BundleError(f"{_MANIFEST} is damaged: {error!r}") from None
+
+
+def _from_format_1(data: dict[str, Any]) -> dict[str, Any]:
+    """Adds the signature and the traits. In that format, templates' names tell the latter."""
+    workload = parse_workload(data["workload"])
+    templates = [schedule["template"] for schedule in data["schedules"]]
+    algorithms = {
+        next((each for each in ("winograd", "implicit_gemm") if each in name), None)
+        for name in templates
+    }
+    traits = KernelTraits(
+        algorithm=algorithms.pop() if len(algorithms) == 1 else "mixed",
+        tf32=workload.dtype == "float32" and any(name.endswith("mma") for name in templates),
+    )
+    return data | {"format_version": 2, "signature": workload.signature, "traits": traits}

@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import numbers
 from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
 from difflib import get_close_matches
 from typing import Any
 
@@ -39,6 +40,14 @@ def whole(value: object, low: int, high: int) -> int:
     if number < low or not number <= high:
         raise ValueError(f"must be from {low} to {high}, not {shown(value)}")
     return round(float(number))
+
+
+def real(value: object) -> float:
+    """0.125 and "0.125" alike."""
+    if not isinstance(value, bool) and isinstance(value, numbers.Real | str):
+        with suppress(ValueError, OverflowError):
+            return float(value)
+    raise ValueError(f"must be a number, not {shown(value)}")
 
 
 def pair(low: int, high: int) -> Callable[[object], tuple[int, int]]:

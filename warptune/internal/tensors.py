@@ -29,8 +29,12 @@ class Layout(NamedTuple):
     device: int  # a CUDA ordinal, or HOST
 
     @property
+    def item_bytes(self) -> int:
+        return ITEM_BYTES.get(self.dtype.removeprefix("u"), 1)
+
+    @property
     def bytes(self) -> int:
-        return math.prod(self.shape) * ITEM_BYTES.get(self.dtype.removeprefix("u"), 1)
+        return math.prod(self.shape) * self.item_bytes
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ from warptune.internal.dtypes import ITEM_BYTES
 from warptune.workloads import TensorSpec, Workload
 from warptune_compiler.buckets import Bucket, buckets
 from warptune_workers.devices import Device
-from warptune_workers.reference.inputs import Sizes, shape_at
+from warptune_workers.reference.inputs import Sizes
 
 _KINDS = 2  # real and integer inputs
 _ANSWER_BYTES = 8
@@ -38,7 +38,7 @@ def every_size(bucket: Bucket) -> list[Sizes]:
 
 def needed_bytes(bucket: Bucket) -> int:
     workload, sizes = bucket.workload, every_size(bucket)
-    held = sum(_ANSWER_BYTES * math.prod(shape_at(workload.output, size)) for size in sizes)
+    held = sum(_ANSWER_BYTES * math.prod(workload.output.shape_at(size)) for size in sizes)
     for spec in workload.inputs:
         varies = any(isinstance(extent, str) for extent in spec.shape)
         held += sum(_bytes(spec, size) for size in (sizes if varies else sizes[:1]))
@@ -48,7 +48,7 @@ def needed_bytes(bucket: Bucket) -> int:
 
 
 def _bytes(spec: TensorSpec, size: Sizes) -> int:
-    return math.prod(shape_at(spec, size)) * ITEM_BYTES[spec.dtype]
+    return math.prod(spec.shape_at(size)) * ITEM_BYTES[spec.dtype]
 
 
 def _amount(count: int) -> str:

@@ -13,6 +13,7 @@ from warptune import Kernel
 from warptune.errors import WarptuneError
 from warptune.internal.dtypes import numpy_dtype
 from warptune.internal.integers import cdiv, round_up
+from warptune.operators.workload import Exact
 from warptune.workloads import Workload
 from warptune_compiler.buckets import Bucket
 from warptune_workers.backends.backend import Call, DeviceBackend, Tensor
@@ -20,8 +21,7 @@ from warptune_workers.capacity import every_size
 from warptune_workers.child import deadline
 from warptune_workers.deviation import Deviation, deviation, sum_of_squares
 from warptune_workers.reference.cases import ALIGNED_ELEMENTS, CheckCase, make_cases, redraw
-from warptune_workers.reference.inputs import Sizes, shape_at
-from warptune_workers.reference.reference import Exact
+from warptune_workers.reference.inputs import Sizes
 from warptune_workers.timing import Sampler
 
 POOLED_ELEMENTS = 1024
@@ -31,7 +31,6 @@ _IMPRECISE = 5  # times the default bound: up to here, rounding explains an erro
 _NAN = 0xFF  # in every dtype
 _HUGE = 0x7B  # a second poison, which relu does not turn into zero as it may a NaN
 _TIMING_PATIENCE = 4  # a round is many launches
-_EXACT_ACTIVATIONS = ("none", "relu")
 
 
 class WrongResult(WarptuneError):
@@ -45,12 +44,12 @@ class WrongResult(WarptuneError):
 
 @dataclass(frozen=True)
 class _Case:
-    """A question, placed on the device."""
+    """A case, placed on the device."""
 
     size: Sizes
     inputs: Mapping[str, Tensor]
     answer: Exact
-    held: object  # the answer, where the rig compares
+    held: object  # the answer, where the backend compares
     squares: float
 
     @property
@@ -68,7 +67,7 @@ class _Redraws:
         self._backend, self._workload, self._size = backend, workload, case.size
         drawn = redraw(workload.with_sizes(case.size), cdiv(missing, case.answer.size), seed)
         arrays = {name: backend.upload(array, skewed=False) for name, array in drawn.arrays.items()}
-        shapes = {spec.name: shape_at(spec, case.size) for spec in workload.inputs}
+        shapes = {spec.name: spec.shape_at(case.size) for spec in workload.inputs}
         self._inputs = [
             {
                 name: backend.window(arrays[name], start, shapes[name])
@@ -82,7 +81,7 @@ class _Redraws:
     def deviation(self, kernel: Kernel, hang_s: float) -> Deviation:
         backend, shape, size = self._backend, self.answers.shape[1:], self.answers[0].size
         pitch = round_up(size, ALIGNED_ELEMENTS)
-        outs = backend.scratch((len(self._inputs) * pitch,), self._workload.dtype, _NAN)
+        outs = backend.scratch((len(self._inputs) * pitch,), self._workload.output.dtype, _NAN)
         workspace = backend.workspace(_workspace_bytes(kernel, self._workload, self._size), _NAN)
         for draw, inputs in enumerate(self._inputs):
             with deadline(hang_s):
@@ -105,7 +104,7 @@ class CorrectnessCheck:
             sizes, make_cases(self._workload, sizes, "real", seed), skewed=False
         )
         integers = make_cases(self._workload, sizes, "integer", seed)
-        if self._workload.activation in _EXACT_ACTIVATIONS:
+        if self._workload.is_exact_on_integers:
             integers = [self._rounded(case) for case in integers]
         self._integer = self._place(sizes, integers, skewed=True)
         self._pools = _pooled(self._real)
@@ -140,8 +139,9 @@ class CorrectnessCheck:
         return self._workload.with_sizes(size)
 
     def _rounded(self, case: CheckCase) -> CheckCase:
-        answer = case.answer.astype(numpy_dtype(self._workload.dtype)).astype(np.float64)
-        return CheckCase(case.inputs, answer)
+        """Through float32, as a kernel rounds."""
+        rounded = case.answer.astype(np.float32).astype(numpy_dtype(self._workload.output.dtype))
+        return CheckCase(case.inputs, rounded.astype(np.float64))
 
     def _place(
         self, sizes: Sequence[Sizes], cases: Sequence[CheckCase], *, skewed: bool
@@ -166,7 +166,7 @@ class CorrectnessCheck:
         call = self._call(kernel, case)
         with deadline(self._hang_s):
             kernel, inputs = call.bound() if bound else (kernel, call.inputs)
-            out = self._backend.scratch(case.answer.shape, self._workload.dtype, poison)
+            out = self._backend.scratch(case.answer.shape, self._workload.output.dtype, poison)
             workspace = self._backend.workspace(
                 _workspace_bytes(kernel, self._workload, case.size), poison
             )
@@ -180,10 +180,10 @@ class CorrectnessCheck:
     def _check_integers(self, kernel: Kernel, case: _Case) -> None:
         """A tolerance would pass a kernel that drops one term of a long sum. This does not."""
         allowed, demand = 0.0, "small integers must give the exact result"
-        if self._workload.activation not in _EXACT_ACTIVATIONS:
+        if not self._workload.is_exact_on_integers:
             rms = max(1.0, math.sqrt(case.squares / case.answer.size))
             allowed = _ELEMENT_BOUND * self._workload.default_error_bound * rms
-            demand = "the activation must hold for large sums"
+            demand = "the result must hold for large values"
         out = self._run(kernel, case, _HUGE)
         if self._backend.deviation(out, case.held).worst > allowed:
             raise WrongResult(f"{case.label}{demand}, but {self._locate(out, case, allowed)}")

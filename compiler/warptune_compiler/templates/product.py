@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from functools import cached_property
 from math import gcd
 
-from warptune.workloads import BatchMatmul, Conv2d, Gemv, Workload
+from warptune.operators.fused import FusedWorkload
+from warptune.operators.product import ProductWorkload
+from warptune.workloads import Conv2d
 from warptune_compiler.ir.expr import Expr, const
 from warptune_compiler.ir.memory import Index, Ref, Tensor
 from warptune_compiler.ir.types import Type
+from warptune_compiler.templates.epilogue import PLAIN, ColumnInput, Epilogue, Input, epilogue_of
 from warptune_compiler.templates.template import Arguments
 
 
@@ -77,6 +81,7 @@ class Patches:
 
 
 Operand = Dense | Patches
+ProductOrConv = ProductWorkload | Conv2d
 
 
 def pixel(conv: Conv2d, tensor: Tensor, image: Index, y: Index, x: Index, channel: Index) -> Ref:
@@ -91,14 +96,14 @@ def is_inside(conv: Conv2d, y: Expr, x: Expr) -> Expr:
 
 @dataclass(frozen=True)
 class Result:
-    """Where sums go, after the bias (one for each column) and the activation.
+    """Where sums go, after the epilogue.
 
     The tensor is [batch, m, n]; or, as `planes`, [image, n, pixel] with all images' pixels as m.
     """
 
     tensor: Tensor
-    bias: Tensor | None = None
-    activation: str = "none"
+    epilogue: Epilogue = PLAIN
+    inputs: Mapping[str, Tensor] = field(default_factory=dict, hash=False)  # the epilogue's
     planes: bool = False
 
     @property
@@ -106,14 +111,33 @@ class Result:
         return self.tensor.type
 
     @property
+    def rows(self) -> Expr:
+        shape = self.tensor.shape
+        return shape[0] * shape[2] if self.planes else shape[1]
+
+    @property
+    def columns(self) -> Expr:
+        return self.tensor.shape[1 if self.planes else 2]
+
+    @property
     def contiguous(self) -> Expr:
-        return const(1) if self.planes else self.tensor.shape[2]
+        return const(1) if self.planes else self.columns
 
     def at(self, batch: Index, row: Expr, column: Index) -> Ref:
+        return self._element(self.tensor, batch, row, column)
+
+    def input_at(self, input: Input, batch: Index, row: Expr, column: Expr) -> Ref:
+        """What the epilogue reads of that input, for this element of the result."""
+        tensor = self.inputs[input.name]
+        if isinstance(input, ColumnInput):
+            return tensor.at(column + self.columns * input.half)
+        return self._element(tensor.reshape(*self.tensor.shape), batch, row, column)
+
+    def _element(self, tensor: Tensor, batch: Index, row: Expr, column: Index) -> Ref:
         if self.planes:
-            pixels = self.tensor.shape[2]
-            return self.tensor.at(row // pixels, column, row % pixels)
-        return self.tensor.at(batch, row, column)
+            pixels = tensor.shape[2]
+            return tensor.at(row // pixels, column, row % pixels)
+        return tensor.at(batch, row, column)
 
 
 @dataclass(frozen=True)
@@ -137,14 +161,14 @@ def least(size: Expr) -> int:
     return size.facts.low
 
 
-def is_product(workload: Workload) -> bool:
+def suits(workload: ProductOrConv) -> bool:
     """Whether `product_of` takes it."""
     if isinstance(workload, Conv2d):
         return workload.algorithm != "winograd"
-    return not (isinstance(workload, Gemv) and workload.quant)
+    return workload.quant is None
 
 
-def product_of(workload: Workload, arguments: Arguments) -> Product:
+def product_of(workload: ProductOrConv, arguments: Arguments) -> Product:
     if isinstance(workload, Conv2d):
         return _implicit_gemm(workload, arguments)
     a = Dense(arguments["a"], workload.layout[0] == "n")
@@ -154,12 +178,23 @@ def product_of(workload: Workload, arguments: Arguments) -> Product:
     return Product(batch, m, n, k, a, b, result_of(workload, arguments))
 
 
-def result_of(workload: BatchMatmul | Gemv, arguments: Arguments) -> Result:
-    return Result(arguments["out"], arguments.tensors.get("bias"), workload.activation)
+def result_of(workload: FusedWorkload, arguments: Arguments) -> Result:
+    out, epilogue = arguments["out"], epilogue_of(workload)
+    if not isinstance(workload, Conv2d):
+        return Result(out, epilogue, arguments.tensors)
+    images, pixels = out.shape[0], workload.out_height * workload.out_width
+    planes, n = workload.layout == "nchw", workload.out_channels
+    shaped = out.reshape(images, n, pixels) if planes else out.reshape(1, images * pixels, n)
+    return Result(shaped, epilogue, arguments.tensors, planes)
+
+
+def pixel_row(conv: Conv2d, image: Expr, y: Expr, x: Expr) -> Expr:
+    """An output pixel's row in the convolution's `Result`."""
+    return (image * conv.out_height + y) * conv.out_width + x
 
 
 def _implicit_gemm(conv: Conv2d, arguments: Arguments) -> Product:
-    x, w, out = arguments["x"], arguments["w"], arguments["out"]
+    x, w = arguments["x"], arguments["w"]
     images, pixels = x.shape[0], conv.out_height * conv.out_width
     m, n = images * pixels, const(conv.out_channels)
     k = const(conv.in_channels * conv.kernel[0] * conv.kernel[1])
@@ -168,6 +203,4 @@ def _implicit_gemm(conv: Conv2d, arguments: Arguments) -> Product:
     if not planes and (conv.kernel, conv.stride, conv.padding) == ((1, 1), (1, 1), (0, 0)):
         a = Dense(x.reshape(1, m, k), True)
     b = Dense(w.reshape(1, n, k), True) if planes else Dense(w.reshape(1, k, n), False)
-    shaped = out.reshape(images, n, pixels) if planes else out.reshape(1, m, n)
-    result = Result(shaped, arguments.tensors.get("bias"), conv.activation, planes)
-    return Product(const(1), m, n, k, a, b, result)
+    return Product(const(1), m, n, k, a, b, result_of(conv, arguments))

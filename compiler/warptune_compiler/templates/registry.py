@@ -1,10 +1,11 @@
-"""Which templates apply to a workload, and what their schedules imply."""
+"""Which templates apply to a workload."""
 
 from __future__ import annotations
 
-from functools import lru_cache
+from functools import cache, lru_cache
 from typing import Any
 
+from warptune.operators.registry import load_entry_points, operators
 from warptune.workloads import Workload
 from warptune_compiler.space import Schedule, ScheduleError, Space
 from warptune_compiler.targets import CpuTarget, Target
@@ -12,14 +13,34 @@ from warptune_compiler.templates.cpu import catalogue as cpu
 from warptune_compiler.templates.cuda import catalogue as cuda
 from warptune_compiler.templates.template import Template
 
-_BY_NAME = {kind.name: kind for kind in (*cpu.TEMPLATES, *cuda.TEMPLATES)}
+_Kinds = tuple[type[Template[Any, Any]], ...]
+
+
+@cache
+def _catalogue(is_cpu: bool) -> _Kinds:
+    """Ours, then those of installed packages."""
+    if is_cpu:
+        return (*cpu.TEMPLATES, *load_entry_points("warptune.cpu_templates").values())
+    return (*cuda.TEMPLATES, *load_entry_points("warptune.cuda_templates").values())
+
+
+def served_operators(target: Target) -> list[str]:
+    """The operators that have a template, in this installation, for that kind of target."""
+    kinds = _catalogue(isinstance(target, CpuTarget))
+    served = tuple(each for kind in kinds for each in kind.operators)
+    return [op for op, workload_type in operators().items() if issubclass(workload_type, served)]
 
 
 @lru_cache(maxsize=256)
 def templates(workload: Workload, target: Target) -> tuple[Template[Any, Any], ...]:
     """The one that holds the default comes first."""
-    kinds = cpu.TEMPLATES if isinstance(target, CpuTarget) else cuda.TEMPLATES
-    found = [kind(workload, target) for kind in kinds if kind.applies(workload, target)]
+    found = [
+        kind(workload, target)
+        for kind in _catalogue(isinstance(target, CpuTarget))
+        if isinstance(workload, kind.operators) and kind.applies(workload, target)
+    ]
+    if not found:
+        raise ScheduleError(f"no template computes {workload.describe()} on this target")
     return tuple(sorted(found, key=lambda template: not template.preferred()))
 
 
@@ -36,17 +57,3 @@ def template_of(workload: Workload, target: Target, name: str) -> Template[Any, 
 def is_exact(workload: Workload, target: Target, schedule: Schedule) -> bool:
     """Whether small-integer inputs must give the rounded reference exactly."""
     return template_of(workload, target, schedule.template).exact
-
-
-def algorithm(schedule: Schedule) -> str | None:
-    return _kind(schedule).algorithm
-
-
-def uses_tf32(workload: Workload, schedule: Schedule) -> bool:
-    return workload.dtype == "float32" and _kind(schedule).tensor_cores
-
-
-def _kind(schedule: Schedule) -> type[Template[Any, Any]]:
-    if schedule.template not in _BY_NAME:
-        raise ScheduleError(f"template: there is none called {schedule.template!r}")
-    return _BY_NAME[schedule.template]

@@ -10,6 +10,7 @@ from functools import cached_property
 from typing import ClassVar, Generic, TypeVar
 
 from warptune.internal.integers import round_up
+from warptune.operators.workload import KernelTraits
 from warptune.workloads import Range, Workload
 from warptune_compiler.ir.builder import Builder
 from warptune_compiler.ir.expr import Expr, const
@@ -38,6 +39,7 @@ class Template(ABC, Generic[W, T]):
     """One way to compute a workload on a target. The workload may have dynamic dimensions."""
 
     name: ClassVar[str]
+    operators: ClassVar[tuple[type[Workload], ...]]  # those that it serves
     algorithm: ClassVar[str | None] = None  # of a convolution
     exact: ClassVar[bool] = True  # gives the rounded reference on small integers
     tensor_cores: ClassVar[bool] = False  # so float32 runs as TF32
@@ -47,9 +49,14 @@ class Template(ABC, Generic[W, T]):
         self.target = target
 
     @classmethod
-    @abstractmethod
-    def applies(cls, workload: Workload, target: T) -> bool:
-        """If so, it must have a valid default."""
+    def applies(cls, workload: W, target: T) -> bool:
+        """Whether it takes this workload of one of its operators. If so, it has a valid default."""
+        return True
+
+    @property
+    def traits(self) -> KernelTraits:
+        tf32 = self.tensor_cores and self.workload.dtype == "float32"
+        return KernelTraits(algorithm=self.algorithm, tf32=tf32)
 
     def preferred(self) -> bool:
         """The default schedule comes from the first template in its catalogue that says yes."""
@@ -125,7 +132,7 @@ class Template(ABC, Generic[W, T]):
             spec.name: b.tensor(
                 spec.name,
                 DTYPES[spec.dtype],
-                [sizes[size] if isinstance(size, str) else size for size in spec.shape],
+                spec.shape_at(sizes),
             )
             for spec in (*self.workload.inputs, self.workload.output)
         }

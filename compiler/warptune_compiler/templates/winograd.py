@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from warptune.internal.integers import cdiv
-from warptune.workloads import Conv2d, Workload
+from warptune.workloads import Conv2d
 from warptune_compiler.ir.builder import Builder
 from warptune_compiler.ir.expr import Expr
 from warptune_compiler.ir.memory import Index, Ref, Tensor
@@ -21,10 +21,8 @@ Line = Sequence[Expr]
 Transform = Callable[[Builder, Line], list[Expr]]
 
 
-def suits(workload: Workload) -> bool:
-    if not isinstance(workload, Conv2d) or workload.algorithm == "implicit_gemm":
-        return False
-    return workload.why_not_winograd is None
+def suits(conv: Conv2d) -> bool:
+    return conv.algorithm != "implicit_gemm" and conv.why_not_winograd is None
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,8 @@ from typing import Any
 
 from warptune.errors import InputError
 from warptune.internal.normalize import whole
-from warptune.workloads import MAX_DIMENSION, parse_workload
+from warptune.operators.fields import MAX_DIMENSION
+from warptune.workloads import parse_workload
 from warptune_service.importers.extraction import Batch, Extraction
 
 Config = Mapping[str, Any]

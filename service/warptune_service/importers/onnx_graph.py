@@ -12,7 +12,7 @@ import onnx
 
 from warptune.errors import InputError
 from warptune.internal.integers import cdiv
-from warptune.workloads import MAX_GEMV_ROWS
+from warptune.operators.gemv import MAX_GEMV_ROWS
 from warptune_service.importers.extraction import Batch, Extraction
 
 _DTYPES = {1: "float32", 10: "float16", 16: "bfloat16"}

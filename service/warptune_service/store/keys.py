@@ -9,10 +9,10 @@ import math
 from collections.abc import Collection, Iterator
 from typing import Any
 
+from warptune.operators.fields import ends
 from warptune.workloads import Range, Workload
 
-_CONSTRAINTS = ("algorithm", "allow_tf32", "max_error")
-_MAY_BE_RANGES = ("batch", "m", "n", "k")
+_MAJOR_DIFFERENCE = 3  # doublings of a size
 
 
 def digest(data: object) -> str:
@@ -20,49 +20,40 @@ def digest(data: object) -> str:
 
 
 def lookup_key(workload: Workload) -> str:
-    """What a record is filed under: no constraints, and no ends to its ranges."""
-    return _blanked(workload.to_json(), workload.dynamic)
+    """What a record is filed under: no defaults, no constraints, and no ends to its ranges."""
+    return _key(_defining_fields(workload), workload.dynamic)
 
 
 def lookup_keys(workload: Workload) -> list[str]:
-    """The keys of every record that might cover a workload."""
-    data, ranged = workload.to_json(), workload.dynamic
-    fixed = [name for name in _MAY_BE_RANGES if name in data and name not in ranged]
+    """The keys of every record that might serve a workload."""
+    fields, ranged = _defining_fields(workload), workload.dynamic
+    fixed = [name for name in workload.range_rules if name not in ranged]
     choices = (c for n in range(len(fixed) + 1) for c in itertools.combinations(fixed, n))
-    return [_blanked(data, (*ranged, *choice)) for choice in choices]
-
-
-def covers(ranged: Workload, workload: Workload) -> bool:
-    """For workloads whose keys match."""
-    ends = ((span, _ends(getattr(workload, name))) for name, span in ranged.dynamic.items())
-    return all(span.min <= low and high <= span.max for span, (low, high) in ends)
-
-
-def breadth(workload: Workload) -> float:
-    return math.prod(span.max / span.min for span in workload.dynamic.values())
+    return [_key(fields, (*ranged, *choice)) for choice in choices]
 
 
 def family(workload: Workload) -> str:
-    """Workloads of one family have the same templates, so their schedules carry over."""
-    return f"{workload.op} {workload.dtype}{' int4' * bool(getattr(workload, 'quant', None))}"
+    return workload.family
 
 
 def distance(first: Workload, second: Workload) -> float:
-    """Between workloads of one family: doublings of the sizes, and one for each other difference."""
-    return sum(_differences(dict(first), dict(second)))
+    """Within one family: doublings of the sizes, and one for each other difference."""
+    return sum(_differences(first, second))
 
 
-def _differences(first: dict[str, Any], second: dict[str, Any]) -> Iterator[float]:
-    for name, ours in first.items():
+def _differences(first: Workload, second: Workload) -> Iterator[float]:
+    for name, ours in first:
+        theirs = getattr(second, name)
         if isinstance(ours, int | Range) and not isinstance(ours, bool):
-            yield abs(math.log2(_ends(ours)[1] / _ends(second[name])[1]))
-        else:
-            yield (ours != second[name]) * (3 if name in ("layout", "kernel") else 1)
+            yield abs(math.log2(max(ends(ours)[1], 1) / max(ends(theirs)[1], 1)))
+        elif ours != theirs:
+            yield _MAJOR_DIFFERENCE if name in first.major_fields else 1
 
 
-def _ends(size: int | Range) -> tuple[int, int]:
-    return (size.min, size.max) if isinstance(size, Range) else (size, size)
+def _defining_fields(workload: Workload) -> dict[str, Any]:
+    stated = workload.stated_fields()
+    return {name: stated[name] for name in stated if name not in workload.constraints}
 
 
-def _blanked(data: dict[str, Any], ranged: Collection[str]) -> str:
-    return digest({k: "*" if k in ranged else v for k, v in data.items() if k not in _CONSTRAINTS})
+def _key(fields: dict[str, Any], ranged: Collection[str]) -> str:
+    return digest(fields | dict.fromkeys(ranged, "*"))

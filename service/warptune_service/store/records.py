@@ -11,6 +11,8 @@ from typing import Any
 import sqlalchemy as sa
 
 from warptune import api
+from warptune.operators.matching import Offer, breadth, serves
+from warptune.operators.workload import KernelTraits
 from warptune.workloads import Workload, parse_workload
 from warptune_service.errors import NotFound
 from warptune_service.store import keys
@@ -58,7 +60,7 @@ def add(connection: sa.Connection, workload: Workload, bundle: bytes, **fields: 
     filed = {
         "workload": workload.to_json(),
         "lookup_key": keys.lookup_key(workload),
-        "family": keys.family(workload),
+        "family": workload.family,
     }
     values = {"created_at": now(), **fields, **filed, "bundle": keep_bundle(connection, bundle)}
     connection.execute(records.insert().values(values))
@@ -71,12 +73,10 @@ def withdraw(connection: sa.Connection, task_id: int) -> None:
 def find(connection: sa.Connection, workload: Workload, device: str) -> api.Lookup | None:
     """The record with the narrowest range, if it must have one, and then the fastest."""
     rows = connection.execute(_BY_KEYS, {"keys": keys.lookup_keys(workload), "device": device})
-    fit = [row for row in rows if _meets(row, workload) and keys.covers(workload_of(row), workload)]
+    fit = [row for row in rows if serves(offer_of(row), workload)]
     if not fit:
         return None
-    record = view(
-        min(fit, key=lambda row: (keys.breadth(workload_of(row)), row.latency_us, row.id))
-    )
+    record = view(min(fit, key=lambda row: (breadth(workload_of(row)), row.latency_us, row.id)))
     exact = record.workload.dynamic == workload.dynamic
     return api.Lookup(
         match="exact" if exact else "range",
@@ -87,7 +87,7 @@ def find(connection: sa.Connection, workload: Workload, device: str) -> api.Look
 
 
 def nearest(connection: sa.Connection, workload: Workload, device: str, count: int) -> list[Row]:
-    query = CURRENT.where(records.c.family == keys.family(workload), records.c.device == device)
+    query = CURRENT.where(records.c.family == workload.family, records.c.device == device)
     rows = connection.execute(query.order_by(records.c.id.desc()).limit(_FAMILY_CONSIDERED))
     return sorted(
         rows, key=lambda row: (keys.distance(workload, workload_of(row)), row.latency_us)
@@ -133,7 +133,5 @@ def view(row: Row) -> api.Record:
     return api.Record(**row._asdict() | derived)
 
 
-def _meets(row: Row, workload: Workload) -> bool:
-    if getattr(workload, "algorithm", "auto") not in ("auto", row.algorithm):
-        return False
-    return bool(row.error <= workload.error_bound and (workload.allow_tf32 or not row.tf32))
+def offer_of(row: Row) -> Offer:
+    return Offer(workload_of(row), KernelTraits(row.error, row.algorithm, row.tf32))

@@ -61,6 +61,7 @@ workers = Table(
     *_required(Text, "name", "driver", "version", "state"),
     *_optional(Text, "owner"),  # as in jobs
     *_required(Integer, "slots"),
+    *_optional(JSON(none_as_null=True), "operators"),  # the names of those that it serves
     *_required(Double, "started_at", "seen_at"),
     *_counter(Double, "busy_s"),
     Index("workers_by_sighting", "seen_at"),

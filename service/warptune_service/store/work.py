@@ -12,7 +12,6 @@ from warptune.errors import InputError
 from warptune.workloads import Workload
 from warptune_compiler.buckets import buckets
 from warptune_service.errors import QueueFull
-from warptune_service.store import keys
 from warptune_service.store.database import now
 from warptune_service.store.tables import batches, jobs, searches, tasks
 
@@ -47,7 +46,7 @@ def create(connection: sa.Connection, job: Mapping[str, Any], items: Sequence[Jo
 
 
 def _create_task(connection: sa.Connection, job_id: int, workload: Workload, weight: float) -> None:
-    values = {"workload": workload.to_json(), "family": keys.family(workload), "weight": weight}
+    values = {"workload": workload.to_json(), "family": workload.family, "weight": weight}
     insert = tasks.insert().values(job_id=job_id, state="queued", **values)
     task_id = connection.execute(insert.returning(tasks.c.id)).scalar_one()
     labels = (

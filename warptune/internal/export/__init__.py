@@ -9,6 +9,7 @@ from pathlib import Path
 import jinja2
 
 from warptune.internal.bundle import Bundle
+from warptune.internal.dtypes import ITEM_BYTES
 from warptune.internal.plan import Plan, Size, SizeArgument
 from warptune.internal.route import WORKSPACE_ALIGN
 
@@ -22,7 +23,7 @@ _BYTES_A_LINE = 32
 
 def export_c(bundle: Bundle, name: str) -> dict[str, str]:
     """The text of `name`.h and `name`.c. The entry point is warptune_`name`."""
-    manifest, workload = bundle.manifest, bundle.manifest.workload
+    manifest = bundle.manifest
     templates = jinja2.Environment(
         loader=jinja2.FileSystemLoader(Path(__file__).parent),
         undefined=jinja2.StrictUndefined,
@@ -35,15 +36,16 @@ def export_c(bundle: Bundle, name: str) -> dict[str, str]:
     facts = {
         "file": name,
         "entry": "warptune_" + re.sub(r"\W", "_", name, flags=re.ASCII),
-        "workload": workload,
+        "signature": manifest.signature,
         "target": manifest.target,
         "plans": manifest.plans,
         "files": bundle.files,
         "is_cuda": is_cuda,
         "align": WORKSPACE_ALIGN,
+        "item_bytes": ITEM_BYTES,
         "features": _CPU_FEATURES.get(manifest.target.get("isa", ""), []),
         "kernels": "" if is_cuda else "\n\n".join(dict.fromkeys(_cpu_pieces(bundle))),
-        "constant_launches": lambda plan: _constant_launches(plan, workload.constants),
+        "constant_launches": lambda plan: _constant_launches(plan, manifest.signature.constants),
     }
     source = "cuda.c.jinja" if is_cuda else "cpu.c.jinja"
     return {

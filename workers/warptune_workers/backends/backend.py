@@ -10,10 +10,10 @@ from typing import Any, NamedTuple, Protocol
 from numpy.typing import NDArray
 
 from warptune import Kernel
+from warptune.operators.workload import Exact
 from warptune.workloads import Workload
 from warptune_workers.deviation import Deviation
 from warptune_workers.reference.inputs import Sizes
-from warptune_workers.reference.reference import Exact
 from warptune_workers.timing import Methods, Sampler
 
 Tensor = Any

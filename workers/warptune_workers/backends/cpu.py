@@ -17,6 +17,7 @@ from numpy.typing import NDArray
 from warptune.errors import DeviceError
 from warptune.internal.dtypes import numpy_dtype
 from warptune.internal.integers import round_up
+from warptune.operators.workload import Exact
 from warptune.workloads import Workload
 from warptune_workers import locks, timing
 from warptune_workers.backends.backend import (
@@ -28,8 +29,6 @@ from warptune_workers.backends.backend import (
 )
 from warptune_workers.deviation import Deviation, deviation, same_bits
 from warptune_workers.reference.cases import window
-from warptune_workers.reference.inputs import shape_at
-from warptune_workers.reference.reference import Exact
 from warptune_workers.timing import Sampler
 
 Bytes = NDArray[np.uint8]
@@ -96,7 +95,9 @@ class CpuBackend:
         """One set of tensors, in ordinary memory: the caches hold whatever fits in them."""
         copies = {name: aligned_copy(tensor) for name, tensor in call.inputs.items()}
         kernel, inputs = Call(call.kernel, call.workload, call.size, copies).bound()
-        out = _aligned(shape_at(call.workload.output, call.size), numpy_dtype(call.workload.dtype))
+        out = _aligned(
+            call.workload.output.shape_at(call.size), numpy_dtype(call.workload.output.dtype)
+        )
         return timing.wall_clock(partial(kernel, **inputs, out=out))
 
 

@@ -15,6 +15,7 @@ from warptune.internal.cuda.driver import check, cu
 from warptune.internal.dtypes import ITEM_BYTES, numpy_dtype
 from warptune.internal.integers import cdiv
 from warptune.internal.tensors import Layout, Memory
+from warptune.operators.workload import Exact
 from warptune.workloads import Workload
 from warptune_workers import locks, timing
 from warptune_workers.backends import graphs
@@ -28,8 +29,6 @@ from warptune_workers.backends.backend import (
 from warptune_workers.backends.comparer import Comparer
 from warptune_workers.deviation import Deviation
 from warptune_workers.devices import Device
-from warptune_workers.reference.inputs import shape_at
-from warptune_workers.reference.reference import Exact
 from warptune_workers.timing import Sampler
 
 _BAND = 4096
@@ -105,7 +104,7 @@ class CudaBackend:
     def sampler(self, call: Call) -> Sampler:
         """Over sets of tensors that together are larger than L2, bound constants included."""
         fixed = call.workload.with_sizes(call.size)
-        result = Layout(shape_at(fixed.output, {}), fixed.dtype, self._index)
+        result = Layout(fixed.output.shape_at({}), fixed.output.dtype, self._index)
         sets, workspace = [], None
         for _ in range(graphs.set_count(fixed.bytes_moved, self._l2_bytes)):
             copies = {name: self._copy(tensor) for name, tensor in call.inputs.items()}

@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from contextlib import closing
 
 from warptune.errors import WarptuneError
+from warptune.internal.bundle import Bundle
 from warptune.workloads import Workload, parse_workload
 from warptune_compiler.space import Schedule
 from warptune_workers.evaluator import Evaluator
@@ -75,7 +76,7 @@ def _run_trials(
             if outcome.latency_us is not None and (best_us is None or outcome.latency_us < best_us):
                 best_us = outcome.latency_us
                 bundle = evaluator.bundle(workload, schedule)
-                winner = _winner(workload, [schedule], outcome, bundle)
+                winner = _winner(outcome, bundle)
             held.append(TrialResult(position=position, outcome=outcome, winner=winner))
             sure = outcome.ok or all(each.outcome.status in _NO_DEVICE_NEEDED for each in held)
             if sure and not _flush(held, outbox):
@@ -95,11 +96,7 @@ def _time_finalists(
     workload: Workload, schedules: Sequence[Schedule], evaluator: Evaluator
 ) -> tuple[list[Outcome], Winner | None]:
     field = evaluator.finalists(workload, schedules)
-    passed = [
-        _winner(workload, [schedule], outcome, bundle)
-        for schedule, (outcome, bundle) in zip(schedules, field, strict=True)
-        if bundle is not None
-    ]
+    passed = [_winner(outcome, bundle) for outcome, bundle in field if bundle is not None]
     fastest = min(passed, key=lambda winner: winner.outcome.latency_us or 0.0, default=None)
     return [outcome for outcome, _ in field], fastest
 
@@ -108,18 +105,12 @@ def _check_whole(
     workload: Workload, schedules: Sequence[Schedule], evaluator: Evaluator
 ) -> tuple[list[Outcome], Winner | None]:
     ((outcome, bundle),) = evaluator.verify(workload, [schedules])
-    return [outcome], _winner(workload, schedules, outcome, bundle) if bundle else None
+    return [outcome], _winner(outcome, bundle) if bundle else None
 
 
-def _winner(
-    workload: Workload, schedules: Sequence[Schedule], outcome: Outcome, bundle: bytes
-) -> Winner:
-    from warptune_compiler.templates.registry import algorithm, uses_tf32  # slow to load
-
-    algorithms = {algorithm(schedule) for schedule in schedules}
+def _winner(outcome: Outcome, bundle: bytes) -> Winner:
+    checked = Bundle.read(bundle).with_error(outcome.error)
+    traits = checked.manifest.traits
     return Winner(
-        outcome=outcome,
-        algorithm=algorithms.pop() if len(algorithms) == 1 else "mixed",
-        tf32=any(uses_tf32(workload, schedule) for schedule in schedules),
-        bundle=bundle,
+        outcome=outcome, algorithm=traits.algorithm, tf32=traits.tf32, bundle=checked.to_bytes()
     )

@@ -1,1 +1,1 @@
-"""Inputs for each operator, and what it must make of them. NumPy only."""
+"""Random inputs for a workload, and the float64 results that its operator gives for them."""

@@ -11,9 +11,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from warptune.operators.workload import Exact, InputKind
 from warptune.workloads import TensorSpec, Workload
-from warptune_workers.reference.inputs import Kind, Sizes, draw_flat, draw_inputs, shape_at
-from warptune_workers.reference.reference import Exact, reference
+from warptune_workers.reference.inputs import Sizes, draw_flat, draw_inputs
 
 ALIGNED_ELEMENTS = 8  # a multiple of 16 bytes, in every dtype
 
@@ -25,23 +25,23 @@ class CheckCase:
 
 
 def make_cases(
-    workload: Workload, sizes: Sequence[Sizes], kind: Kind, seed: int
+    workload: Workload, sizes: Sequence[Sizes], kind: InputKind, seed: int
 ) -> list[CheckCase]:
-    """A question for each size.
+    """A case for each size.
 
-    Sizes that differ only along the result's axes are corners of one larger question, so they
+    Sizes that differ only in independent dimensions are corners of one larger case, so they
     share its reference and, as the very same arrays, its weights.
     """
-    families: dict[tuple[int, ...], list[int]] = defaultdict(list)
-    summed = [name for name in workload.dynamic if name not in workload.output.shape]
+    groups: dict[tuple[int, ...], list[int]] = defaultdict(list)
+    coupled = [name for name in workload.dynamic if name not in workload.independent_dimensions]
     for index, size in enumerate(sizes):
-        families[tuple(size[name] for name in summed)].append(index)
+        groups[tuple(size[name] for name in coupled)].append(index)
     cases = {}
-    for members in families.values():
+    for members in groups.values():
         largest = {name: max(sizes[i][name] for i in members) for name in workload.dynamic}
         fixed = workload.with_sizes(largest)
         inputs = draw_inputs(fixed, kind, seed)
-        answer = reference(fixed, inputs)
+        answer = fixed.reference(inputs)
         for i in members:
             corners = {s.name: _corner(inputs[s.name], s, sizes[i]) for s in workload.inputs}
             cases[i] = CheckCase(corners, _corner(answer, workload.output, sizes[i]))
@@ -49,13 +49,13 @@ def make_cases(
 
 
 def _corner(array: NDArray[Any], spec: TensorSpec, sizes: Sizes) -> NDArray[Any]:
-    shape = shape_at(spec, sizes)
+    shape = spec.shape_at(sizes)
     return array if shape == array.shape else array[tuple(map(slice, shape))].copy()
 
 
 @dataclass(frozen=True)
 class Redraws:
-    """Many more questions of one size, in little more memory than one.
+    """Many more cases of one size, in little more memory than one.
 
     Each input is a window that slides over a longer array at a pace of its own.
     """
@@ -67,8 +67,9 @@ class Redraws:
 
 def redraw(workload: Workload, count: int, seed: int) -> Redraws:
     rng = np.random.default_rng([seed, count])
-    shapes = {spec.name: shape_at(spec, {}) for spec in workload.inputs}
+    shapes = {spec.name: spec.shape_at({}) for spec in workload.inputs}
     steps = {name: ALIGNED_ELEMENTS * pace for pace, name in enumerate(shapes, start=1)}
+    steps |= dict.fromkeys(workload.group_indices, 0)  # no window of them would be valid
     arrays = {
         spec.name: draw_flat(
             workload, spec, "real", math.prod(shapes[spec.name]) + count * steps[spec.name], rng
@@ -77,7 +78,7 @@ def redraw(workload: Workload, count: int, seed: int) -> Redraws:
     }
     starts = [{name: draw * step for name, step in steps.items()} for draw in range(count)]
     answers = [
-        reference(workload, {name: window(arrays[name], at[name], shapes[name]) for name in at})
+        workload.reference({name: window(arrays[name], at[name], shapes[name]) for name in at})
         for at in starts
     ]
     return Redraws(arrays, starts, np.stack(answers))

@@ -13,6 +13,7 @@ from warptune_compiler.ir.types import F32
 from warptune_compiler.templates.cpu.microkernel import Accumulators, Microkernel
 from warptune_compiler.templates.cpu.packing import copy_block, gather_patch, transpose_block
 from warptune_compiler.templates.cpu.padded_image import PaddedImage
+from warptune_compiler.templates.epilogue import is_short
 from warptune_compiler.templates.product import Dense, Patches, Product
 
 
@@ -223,7 +224,7 @@ class BlockedProduct:
             self._tile,
             self._product.result,
         )
-        whole = const(result.activation in ("none", "relu"))
+        whole = const(is_short(result.epilogue))
         if size.pack_a and not p.m.is_multiple_of(tile.rows):
             whole &= row + tile.rows <= p.m
         if size.pack_b != "none" and not p.n.is_multiple_of(tile.columns):
@@ -237,7 +238,7 @@ class BlockedProduct:
                 continue
             for (i, j), total in acc.items():
                 at = column + j * self._simd.lanes
-                value = self._simd.finish(b, total[()], result.bias, result.activation, at)
+                value = self._simd.finish(b, result, [total[()]], batch, row + i, at)
                 self._simd.store(b, result.at(batch, row + i, at), value)
 
     def _write_with_care(self, tile: Tensor, batch: Expr, row: Expr, column: Expr) -> None:
@@ -245,7 +246,7 @@ class BlockedProduct:
         for i in b.loop("i", minimum(p.m - row, self._tile.rows)):
             for j in b.loop("j", minimum(p.n - column, self._tile.columns), step=simd.lanes):
                 value = simd.finish(
-                    b, simd.load(tile.at(i, j)), result.bias, result.activation, column + j
+                    b, result, [simd.load(tile.at(i, j))], batch, row + i, column + j
                 )
                 left = b.let("left", p.n - column - j)
                 simd.store(b, result.at(batch, row + i, column + j), value, left)

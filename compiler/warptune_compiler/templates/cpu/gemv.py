@@ -6,27 +6,27 @@ from collections.abc import Mapping, Sequence
 from functools import cached_property
 
 from warptune.internal.integers import cdiv
-from warptune.workloads import Gemv, Workload
+from warptune.workloads import Gemv
 from warptune_compiler.intrinsics.cpu import prefetch
 from warptune_compiler.ir.builder import Builder
 from warptune_compiler.ir.expr import Expr, cast, ceil_div, const, minimum
 from warptune_compiler.ir.memory import Ref
-from warptune_compiler.ir.types import F32
 from warptune_compiler.space import Config, Value
 from warptune_compiler.targets import CpuTarget
 from warptune_compiler.templates.cpu import cost
 from warptune_compiler.templates.cpu.microkernel import Accumulators
-from warptune_compiler.templates.cpu.vectors import Vectors, activate
+from warptune_compiler.templates.cpu.vectors import Vectors
 from warptune_compiler.templates.product import Product, product_of
 from warptune_compiler.templates.template import Arguments, Template, covering
 
 
 class CpuGemv(Template[Gemv, CpuTarget]):
     name = "cpu_gemv"
+    operators = (Gemv,)
 
     @classmethod
-    def applies(cls, workload: Workload, target: CpuTarget) -> bool:
-        return isinstance(workload, Gemv) and workload.layout == "nt" and not workload.quant
+    def applies(cls, workload: Gemv, target: CpuTarget) -> bool:
+        return workload.layout == "nt" and not workload.quant
 
     def preferred(self) -> bool:
         _, m, n, _ = self._largest
@@ -135,10 +135,7 @@ class CpuGemv(Template[Gemv, CpuTarget]):
         with b.when(p.k % simd.lanes > 0):
             step(whole, p.k % simd.lanes)
         for (i, j), total in acc.items():
-            value = simd.total(b, total[()])
-            if result.bias is not None:
-                value = value + cast(result.bias[columns[j]], F32)
-            value = activate(b, result.activation, value)
+            value = simd.finish(b, result, [simd.total(b, total[()])], batch, rows[i], columns[j])
             b.store(result.at(batch, rows[i], columns[j]), cast(value, result.type))
 
 

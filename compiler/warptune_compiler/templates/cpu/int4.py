@@ -11,7 +11,7 @@ from collections.abc import Mapping, Sequence
 from functools import cached_property
 
 from warptune.internal.integers import cdiv, round_up
-from warptune.workloads import Gemv, Workload
+from warptune.workloads import Gemv
 from warptune_compiler.intrinsics.cpu import prefetch
 from warptune_compiler.ir.builder import Builder
 from warptune_compiler.ir.expr import Expr, bitcast, cast, minimum, select
@@ -30,10 +30,11 @@ _LAST = 7  # this nibble holds the sign bit, so it is shifted down instead
 
 class CpuInt4(Template[Gemv, CpuTarget]):
     name = "cpu_int4"
+    operators = (Gemv,)
 
     @classmethod
-    def applies(cls, workload: Workload, target: CpuTarget) -> bool:
-        return isinstance(workload, Gemv) and workload.quant is not None
+    def applies(cls, workload: Gemv, target: CpuTarget) -> bool:
+        return workload.quant is not None
 
     @cached_property
     def _largest(self) -> tuple[int, int]:
@@ -153,7 +154,7 @@ class _Stages:
                 for row in b.loop("i", minimum(self._m - first, tile.rows)):
                     for n in b.loop("j", minimum(self._n - start, tile.columns), step=simd.lanes):
                         total = outputs[row, n // simd.lanes]
-                        value = simd.finish(b, total, result.bias, result.activation, start + n)
+                        value = simd.finish(b, result, [total], 0, first + row, start + n)
                         simd.store(
                             b,
                             result.at(0, first + row, start + n),

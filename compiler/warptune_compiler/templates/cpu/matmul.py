@@ -4,9 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from functools import cached_property
+from typing import ClassVar
 
 from warptune.internal.integers import cdiv
-from warptune.workloads import Conv2d, Workload
+from warptune.operators.product import ProductWorkload
+from warptune.workloads import Conv2d, Gemv, Workload
 from warptune_compiler.ir.builder import Builder
 from warptune_compiler.ir.types import F32
 from warptune_compiler.space import Config, Value
@@ -17,19 +19,27 @@ from warptune_compiler.templates.cpu.channels_last import channels_last
 from warptune_compiler.templates.cpu.microkernel import PREFETCHES, Microkernel
 from warptune_compiler.templates.cpu.padded_image import needs_copy, run_length
 from warptune_compiler.templates.cpu.vectors import Vectors
-from warptune_compiler.templates.product import Patches, Product, is_product, least, product_of
+from warptune_compiler.templates.product import (
+    Patches,
+    Product,
+    ProductOrConv,
+    least,
+    product_of,
+    suits,
+)
 from warptune_compiler.templates.template import Arguments, Template, covering
 
 ROWS = (1, 2, 3, 4, 5, 6, 7, 8, 10, 12, 14)
 VECTORS = (1, 2, 3, 4, 5, 6, 8, 12)
 
 
-class CpuMatmul(Template[Workload, CpuTarget]):
+class CpuMatmul(Template[ProductOrConv, CpuTarget]):
     name = "cpu_matmul"
+    operators: ClassVar[tuple[type[Workload], ...]] = (ProductWorkload,)
 
     @classmethod
-    def applies(cls, workload: Workload, target: CpuTarget) -> bool:
-        return is_product(workload) and not isinstance(workload, Conv2d)
+    def applies(cls, workload: ProductOrConv, target: CpuTarget) -> bool:
+        return suits(workload)
 
     @cached_property
     def _product(self) -> Product:
@@ -63,7 +73,7 @@ class CpuMatmul(Template[Workload, CpuTarget]):
             unroll=(2,),
             block_m=(64, 256),
             block_n=(64, 512),
-            block_k=(16, 256) if self.workload.op == "gemv" else (256,),
+            block_k=(16, 256) if isinstance(self.workload, Gemv) else (256,),
             pack_a=(False, True),
             pack_b=("whole",) if self._b_is_constant else ("block", "none"),
             rows_outside=(True,),
@@ -147,8 +157,5 @@ class CpuMatmul(Template[Workload, CpuTarget]):
 
 class CpuImplicitGemm(CpuMatmul):
     name = "cpu_implicit_gemm"
+    operators = (Conv2d,)
     algorithm = "implicit_gemm"
-
-    @classmethod
-    def applies(cls, workload: Workload, target: CpuTarget) -> bool:
-        return is_product(workload) and isinstance(workload, Conv2d)

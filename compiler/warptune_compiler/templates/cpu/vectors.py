@@ -1,4 +1,4 @@
-"""Float32 vectors of the target's width: loads, stores, transposes and activations."""
+"""Float32 vectors of the target's width: loads, stores, transposes and the epilogue."""
 
 from __future__ import annotations
 
@@ -9,9 +9,11 @@ from dataclasses import dataclass
 from warptune_compiler.intrinsics.cpu import exchange, in_register, load_part, store_part
 from warptune_compiler.ir.builder import Builder
 from warptune_compiler.ir.expr import Expr, bitcast, cast, const, lane, maximum, minimum, select
-from warptune_compiler.ir.memory import Ref, Tensor
+from warptune_compiler.ir.memory import Index, Ref
 from warptune_compiler.ir.types import F32, U32, Type
 from warptune_compiler.targets import CpuTarget
+from warptune_compiler.templates.epilogue import Input, evaluate
+from warptune_compiler.templates.product import Result
 
 _LANES_AND_REGISTERS = {"avx512": (16, 32), "avx2": (8, 16), "sse2": (4, 16), "neon": (4, 32)}
 _ROUNDER = 1.5 * 2**23  # adding this leaves the nearest integer in the low bits
@@ -86,27 +88,25 @@ class Vectors:
         return lane(value, 0)
 
     def finish(
-        self, b: Builder, value: Expr, bias: Tensor | None, activation: str, column: Expr
+        self, b: Builder, result: Result, acc: Sequence[Expr], batch: Index, row: Expr, column: Expr
     ) -> Expr:
-        """Sums for the columns from `column` on, with their bias and activation."""
-        if bias is not None:
-            value = value + self.load(bias.at(column), bias.shape[0] - column)
-        return activate(b, activation, value)
+        """The epilogue of the sums from `column` on: a vector or a scalar, for each half."""
+
+        def read(input: Input) -> list[Expr]:
+            first = result.input_at(input, batch, row, column)
+            if acc[0].type.lanes == 1:
+                return [cast(first.load(), F32)]
+            return [self.load(first, result.columns - column)]
+
+        (value,) = evaluate(b, result.epilogue, [[half] for half in acc], read, _logistic)
+        return value
 
     def _is_whole(self, left: Expr) -> Expr:
         return left >= self.lanes
 
 
-def activate(b: Builder, activation: str, x: Expr) -> Expr:
-    """Of a vector or a scalar."""
-    if activation == "none":
-        return x
-    if activation == "relu":
-        return maximum(x, 0.0)
-    x = b.let("x", x)
-    scale = -2 * math.sqrt(2 / math.pi) * math.log2(math.e)  # gelu is x sigmoid(2u)
-    cubic = x * (x * x * (0.044715 * scale) + scale)
-    return x / (_exp2(b, x * -math.log2(math.e) if activation == "silu" else cubic) + 1.0)
+def _logistic(b: Builder, x: Expr, power: Expr) -> Expr:
+    return x / (_exp2(b, power) + 1.0)
 
 
 def _exp2(b: Builder, x: Expr) -> Expr:

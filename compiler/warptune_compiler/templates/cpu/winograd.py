@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 from warptune.internal.integers import cdiv, round_up
-from warptune.workloads import Conv2d, Workload
+from warptune.workloads import Conv2d
 from warptune_compiler.ir.builder import Builder
 from warptune_compiler.ir.expr import Expr, ceil_div, minimum, select
 from warptune_compiler.ir.memory import Ref, Tensor
@@ -20,7 +20,7 @@ from warptune_compiler.templates.cpu.channels_last import channels_last
 from warptune_compiler.templates.cpu.matmul import ROWS, VECTORS
 from warptune_compiler.templates.cpu.microkernel import PREFETCHES, Microkernel
 from warptune_compiler.templates.cpu.vectors import Vectors
-from warptune_compiler.templates.product import is_inside
+from warptune_compiler.templates.product import is_inside, pixel_row, result_of
 from warptune_compiler.templates.template import Arguments, Template, covering
 
 
@@ -35,11 +35,12 @@ class _Plan:
 
 class CpuWinograd(Template[Conv2d, CpuTarget]):
     name = "cpu_winograd"
+    operators = (Conv2d,)
     algorithm = "winograd"
     exact = False
 
     @classmethod
-    def applies(cls, workload: Workload, target: CpuTarget) -> bool:
+    def applies(cls, workload: Conv2d, target: CpuTarget) -> bool:
         return winograd.suits(workload)
 
     def choices(self) -> Mapping[str, Sequence[Value]]:
@@ -232,11 +233,13 @@ class _Stages:
                 for x, value in enumerate(tiling.outputs(b, line)):
                     with b.when(left + x < conv.out_width):
                         to = self._arguments["out"].at(image, top + row, left + x, channel + j)
-                        self._write(to, value, channel + j)
+                        self._write(
+                            to, value, pixel_row(conv, image, top + row, left + x), channel + j
+                        )
 
-    def _write(self, to: Ref, value: Expr, channel: Expr) -> None:
+    def _write(self, to: Ref, value: Expr, row: Expr, channel: Expr) -> None:
         b, conv, simd = self._b, self._conv, self._simd
-        value = simd.finish(b, value, self._arguments.tensors.get("bias"), conv.activation, channel)
+        value = simd.finish(b, result_of(conv, self._arguments), [value], 0, row, channel)
         simd.store(b, to, value, simd.left(conv.out_channels, channel))
 
 

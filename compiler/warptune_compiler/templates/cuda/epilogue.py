@@ -1,38 +1,40 @@
-"""Bias, activation, rounding, and the accesses that move runs of elements."""
+"""The epilogue on a GPU, rounding, and the accesses that move runs of elements."""
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 
 from warptune_compiler.intrinsics.scalar import exp2, pack_pair, reciprocal
 from warptune_compiler.ir.builder import Builder
-from warptune_compiler.ir.expr import Expr, bitcast, cast, lanes_of, maximum, select, vector
+from warptune_compiler.ir.expr import Expr, bitcast, cast, lanes_of, select, vector
 from warptune_compiler.ir.memory import Ref
 from warptune_compiler.ir.types import F16, F32, U16, U32, Type, bits
+from warptune_compiler.templates.epilogue import ColumnInput, Input, Run, evaluate
 from warptune_compiler.templates.product import Product, Result
 
-_LOG2_E = math.log2(math.e)
+
+def finish(
+    b: Builder, result: Result, acc: Sequence[Run], batch: Expr, row: Expr, column: Expr
+) -> list[Expr]:
+    """The epilogue of a run of sums from `column` on. `acc` has one run for each half."""
+    count = len(acc[0])
+
+    def read(input: Input) -> list[Expr]:
+        if isinstance(input, ColumnInput):
+            first = result.input_at(input, batch, row, column)
+            return read_floats(b, first, count, result.columns, column)
+        run, values = min(count, widest(result.type, result.contiguous)), []
+        for i in range(0, count, run):
+            inside = (row < result.rows) & (column + i < result.columns)
+            values += load_run(b, result.input_at(input, batch, row, column + i), run, inside)
+        return values
+
+    return evaluate(b, result.epilogue, acc, read, _logistic)
 
 
-def activate(b: Builder, activation: str, x: Expr) -> Expr:
-    if activation == "none":
-        return x
-    if activation == "relu":
-        return maximum(x, 0.0)
-    x = b.let("x", x)
-    # gelu's 0.5 (1 + tanh u) is the sigmoid of 2u, and tanh.approx is too coarse for float32.
-    scale = -2 * math.sqrt(2 / math.pi) * _LOG2_E
-    exponent = x * -_LOG2_E if activation == "silu" else x * (x * x * (0.044715 * scale) + scale)
-    return x * reciprocal(exp2(exponent) + 1.0)
-
-
-def finish(b: Builder, result: Result, values: Sequence[Expr], column: Expr) -> list[Expr]:
-    """Sums for the columns from `column` on, with their bias and activation."""
-    if result.bias is not None:
-        biases = read_floats(b, result.bias.at(column), len(values), result.bias.shape[0], column)
-        values = [value + bias for value, bias in zip(values, biases, strict=True)]
-    return [activate(b, result.activation, value) for value in values]
+def _logistic(b: Builder, x: Expr, power: Expr) -> Expr:
+    """Through exp2, since tanh.approx is too coarse for float32."""
+    return x * reciprocal(exp2(power) + 1.0)
 
 
 def write(
@@ -43,7 +45,7 @@ def write(
     run = min(len(acc), widest(result.type, result.contiguous))
     for i in range(0, len(acc), run):
         with b.when((row < product.m) & (column + i < product.n)):
-            values = finish(b, result, acc[i : i + run], column + i)
+            values = finish(b, result, [acc[i : i + run]], batch, row, column + i)
             store_run(b, result.at(batch, row, column + i), values)
 
 

@@ -59,7 +59,8 @@ def write_staged(
     """Through shared memory, so that each store is as wide as the result allows."""
     result, layout = product.result, tile.layout
     for row, column, pair in fragments.pairs(b):
-        b.store(tile.at(row, column), pack(finish(b, result, pair, work.n + column), result.type))
+        values = finish(b, result, [pair], work.slot, work.m + row, work.n + column)
+        b.store(tile.at(row, column), pack(values, result.type))
     run = widest(result.type, result.contiguous)
     for line, more, place in spread(
         b, fragments.thread, threads, layout.outer, layout.inner // run
@@ -86,7 +87,7 @@ def write_by_tma(
         finish_tma(b, fragments.thread)
         if layout.type == F32:
             for row, column, pair in fragments.pairs(b, first, pieces):
-                values = finish(b, product.result, pair, work.n + column)
+                values = finish(b, product.result, [pair], work.slot, work.m + row, work.n + column)
                 b.store(tile.at(row, column % layout.inner), pack(values, F32))
         else:
             _store_matrices(b, fragments, product, work, tile, first)
@@ -113,6 +114,7 @@ def _store_matrices(
             for piece, half in ((0, 0), (0, 1), (1, 0), (1, 1)):
                 pair = [fragments.acc[i, first + j + piece, half * 2 + x] for x in range(2)]
                 column = work.n + (first + j + piece) * 8 + lane % 4 * 2
-                words.append(pack(finish(b, result, pair, column), result.type))
-            row = tile.at(lane % 16, (j + lane // 16) * 8, fragments.row + i * fragments.row_step)
-            b.do(store_matrices(row, *words))
+                row = work.m + fragments.row + lane // 4 + (i * fragments.row_step + half * 8)
+                words.append(pack(finish(b, result, [pair], work.slot, row, column), result.type))
+            line = tile.at(lane % 16, (j + lane // 16) * 8, fragments.row + i * fragments.row_step)
+            b.do(store_matrices(line, *words))

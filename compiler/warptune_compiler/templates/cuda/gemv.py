@@ -10,14 +10,12 @@ from dataclasses import dataclass
 from functools import reduce
 
 from warptune.internal.integers import cdiv
-from warptune.workloads import Gemv, Workload
 from warptune_compiler.intrinsics.scalar import shuffle_xor
 from warptune_compiler.ir.builder import Builder
 from warptune_compiler.ir.expr import Expr, minimum, select
 from warptune_compiler.ir.memory import Tensor
 from warptune_compiler.ir.types import F32, bits
 from warptune_compiler.space import Config
-from warptune_compiler.targets import CudaTarget
 from warptune_compiler.templates.cuda.epilogue import load_run, read_floats, widest
 from warptune_compiler.templates.cuda.gemv_base import GemvTemplate, Shape
 from warptune_compiler.templates.cuda.main_loop import Choices
@@ -30,10 +28,6 @@ _MOST_UNROLLED = 2048  # multiply-adds in a turn; more would take long to compil
 
 class GemvSimt(GemvTemplate):
     name = "gemv_simt"
-
-    @classmethod
-    def applies(cls, workload: Workload, target: CudaTarget) -> bool:
-        return isinstance(workload, Gemv)
 
     def preferred(self) -> bool:
         tensor_cores = self.workload.dtype != "float32" and not self.workload.quant

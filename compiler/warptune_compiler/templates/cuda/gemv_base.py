@@ -46,6 +46,8 @@ class Shape:
 
 
 class GemvTemplate(Template[Gemv, CudaTarget]):
+    operators = (Gemv,)
+
     @abstractmethod
     def own_choices(self) -> Choices: ...
 

@@ -7,7 +7,7 @@ lane feeds it from its own 16 contiguous bytes, and reads the matching activatio
 from __future__ import annotations
 
 from warptune.internal.integers import cdiv
-from warptune.workloads import Gemv, Workload
+from warptune.workloads import Gemv
 from warptune_compiler.intrinsics.mma import mma
 from warptune_compiler.ir.builder import Builder
 from warptune_compiler.ir.expr import Expr, lanes_of, select
@@ -29,8 +29,8 @@ class GemvMma(GemvTemplate):
     tensor_cores = True
 
     @classmethod
-    def applies(cls, workload: Workload, target: CudaTarget) -> bool:
-        if not isinstance(workload, Gemv) or workload.dtype == "float32":
+    def applies(cls, workload: Gemv, target: CudaTarget) -> bool:
+        if workload.dtype == "float32":
             return False
         along_k = workload.layout == "nt" or workload.quant is not None
         return along_k and isinstance(workload.k, int) and workload.k % 8 == 0

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from functools import cached_property
 from typing import ClassVar
 
+from warptune.operators.product import ProductWorkload
 from warptune.workloads import Conv2d, Gemv, Workload
 from warptune_compiler.ir.builder import Builder
 from warptune_compiler.space import Config
@@ -14,13 +15,13 @@ from warptune_compiler.templates.cuda.main_loop import Choices, MainLoop
 from warptune_compiler.templates.cuda.mma import Mma
 from warptune_compiler.templates.cuda.simt import Simt
 from warptune_compiler.templates.cuda.wgmma import Wgmma
-from warptune_compiler.templates.product import is_product, product_of
+from warptune_compiler.templates.product import ProductOrConv, product_of, suits
 from warptune_compiler.templates.template import Arguments, Template
 
 _LEAST_FOR_WGMMA = (256, 96 << 10)  # threads and shared bytes
 
 
-def can_use(loop: type[MainLoop], workload: Workload, target: CudaTarget) -> bool:
+def can_use(loop: type[MainLoop], workload: ProductOrConv, target: CudaTarget) -> bool:
     if loop is Simt:
         return workload.dtype == "float32"
     if workload.dtype == "float32" and not workload.allow_tf32:
@@ -30,7 +31,7 @@ def can_use(loop: type[MainLoop], workload: Workload, target: CudaTarget) -> boo
     return loop is Mma or (target.is_hopper and roomy)
 
 
-def is_precise_enough(loop: type[MainLoop], workload: Workload) -> bool:
+def is_precise_enough(loop: type[MainLoop], workload: ProductOrConv) -> bool:
     """For a default, which no device checks before it is served."""
     rounds = workload.dtype == "float32" and loop is not Simt
     return not rounds or workload.error_bound >= workload.default_error_bound
@@ -41,14 +42,13 @@ def overlaps(target: CudaTarget) -> tuple[bool, ...]:
     return (False, True) if target.capability >= 90 else (False,)
 
 
-class _OverProduct(Template[Workload, CudaTarget]):
+class _OverProduct(Template[ProductOrConv, CudaTarget]):
+    operators: ClassVar[tuple[type[Workload], ...]] = (ProductWorkload,)
     loop: ClassVar[type[MainLoop]]
 
     @classmethod
-    def applies(cls, workload: Workload, target: CudaTarget) -> bool:
-        if not is_product(workload) or isinstance(workload, Conv2d) != (cls.algorithm is not None):
-            return False
-        if not can_use(cls.loop, workload, target):
+    def applies(cls, workload: ProductOrConv, target: CudaTarget) -> bool:
+        if not suits(workload) or not can_use(cls.loop, workload, target):
             return False
         product = cls(workload, target)._loop.product
         few_rows = isinstance(workload, Gemv) and product.m.high <= 16
@@ -100,11 +100,14 @@ class MatmulWgmma(_OverProduct):
 
 class ImplicitGemmSimt(MatmulSimt):
     name, algorithm = "implicit_gemm_simt", "implicit_gemm"
+    operators = (Conv2d,)
 
 
 class ImplicitGemmMma(MatmulMma):
     name, algorithm = "implicit_gemm_mma", "implicit_gemm"
+    operators = (Conv2d,)
 
 
 class ImplicitGemmWgmma(MatmulWgmma):
     name, algorithm = "implicit_gemm_wgmma", "implicit_gemm"
+    operators = (Conv2d,)

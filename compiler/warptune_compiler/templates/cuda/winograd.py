@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from functools import cached_property
 from typing import ClassVar
 
-from warptune.workloads import Conv2d, Workload
+from warptune.workloads import Conv2d
 from warptune_compiler.ir.builder import Builder
 from warptune_compiler.space import Config
 from warptune_compiler.targets import CudaTarget
@@ -22,12 +22,13 @@ from warptune_compiler.templates.template import Arguments, Template
 
 
 class _Winograd(Template[Conv2d, CudaTarget]):
+    operators = (Conv2d,)
     algorithm = "winograd"
     exact = False
     loop: ClassVar[type[MainLoop]]
 
     @classmethod
-    def applies(cls, workload: Workload, target: CudaTarget) -> bool:
+    def applies(cls, workload: Conv2d, target: CudaTarget) -> bool:
         return winograd.suits(workload) and can_use(cls.loop, workload, target)
 
     def preferred(self) -> bool:

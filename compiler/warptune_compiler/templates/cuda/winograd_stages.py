@@ -12,7 +12,15 @@ from warptune_compiler.ir.memory import Ref, Tensor
 from warptune_compiler.ir.types import F32, Type, bits
 from warptune_compiler.templates.cuda.epilogue import finish
 from warptune_compiler.templates.cuda.tiles import spread
-from warptune_compiler.templates.product import Dense, Product, Result, is_inside, pixel
+from warptune_compiler.templates.product import (
+    Dense,
+    Product,
+    Result,
+    is_inside,
+    pixel,
+    pixel_row,
+    result_of,
+)
 from warptune_compiler.templates.template import Arguments
 from warptune_compiler.templates.winograd import Tiling, both_ways
 
@@ -122,7 +130,7 @@ class Stages:
 
     def transform_output(self, threads: int, staged: bool, overlaps: bool) -> None:
         b, conv, span, out = self._b, self._conv, self._tiling.span, self._arguments["out"]
-        result = Result(out, self._arguments.tensors.get("bias"), conv.activation)
+        result = result_of(conv, self._arguments)
         with b.launch(
             "transform_output", self._blocks(self._m, threads), threads, overlaps=overlaps
         ) as (block, thread):
@@ -140,7 +148,8 @@ class Stages:
                 for y, row in enumerate(both_ways(b, self._tiling.outputs, square)):
                     for x, value in enumerate(row):
                         with b.when((top + y < conv.out_height) & (left + x < conv.out_width)):
-                            (value,) = finish(b, result, [value], channel)
+                            at = const(0), pixel_row(conv, image, top + y, left + x), channel
+                            (value,) = finish(b, result, [[value]], *at)
                             b.store(
                                 pixel(conv, out, image, top + y, left + x, channel),
                                 cast(value, out.type),

@@ -1,0 +1,82 @@
+"""The types that operators' fields are made of."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
+
+from warptune.errors import InputError
+from warptune.internal import normalize
+
+MAX_DIMENSION = 2**30
+
+
+class Model(BaseModel):
+    """Frozen, and names the nearest field when given an unknown one."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False, defer_build=True)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _known_fields(cls, data: Any) -> Any:
+        if isinstance(data, Mapping):
+            normalize.refuse_unknown(data, cls.model_fields)
+        return data
+
+    def _normalise(self, **values: object) -> None:
+        """Set fields to their canonical values. Only for validators, as the model is frozen."""
+        self.__dict__.update(values)
+
+
+def optional(default: Any) -> Any:
+    """A field that JSON leaves out at its default, so that earlier releases can read the rest."""
+    return Field(default=default, exclude_if=lambda value: bool(value == default))
+
+
+def one_of(*names: str, aliases: Mapping[str, str] | None = None) -> BeforeValidator:
+    return BeforeValidator(normalize.choice(*names, aliases=aliases))
+
+
+Dtype = Annotated[
+    Literal["float32", "float16", "bfloat16"],
+    one_of("float32", "float16", "bfloat16", aliases=normalize.DTYPE_ALIASES),
+]
+
+Size = Annotated[int, BeforeValidator(lambda value: normalize.whole(value, 1, MAX_DIMENSION))]
+
+
+class Range(Model):
+    """A dimension that is known only at run time. Both ends are included."""
+
+    min: Size
+    max: Size
+
+    @model_validator(mode="after")
+    def _ordered(self) -> Self:
+        if self.min > self.max:
+            raise InputError("min", f"{self.min} is more than max, {self.max}")
+        return self
+
+    def __str__(self) -> str:
+        return f"{self.min}..{self.max}"
+
+
+def ends(size: int | Range) -> tuple[int, int]:
+    """The least and the greatest value of a dimension."""
+    return (size.min, size.max) if isinstance(size, Range) else (size, size)
+
+
+def _dimension(value: object) -> int | Range:
+    if not isinstance(value, Mapping | Range):
+        return normalize.whole(value, 1, MAX_DIMENSION)
+    try:
+        span = Range.model_validate(value)
+    except ValidationError as error:
+        raise normalize.first_problem(error) from None
+    return span.min if span.min == span.max else span
+
+
+Dimension = Annotated[int | Range, BeforeValidator(_dimension)]
+"""A size that may be a range."""

@@ -1,0 +1,188 @@
+"""What batch matmul and GEMV share: a matrix product, whose weights may be gated or in 4 bits."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from typing import Any, ClassVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from warptune.errors import InputError
+from warptune.internal.integers import cdiv
+from warptune.operators.fields import Dimension, Range, optional
+from warptune.operators.fused import FusedWorkload, pieces
+from warptune.operators.int4 import CODE_RMS, Int4Matrix, Quant
+from warptune.operators.signature import TensorSpec
+from warptune.operators.workload import Exact, InputKind, RangeRule, Tensors
+
+_LONGEST_EXACT_GATE = 2**16  # terms, up to which the product of two sums fits float32's 24 bits
+_GATE_RMS = 8  # of a gated layer's integer sums, so that their product fits float16
+
+
+class ProductWorkload(FusedWorkload):
+    batch: Dimension = 1
+    m: Dimension
+    n: Dimension
+    k: Dimension
+    layout: str
+    quant: Quant | None = optional(None)
+    gated: bool = optional(False)
+
+    batch_is_optional: ClassVar[bool] = True
+    major_fields: ClassVar[tuple[str, ...]] = ("layout",)
+
+    @property
+    def terms(self) -> int:
+        return self._most("k")
+
+    @property
+    def columns(self) -> int:
+        """Of the weights, at the largest sizes."""
+        return self._most("n") * (2 if self.gated else 1)
+
+    @property
+    def group_size(self) -> int:
+        """How many weights along k share a scale."""
+        if self.quant is None or self.quant.group_size == -1:
+            return self.terms
+        return self.quant.group_size
+
+    @property
+    def groups(self) -> int:
+        return cdiv(self.terms, self.group_size)
+
+    @property
+    def flops(self) -> int:
+        return super().flops * (2 if self.gated else 1)
+
+    @property
+    def range_rules(self) -> Mapping[str, RangeRule]:
+        # 4-bit weights decode one row, and read a prompt of thousands, with one record.
+        rows = RangeRule(1, one_is_apart=True) if self.quant else RangeRule()
+        return {"batch": RangeRule(1), "m": rows, "n": RangeRule(), "k": RangeRule()}
+
+    @property
+    def independent_dimensions(self) -> tuple[str, ...]:
+        return ("batch", "m") if self.gated else ("batch", "m", "n")
+
+    @property
+    def is_exact_on_integers(self) -> bool:
+        if self.gated and (self.quant or self.terms > _LONGEST_EXACT_GATE):
+            return False
+        return super().is_exact_on_integers
+
+    @property
+    def default_constants(self) -> tuple[str, ...]:
+        return ("qweight", "scales", "qzeros", "g_idx", "bias")
+
+    @property
+    def group_indices(self) -> dict[str, int]:
+        return {"g_idx": self.group_size} if self.quant and self.quant.act_order else {}
+
+    @property
+    def family(self) -> str:
+        return f"{super().family} int4" if self.quant else super().family
+
+    def draw(
+        self, spec: TensorSpec, kind: InputKind, count: int, rng: np.random.Generator
+    ) -> NDArray[Any]:
+        if spec.name == "g_idx":
+            return rng.permutation(count) // self.group_size
+        if spec.dtype == "int32":  # every nibble, padding included, takes every value
+            return rng.integers(-(2**31), 2**31, count, np.int32)
+        if spec.name == "scales" and kind == "real":
+            unit = np.float32(CODE_RMS * math.sqrt(self.terms))
+            return (rng.random(count, np.float32) + 0.5) / unit
+        return super().draw(spec, kind, count, rng)
+
+    def _input_scale(self, kind: InputKind) -> float:
+        scale = super()._input_scale(kind)
+        if self.gated and kind == "integer":
+            rms = 2.5 * math.sqrt(self.terms) * (CODE_RMS if self.quant else 1)
+            scale /= 2.0 ** max(0, math.ceil(math.log2(rms / _GATE_RMS)))
+        return scale
+
+    def _check(self) -> None:
+        super()._check()
+        if self.gated and self.residual == "before_activation":
+            raise InputError("residual", "comes after a gate: use after_activation")
+        if self.quant is not None:
+            self._check_quant(self.quant)
+
+    def _check_quant(self, quant: Quant) -> None:
+        if self.batch != 1:
+            raise InputError("batch", "must be 1 with quant")
+        for name in ("n", "k"):
+            if name in self.dynamic:
+                raise InputError(name, "must be fixed with quant")
+        if self.layout[0] == "t":
+            raise InputError("layout", "must be nt or nn with quant")
+        for name in quant.packed_axes:
+            if (self.columns if name == "n" else self.terms) % 8:
+                cause = f"{quant.format} packs it by 8, so it must be a multiple of 8"
+                raise InputError(name, cause)
+        if quant.format != "mlc":
+            self._normalise(layout="nt")
+        if self.group_size == self.k or (quant.format != "mlc" and self.groups == 1):
+            self._normalise(quant=quant.model_copy(update={"group_size": -1}))
+
+    def _int4(self) -> Int4Matrix:
+        assert self.quant is not None
+        return Int4Matrix(self.quant, self.columns, self.terms, self.group_size, self.layout)
+
+    def _operands(self) -> tuple[TensorSpec, ...]:
+        batch, m, k = self._axes("batch", "m", "k")
+        a = TensorSpec("a", self.dtype, (batch, m, k) if self.layout[0] == "n" else (batch, k, m))
+        if self.quant:
+            return (a, *self._int4().specs(self.dtype))
+        n = self._bias_size()
+        b = TensorSpec("b", self.dtype, (batch, k, n) if self.layout[1] == "n" else (batch, n, k))
+        return a, b
+
+    def _output_shape(self) -> tuple[int | str, ...]:
+        return self._axes("batch", "m", "n")
+
+    def _bias_size(self) -> int | str:
+        if isinstance(self.n, Range):
+            return "2*n" if self.gated else "n"
+        return self.columns
+
+    def _outline(self) -> str:
+        outline = f"{self.op} {self.batch}x{self.m}x{self.n}x{self.k} {self.layout}"
+        return f"{outline} {self.quant.describe()}" if self.quant else outline
+
+    def _activation_name(self) -> str:
+        if not self.gated:
+            return self.activation
+        return "gate" if self.activation == "none" else f"{self.activation} gate"
+
+    def _activated(self, values: Exact) -> Exact:
+        if not self.gated:
+            return super()._activated(values)
+        gate, up = np.split(values, 2, axis=-1)
+        return super()._activated(gate) * up
+
+    def _biased_product(self, tensors: Tensors) -> Exact:
+        product = self._int4_product(tensors) if self.quant else self._dense_product(tensors)
+        return self._scale_and_bias(product, tensors)
+
+    def _dense_product(self, tensors: Tensors) -> Exact:
+        a = tensors["a"].swapaxes(1, 2) if self.layout[0] == "t" else tensors["a"]
+        b = tensors["b"].swapaxes(1, 2) if self.layout[1] == "t" else tensors["b"]
+        (batch, m, k), n = a.shape, b.shape[2]
+        result = np.empty((batch, m, n))
+        for items in pieces(batch, (m + n) * k):
+            for rows in pieces(m, cdiv(k, 8)):  # larger pieces: b is widened again for each
+                wide = a[items, rows].astype(np.float64)
+                for columns in pieces(n, k):
+                    result[items, rows, columns] = wide @ b[items, :, columns].astype(np.float64)
+        return result
+
+    def _int4_product(self, tensors: Tensors) -> Exact:
+        a, weights = tensors["a"].astype(np.float64), self._int4()
+        result = np.empty((*a.shape[:-1], self.columns))
+        for columns in pieces(self.columns, self.terms, multiple=8):
+            result[..., columns] = a @ weights.dequantize(tensors, columns).T
+        return result

@@ -55,6 +55,13 @@ class MainLoop(ABC):
     def register_limit(self, config: Config) -> int:
         return cost.register_limit(self.threads(config))
 
+    def launch_registers(self, config: Config) -> int:
+        """What each thread has when the block starts, which decides how many blocks fit."""
+        return self.registers(config)
+
+    def copying_warps(self, config: Config) -> float:
+        return self.threads(config) / 32
+
     def serial_us(self, config: Config) -> float:
         """A block's start-up and epilogue."""
         return 2 * cost.LATENCY_US + int(config["tile_m"]) * int(config["tile_n"]) / 16_000
@@ -95,20 +102,31 @@ class MainLoop(ABC):
         launch = cost.Launch(
             blocks=cut.most.pieces * cut.cluster,
             threads=self.threads(config),
-            registers=self.registers(config),
+            registers=self.launch_registers(config),
             shared_bytes=self.shared_bytes(config),
             flops=2 * cut.m * cut.n * depth,
             flops_per_us=flops_per_us,
             traffic_bytes=line_bytes * depth * narrow**0.5 + cut.m * cut.n * p.result.type.bytes,
             shared_traffic_bytes=depth * (reads + line_bytes * narrow),
-            bytes_in_flight=line_bytes * cut.k * max(int(config["stages"]) - 1, 0.5),
+            bytes_in_flight=line_bytes * cut.k * max(int(config["stages"]) - 1, 1),
             useful_flops=2 * batch * m * n * k,
             compulsory_bytes=batch * (element * k * (m + n * passes) + p.result.type.bytes * m * n),
-            serial_us=self.serial_us(config) + 0.02 * cut.most.steps,
+            serial_us=self.serial_us(config),
+            steps=cut.most.steps,
+            copying_warps=self.copying_warps(config),
+            run_bytes=self._run_bytes(cut),
         )
         return cost.features(
             self.target, launch, extra_us + cut.adding_us(self.target, bool(config["overlap"]))
         )
+
+    def _run_bytes(self, cut: Partition) -> float:
+        """The contiguous bytes in a tile's row, up to a line: a harmonic mean over a and b."""
+        lines = sum(
+            rows / min((cut.k if x.k_major else rows) * x.type.bytes, cost.LINE_BYTES)
+            for x, rows in ((self.product.a, cut.m), (self.product.b, cut.n))
+        )
+        return (cut.m + cut.n) / lines
 
     def emit(self, b: Builder, config: Config, follows: bool = False) -> None:
         """`follows` says that another of the function's launches comes just before."""

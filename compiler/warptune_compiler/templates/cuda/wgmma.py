@@ -79,6 +79,14 @@ class Wgmma(MainLoop):
             return cost.register_limit(2 * WARPGROUP, 2)
         return super().register_limit(config)
 
+    def launch_registers(self, config: Config) -> int:
+        if config["producer"] == "warpgroup":  # `setmaxnreg` takes all that the bounds allow
+            return cost.register_limit(self.threads(config), 2 if config["consumers"] == 1 else 1)
+        return self.registers(config)
+
+    def copying_warps(self, config: Config) -> float:
+        return super().copying_warps(config) if config["producer"] == "none" else 1
+
     def shared_bytes(self, config: Config) -> int:
         stages, staging = int(config["stages"]), self._staging(config)
         ring = [each.request(stages) for each in self._layouts(config)]
@@ -99,7 +107,7 @@ class Wgmma(MainLoop):
     def rates(self, config: Config) -> tuple[float, float]:
         element, m, n = self.product.a.type.bytes, int(config["tile_m"]), int(config["tile_n"])
         rate = cost.tensor_flops_per_us(self.target, element, wgmma=True)
-        return rate * (0.8 if config["producer"] == "none" else 1), element * (m + n * m // 64)
+        return rate, element * (m + n * m // 64)
 
     def serial_us(self, config: Config) -> float:
         # A persistent producer loads the next tile while the consumers write this one.
@@ -113,8 +121,8 @@ class Wgmma(MainLoop):
         """Sizes that TMA cannot describe fall back to cp.async and to plain stores."""
         producer = _PRODUCER_THREADS[str(config["producer"])] * self._can_feed
         consumers = int(config["consumers"])
-        by_registers = cost.REGISTER_FILE // (self.threads(config) * self.registers(config))
-        resident = min(self.target.max_shared_bytes // self.shared_bytes(config), by_registers, 2)
+        needs = self.threads(config), self.launch_registers(config), self.shared_bytes(config)
+        resident = min(cost.blocks_that_fit(self.target, *needs), 2)
         design = Design(
             self._layouts(config),
             self._staging(config) if is_boxable(computed.result) else None,
@@ -122,7 +130,7 @@ class Wgmma(MainLoop):
             consumers,
             producer,
             _REALLOCATED[consumers] if producer == WARPGROUP else None,
-            max(resident, 1) * self.target.multiprocessors if config["persistent"] else None,
+            resident * self.target.multiprocessors if config["persistent"] else None,
         )
         partition = partition if producer else replace(partition, cluster=1)
         WgmmaKernel(b, partition, computed, design).emit(overlaps)

@@ -13,7 +13,15 @@ from warptune.workloads import Conv2d
 from warptune_compiler.ir.expr import Expr, const
 from warptune_compiler.ir.memory import Index, Ref, Tensor
 from warptune_compiler.ir.types import Type
-from warptune_compiler.templates.epilogue import PLAIN, ColumnInput, Epilogue, Input, epilogue_of
+from warptune_compiler.templates.epilogue import (
+    PLAIN,
+    Accumulator,
+    ColumnInput,
+    Epilogue,
+    Input,
+    epilogue_of,
+    nodes,
+)
 from warptune_compiler.templates.template import Arguments
 
 
@@ -23,18 +31,36 @@ class Dense:
 
     tensor: Tensor
     k_major: bool
+    halves: int = 1  # 2 for a gated layer's weights: the gate's rows, then as many again
+    interleaved: bool = False  # the batch is the middle axis, as a convolution's groups are
 
     @property
     def type(self) -> Type:
         return self.tensor.type
 
     @property
+    def rows(self) -> Expr:
+        """Of one half."""
+        outer = self.tensor.shape[0 if self.interleaved else 1]
+        return (outer if self.k_major else self.tensor.shape[2]) // self.halves
+
+    @property
     def contiguous(self) -> Expr:
         """Runs along the contiguous axis start at multiples of this, and do not cross one."""
-        return self.tensor.shape[2]
+        return self.tensor.shape[2] if self.k_major else self.rows
 
-    def at(self, batch: Index, row: Index, k: Index) -> Ref:
-        return self.tensor.at(batch, row, k) if self.k_major else self.tensor.at(batch, k, row)
+    @property
+    def pitch(self) -> Expr:
+        """The elements from one contiguous line of a matrix to its next."""
+        _, middle, inner = self.tensor.shape
+        return middle * inner if self.interleaved else inner
+
+    def at(self, batch: Index, row: Index, k: Index, half: Index = 0) -> Ref:
+        row = self.rows * half + row
+        outer, inner = (row, k) if self.k_major else (k, row)
+        if self.interleaved:
+            return self.tensor.at(outer, batch, inner)
+        return self.tensor.at(batch, outer, inner)
 
     def locate(self, batch: Expr, row: Expr, k: Expr, offset: Expr) -> tuple[Ref, Expr]:
         """The element at `k + offset`, and whether it is there to be read rather than zero."""
@@ -43,7 +69,7 @@ class Dense:
 
 @dataclass(frozen=True)
 class Patches:
-    """An image as a matrix: a row for each output pixel, and k in the order of the weights."""
+    """An image as a matrix for each group: a row for each output pixel, and k as in the weights."""
 
     conv: Conv2d
     image: Tensor
@@ -57,19 +83,26 @@ class Patches:
         return self.conv.layout == "nhwc"
 
     @property
+    def channels(self) -> int:
+        """Of one group."""
+        return self.conv.in_channels // self.conv.groups
+
+    @property
     def contiguous(self) -> Expr:
-        return const(self.conv.in_channels if self.k_major else 1)
+        return const(self.channels if self.k_major else 1)
 
     def locate(self, batch: Expr, row: Expr, k: Expr, offset: Expr) -> tuple[Ref, Expr]:
-        channels, taps = self.conv.in_channels, self.conv.kernel[0] * self.conv.kernel[1]
+        channels, taps = self.channels, self.conv.kernel[0] * self.conv.kernel[1]
+        first = batch * channels
         if not self.k_major:
-            return self.tap(row, (k + offset) % taps, (k + offset) // taps)
+            return self.tap(row, (k + offset) % taps, first + (k + offset) // taps)
         if k.facts and offset.high < gcd(k.facts.multiple, channels):
             # The whole tile has one tap, so its threads can share the division.
-            return self.tap(row, k // channels, k % channels + offset)
-        return self.tap(row, (k + offset) // channels, (k + offset) % channels)
+            return self.tap(row, k // channels, first + k % channels + offset)
+        return self.tap(row, (k + offset) // channels, first + (k + offset) % channels)
 
     def tap(self, row: Expr, tap: Expr, channel: Expr) -> tuple[Ref, Expr]:
+        """`channel` counts through all of the groups."""
         conv = self.conv
         line, x = row // conv.out_width, row % conv.out_width
         image, y = line // conv.out_height, line % conv.out_height
@@ -99,16 +132,23 @@ class Result:
     """Where sums go, after the epilogue.
 
     The tensor is [batch, m, n]; or, as `planes`, [image, n, pixel] with all images' pixels as m.
+    With `groups`, a product's batch index is the group, and chooses a range of the n columns.
     """
 
     tensor: Tensor
     epilogue: Epilogue = PLAIN
     inputs: Mapping[str, Tensor] = field(default_factory=dict, hash=False)  # the epilogue's
     planes: bool = False
+    groups: int = 1
 
     @property
     def type(self) -> Type:
         return self.tensor.type
+
+    @cached_property
+    def halves(self) -> int:
+        """How many sums the epilogue takes for each element: 2 if it is gated."""
+        return 2 if Accumulator(1) in nodes(self.epilogue) else 1
 
     @property
     def rows(self) -> Expr:
@@ -117,7 +157,8 @@ class Result:
 
     @property
     def columns(self) -> Expr:
-        return self.tensor.shape[1 if self.planes else 2]
+        """Of one group."""
+        return self.tensor.shape[1 if self.planes else 2] // self.groups
 
     @property
     def contiguous(self) -> Expr:
@@ -130,10 +171,12 @@ class Result:
         """What the epilogue reads of that input, for this element of the result."""
         tensor = self.inputs[input.name]
         if isinstance(input, ColumnInput):
-            return tensor.at(column + self.columns * input.half)
+            return tensor.at(column + self.columns * (batch if self.groups > 1 else input.half))
         return self._element(tensor.reshape(*self.tensor.shape), batch, row, column)
 
     def _element(self, tensor: Tensor, batch: Index, row: Expr, column: Index) -> Ref:
+        if self.groups > 1:
+            batch, column = 0, self.columns * batch + column
         if self.planes:
             pixels = tensor.shape[2]
             return tensor.at(row // pixels, column, row % pixels)
@@ -142,6 +185,8 @@ class Result:
 
 @dataclass(frozen=True)
 class Product:
+    """`batch` matrices of m x n. A gated element comes from two sums, one for each half of b."""
+
     batch: Expr
     m: Expr
     n: Expr
@@ -149,6 +194,10 @@ class Product:
     a: Operand
     b: Dense
     result: Result
+
+    @property
+    def halves(self) -> int:
+        return self.result.halves
 
     @cached_property
     def largest(self) -> tuple[int, int, int, int]:
@@ -172,7 +221,7 @@ def product_of(workload: ProductOrConv, arguments: Arguments) -> Product:
     if isinstance(workload, Conv2d):
         return _implicit_gemm(workload, arguments)
     a = Dense(arguments["a"], workload.layout[0] == "n")
-    b = Dense(arguments["b"], workload.layout[1] == "t")
+    b = Dense(arguments["b"], workload.layout[1] == "t", 2 if workload.gated else 1)
     batch, m, n = arguments["out"].shape
     k = a.tensor.shape[2 if a.k_major else 1]
     return Product(batch, m, n, k, a, b, result_of(workload, arguments))
@@ -185,7 +234,7 @@ def result_of(workload: FusedWorkload, arguments: Arguments) -> Result:
     images, pixels = out.shape[0], workload.out_height * workload.out_width
     planes, n = workload.layout == "nchw", workload.out_channels
     shaped = out.reshape(images, n, pixels) if planes else out.reshape(1, images * pixels, n)
-    return Result(shaped, epilogue, arguments.tensors, planes)
+    return Result(shaped, epilogue, arguments.tensors, planes, workload.groups)
 
 
 def pixel_row(conv: Conv2d, image: Expr, y: Expr, x: Expr) -> Expr:
@@ -194,13 +243,19 @@ def pixel_row(conv: Conv2d, image: Expr, y: Expr, x: Expr) -> Expr:
 
 
 def _implicit_gemm(conv: Conv2d, arguments: Arguments) -> Product:
-    x, w = arguments["x"], arguments["w"]
-    images, pixels = x.shape[0], conv.out_height * conv.out_width
-    m, n = images * pixels, const(conv.out_channels)
-    k = const(conv.in_channels * conv.kernel[0] * conv.kernel[1])
+    """The groups are the batch, so that no zeros are multiplied."""
+    x, w, groups = arguments["x"], arguments["w"], conv.groups
+    m = x.shape[0] * (conv.out_height * conv.out_width)
+    n, k = const(conv.out_channels // groups), const(conv.terms)
     planes = conv.layout == "nchw"
     a: Operand = Patches(conv, x)
     if not planes and (conv.kernel, conv.stride, conv.padding) == ((1, 1), (1, 1), (0, 0)):
-        a = Dense(x.reshape(1, m, k), True)
-    b = Dense(w.reshape(1, n, k), True) if planes else Dense(w.reshape(1, k, n), False)
-    return Product(const(1), m, n, k, a, b, result_of(conv, arguments))
+        a = _by_group(x, m, groups, k, k_major=True)
+    b = Dense(w.reshape(groups, n, k), True) if planes else _by_group(w, k, groups, n, False)
+    return Product(const(groups), m, n, k, a, b, result_of(conv, arguments))
+
+
+def _by_group(tensor: Tensor, outer: Expr, groups: int, inner: Expr, k_major: bool) -> Dense:
+    if groups == 1:
+        return Dense(tensor.reshape(1, outer, inner), k_major)
+    return Dense(tensor.reshape(outer, groups, inner), k_major, interleaved=True)

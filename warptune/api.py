@@ -15,6 +15,7 @@ __all__ = [
     "Job",
     "JobItem",
     "JobRequest",
+    "JobSummary",
     "KernelUse",
     "Lookup",
     "LookupRequest",
@@ -27,6 +28,7 @@ __all__ = [
     "TaskRequest",
     "TimeSpent",
     "Trial",
+    "Withdrawal",
     "Worker",
 ]
 
@@ -37,6 +39,10 @@ MAX_PAGE = 1000
 
 State = Literal["queued", "running", "done", "failed", "cancelled"]
 UNFINISHED: tuple[State, ...] = ("queued", "running")
+
+TimedFrom = Literal["cache", "memory"]
+"""Where a kernel's tensors were while it was timed. A GPU's cache is its L2."""
+LimitedBy = Literal["bandwidth", "arithmetic"]
 
 _Item = TypeVar("_Item")
 
@@ -93,9 +99,17 @@ class LookupRequest(_Request):
     fallback: bool = False
 
 
+class Withdrawal(_Request):
+    reason: Annotated[
+        str, Field(min_length=1, max_length=1000, pattern=r"^[^\x00]*[^\s\x00][^\x00]*$")
+    ]
+
+
 class Page(_Answer, Generic[_Item]):
     items: list[_Item]
     next: str | None = None
+    total: int | None = None
+    """How many match, over all pages. Only the list of records counts them."""
 
 
 class Record(_Answer):
@@ -116,6 +130,23 @@ class Record(_Answer):
     bytes_moved: int | None
     bundle_url: str
     created_at: datetime
+    file_name: str = ""
+    """What its bundle is called when it is downloaded."""
+    error_bound: float | None = None
+    exact: bool | None = None
+    """Whether it had to give the exact result on small integers, and did. None if unknown."""
+    disturbed: bool = False
+    """Whether its time could not be taken on a quiet device."""
+    timed_from: TimedFrom | None = None
+    limit_share: float | None = None
+    """Its rate over the device's measured limit. None if emulated, disturbed, or over a range."""
+    limited_by: LimitedBy | None = None
+    withdrawn: str | None = None
+    """The reason, if it was withdrawn."""
+    superseded: bool = False
+    """Whether a later record of its task stands in its place."""
+    preferred: bool | None = None
+    """Whether a lookup of its own workload gives it. The routes under /v1/records fill it in."""
 
 
 class Trial(_Answer):
@@ -135,6 +166,8 @@ class Trial(_Answer):
     check_s: float
     measure_s: float
     created_at: datetime
+    disturbed: bool = False
+    timed_from: TimedFrom | None = None
 
 
 class TimeSpent(_Answer):
@@ -163,10 +196,14 @@ class _Progress(_Answer):
     elapsed_s: float
     time_spent: TimeSpent
     created_at: datetime
+    disturbed: bool = False
+    """Whether one of the best times so far was taken on a disturbed device."""
+    assembling: bool = False
+    """Whether the best of each bucket is still to be checked as one bundle, and recorded."""
 
     @property
     def finished(self) -> bool:
-        return self.state not in UNFINISHED
+        return self.state not in UNFINISHED and not self.assembling
 
 
 class Task(_Progress):
@@ -183,13 +220,21 @@ class Task(_Progress):
     """The best so far. Over a range it is known before there is a record."""
     default_latency_us: float | None
     best: Record | None
+    phase: Literal["search", "finalists", "assembly"] | None = None
+    """What workers are doing for it."""
 
 
-class Job(_Progress):
+class JobSummary(_Progress):
+    """A job without its tasks."""
+
     name: str | None
     total_us: float | None
     """The weighted sum of the best times, once every task has one."""
     default_total_us: float | None
+    tasks_by_state: dict[State, int] = {}
+
+
+class Job(JobSummary):
     tasks: list[Task]
 
 
@@ -214,6 +259,8 @@ class KernelUse(_Answer):
     threads: int
     blocks: str
     shared_bytes: int = 0
+    unmerged_bytes: int | None = None
+    """The shared memory that it would take if no buffer reused another's bytes."""
     shared_limit: int | None = None
     registers: int | None = None
     spill_bytes: int | None = None
@@ -225,6 +272,10 @@ class Code(_Answer):
     sources: dict[str, str]
     """Generated source, by file name."""
     kernels: list[KernelUse]
+    inputs: list[str] = []
+    """The tensors that a call takes, by name."""
+    constants: list[str] = []
+    """Those among them that may be bound once."""
 
 
 class Device(_Answer):

@@ -6,6 +6,8 @@ from typing import Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
+from warptune.api import TimedFrom
+
 Status = Literal["ok", "invalid", "rejected", "build_error", "wrong_result", "fault", "timeout"]
 """`invalid`: outside the search space. `rejected`: by the verifier. `fault`: it crashed."""
 
@@ -18,6 +20,8 @@ class Outcome(BaseModel):
     schedule: dict[str, Any]
     status: Status
     latency_us: float | None = Field(default=None, ge=0)
+    disturbed: bool = False  # the time could not be taken on a quiet device
+    timed_from: TimedFrom | None = None
     error: float | None = Field(default=None, ge=0)  # relative to the float64 reference
     message: str = Field(default="", max_length=MAX_MESSAGE)
     source_hash: str = ""

@@ -18,6 +18,7 @@ from sqlalchemy import (
     Table,
     Text,
     UniqueConstraint,
+    false,
 )
 
 metadata = MetaData()
@@ -37,6 +38,10 @@ def _optional(type: Any, *names: str) -> list[Column[Any]]:
 
 def _counter(type: Any, *names: str) -> list[Column[Any]]:
     return [Column(name, type, nullable=False, default=0) for name in names]
+
+
+def _flags(*names: str) -> list[Column[Any]]:
+    return [Column(name, Boolean, nullable=False, server_default=false()) for name in names]
 
 
 def _link(name: str, to: str, type: Any = BigInteger, **options: bool) -> Column[Any]:
@@ -110,6 +115,8 @@ searches = Table(
     *_required(Text, "label", "state"),  # open or done
     *_optional(JSON(none_as_null=True), "default_schedule", "best_schedule"),
     *_optional(Double, "default_us", "best_us"),
+    *_flags("default_disturbed", "best_disturbed"),
+    *_optional(Text, "timed_from"),  # of the best: cache or memory
 )
 
 batches = Table(
@@ -125,6 +132,7 @@ batches = Table(
     *_counter(Integer, "attempt", "lost_attempts", "publications"),
     *_optional(BigInteger, "worker_id"),
     *_optional(Double, "published_at", "heartbeat_at"),
+    *_optional(Double, "allowed_s"),  # its part of the job's time limit
     Index("batches_by_state", "state", "task_id"),
 )
 
@@ -133,11 +141,13 @@ trials = Table(
     metadata,
     _id(),
     _link("task_id", "tasks.id"),
-    _link("batch_id", "batches.id"),
+    *_required(BigInteger, "batch_id"),  # no link, since a finished batch may be pruned
     *_required(Integer, "bucket", "position"),
     *_required(JSON, "schedule"),
     *_required(Text, "device", "status", "message", "source_hash", "toolchain", "driver"),
     *_optional(Double, "latency_us", "predicted_us", "error"),
+    *_flags("disturbed"),
+    *_optional(Text, "timed_from"),
     *_optional(BigInteger, "worker_id"),
     *_required(Double, "build_s", "check_s", "measure_s", "created_at"),
     UniqueConstraint("batch_id", "position", name="trials_once"),
@@ -174,7 +184,11 @@ records = Table(
     *_required(Boolean, "tf32"),
     Column("superseded", Boolean, nullable=False, default=False),  # by its own task's later winner
     *_required(Double, "latency_us", "error", "created_at"),
-    *_optional(Double, "default_latency_us"),
+    *_optional(Double, "default_latency_us", "limit_us"),
+    *_flags("disturbed"),
+    *_optional(Boolean, "exact"),
+    *_optional(Text, "timed_from", "limited_by", "withdrawn"),
+    Index("records_by_bundle", "bundle"),
     Index("records_by_key", "lookup_key", "device"),
     Index("records_by_family", "family", "device", "id"),
     Index("records_by_task", "task_id"),

@@ -22,10 +22,10 @@ class Placement(NamedTuple):
 def place(requests: Sequence[Request], live_together: Callable[[int, int], bool]) -> Placement:
     """First fit, strictest alignment first. `live_together` takes two requests' positions."""
     everyone = range(len(requests))
-    rivals = [[j for j in everyone if j != i and live_together(i, j)] for i in everyone]
+    conflicts = [[j for j in everyone if j != i and live_together(i, j)] for i in everyone]
     offsets: dict[int, int] = {}
-    for i in sorted(everyone, key=lambda i: (-requests[i][1], -len(rivals[i]), -requests[i][0])):
-        taken = [(offsets[j], offsets[j] + requests[j][0]) for j in rivals[i] if j in offsets]
+    for i in sorted(everyone, key=lambda i: (-requests[i][1], -len(conflicts[i]), -requests[i][0])):
+        taken = [(offsets[j], offsets[j] + requests[j][0]) for j in conflicts[i] if j in offsets]
         offsets[i] = _first_gap(*requests[i], taken)
     align = max([BASE_ALIGN, *(align for _, align in requests)])
     end = max((offsets[i] + requests[i][0] for i in everyone), default=0)

@@ -9,9 +9,21 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from warptune_emulator.errors import Code, CudaError, require
+from warptune_emulator.ptx import round_up
 
 MEMORY_BYTES = 16 << 30
-Work = Callable[[], None]
+_GRANULE_BYTES = 256  # as in core/program.h
+Task = Callable[[], None]
+
+
+@dataclass(frozen=True)
+class KernelWork:
+    """A launch. Unlike other work, it may start before the launches ahead of it have ended."""
+
+    run: Callable[[int | None], int]  # takes and gives `Stream.oldest_running`
+
+
+Work = Task | KernelWork
 
 
 @dataclass(eq=False)
@@ -25,10 +37,11 @@ class Capture:
 @dataclass(eq=False)
 class Stream:
     context: Context
-    blocking: bool = True  # takes turns with the legacy stream
+    blocking: bool = True  # is ordered with the legacy stream
     capture: Capture | None = None
     queue: deque[Work] = field(default_factory=deque)
     submitted: int = 0
+    oldest_running: int | None = None  # the serial number of a launch that may not have ended
 
     def submit(self, work: Work) -> None:
         if self.capture is not None:
@@ -37,21 +50,21 @@ class Stream:
             )
             self.capture.work.append(work)
             return
-        for rival in self._rivals():
-            if rival.capture is not None:
-                rival.capture.spoiled = True
+        for other in self._ordered_with():
+            if other.capture is not None:
+                other.capture.spoiled = True
                 raise CudaError(Code.STREAM_CAPTURE_IMPLICIT, "stream 0 would join a capture")
-            if rival.queue:
-                self._append(rival.marker())
+            if other.queue:
+                self._append(other.marker())
         self._append(work)
 
-    def marker(self) -> Work:
+    def marker(self) -> Task:
         """Calling it finishes what has been submitted up to now."""
         position = self.submitted
 
         def finish() -> None:
             while self.submitted - len(self.queue) < position:
-                self.queue.popleft()()
+                self._run(self.queue.popleft())
 
         return finish
 
@@ -66,11 +79,18 @@ class Stream:
             self.context.fault = fault
             raise
 
+    def _run(self, work: Work) -> None:
+        if isinstance(work, KernelWork):
+            self.oldest_running = work.run(self.oldest_running)
+        else:
+            self.oldest_running = None
+            work()
+
     def _append(self, work: Work) -> None:
         self.queue.append(work)
         self.submitted += 1
 
-    def _rivals(self) -> list[Stream]:
+    def _ordered_with(self) -> list[Stream]:
         legacy, *others = self.context.streams
         if self is legacy:
             return [stream for stream in others if stream.blocking]
@@ -79,7 +99,7 @@ class Stream:
 
 @dataclass(eq=False)
 class Event:
-    reach: Work = lambda: None
+    reach: Task = lambda: None
     clock_us: float | None = None
 
 
@@ -88,6 +108,7 @@ class Context:
         self.device = device
         self.fault: CudaError | None = None  # sticky
         self.clock_us = 0.0
+        self.launches = 0
         self.streams = [Stream(self)]
         self.sizes: dict[int, int] = {}
         self._pages: dict[int, mmap.mmap] = {}
@@ -100,12 +121,19 @@ class Context:
         require(size, "cannot allocate 0 bytes")
         fits = size + sum(self.sizes.values()) <= MEMORY_BYTES
         require(fits, f"cannot allocate {size} bytes", Code.OUT_OF_MEMORY)
-        pages = mmap.mmap(-1, size + 2 * mmap.PAGESIZE, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+        writers_bytes = 4 * (size // _GRANULE_BYTES + 1)
+        pages = mmap.mmap(
+            -1, size + 2 * mmap.PAGESIZE + writers_bytes, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS
+        )
         # 256-byte alignment and no more, as the driver promises, and a gap on either side.
         pointer = ctypes.addressof(ctypes.c_char.from_buffer(pages)) + 256
         ctypes.memset(pointer, 0xEE, min(size, 64 << 20))
         self.sizes[pointer], self._pages[pointer] = size, pages
         return pointer
+
+    def writers(self, pointer: int) -> int:
+        """Where the core notes which launch last wrote to each granule: after the allocation."""
+        return pointer + round_up(self.sizes[pointer], _GRANULE_BYTES) + mmap.PAGESIZE
 
     def free(self, pointer: int) -> None:
         require(pointer in self.sizes, f"{pointer:#x} is not an allocation")

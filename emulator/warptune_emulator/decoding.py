@@ -10,7 +10,7 @@ from warptune_emulator.errors import Code, CudaError
 from warptune_emulator.instructions import Words, arrange_wgmma, meaning
 from warptune_emulator.ptx import SPECIAL, Entry, Statement
 
-INSTRUCTION = struct.Struct("<iIIiiiiii4xqq")
+INSTRUCTION = struct.Struct("<iIIiiiiii4xqqq")
 
 _OPERAND = re.compile(r"\[?[^,|{}\[\]]+")
 
@@ -19,6 +19,7 @@ class Tables:
     def __init__(self, entry: Entry, operations: list[str]) -> None:
         self._entry, self._operations = entry, {name: i for i, name in enumerate(operations)}
         self._constants: dict[int, int] = {}
+        self.has_atomics = False
         self.operands = array("i")
         self.code = b"".join(map(self._decode, entry.statements))
         self.operands.append(0)  # an empty array would have no address
@@ -41,6 +42,7 @@ class Tables:
             words = arrange_wgmma(words, mode, "tf32" not in statement.opcode)
         elif operation == "mov":
             operation, words = self._move(statement, words)
+        self.has_atomics |= operation.startswith("atomic")
         first, offsets = len(self.operands), []
         for word in words:
             operand, offset = self._operand(word.lstrip("["), statement)
@@ -51,7 +53,7 @@ class Tables:
                 raise ValueError("an operand")
         guard = statement.registers[statement.guard] if statement.guard else self._constant(1)
         head = (self._operations[operation], *types, mode, guard, statement.negated)
-        return INSTRUCTION.pack(*head, first, len(words), statement.line, *[*offsets, 0, 0][:2])
+        return INSTRUCTION.pack(*head, first, len(words), statement.line, *[*offsets, 0, 0, 0][:3])
 
     def _move(self, statement: Statement, words: Words) -> tuple[str, Words]:
         if len(words) > 2 and statement.operands.lstrip().startswith("{"):

@@ -20,6 +20,10 @@ _COMPARISONS = {
     "lt": 1, "eq": 2, "le": 3, "gt": 4, "ne": 5, "ge": 6, "lo": 1, "ls": 3, "hi": 4, "hs": 6,
     "num": 7, "nan": 8, "ltu": 9, "equ": 10, "leu": 11, "gtu": 12, "neu": 13, "geu": 14,
 }  # fmt: skip
+_ORDERINGS = {"acquire": 1, "release": 2, "acq_rel": 3}
+_ORDERED = r"\.(?:relaxed|acquire|release|acq_rel)\.(?:gpu|sys)"
+_ATOMIC = rf"(?:\.global)?(?:{_ORDERED}|\.gpu\.(?:relaxed|acquire|release|acq_rel))?(?:\.global)?"
+_WORD, _HINT = r"[bsu](?:32|64)", r"(?:\.L2::cache_hint)?"
 _ROUNDINGS = {"rzi": 1, "rmi": 2, "rpi": 3}
 _SHUFFLES = {"idx": 0, "bfly": 1, "up": 2, "down": 3}
 _ALL_LANES = ("-1", "0xffffffff", "4294967295")
@@ -58,10 +62,41 @@ def _with_predicate(count: int) -> Callable[[Words], Words]:
     return arrange
 
 
+def _access_mode(words: Words) -> int:
+    """As `AccessMode` in core/memory.h."""
+    own_block_only = "shared" in words or "shared::cta" in words
+    return _one_of(_SPACES)(words) | ("nc" in words) << 3 | own_block_only << 4
+
+
+def _tma_mode(words: Words) -> int:
+    """As `TmaMode` in core/tma.h."""
+    rank = _one_of({f"{rank}d": rank for rank in range(1, 6)})(words)
+    return rank | ("multicast::cluster" in words) << 3 | ("im2col" in words) << 4
+
+
 def _tma_load(operands: Words) -> Words:
-    masked = not operands[-1].startswith("[")
-    to, tensor_map, *coordinates, barrier = operands[:-1] if masked else operands
-    return [to, tensor_map.lstrip("["), barrier, operands[-1] if masked else "0", *coordinates]
+    """The mbarrier is the last address. After it come im2col's offsets, and then the mask."""
+    at = max(i for i, word in enumerate(operands) if word.startswith("["))
+    to, tensor_map, *coordinates = operands[:at]
+    after = operands[at + 1 :]
+    return [
+        to,
+        tensor_map.lstrip("["),
+        operands[at],
+        after[-1] if after else "0",
+        *coordinates,
+        *after,
+    ]
+
+
+def _reduction(operands: Words) -> Words:
+    result, barrier, *count, predicate = operands
+    return [barrier, *(count or ["0"]), result, predicate]
+
+
+def _without_policy(arrange: Callable[[Words], Words]) -> Callable[[Words], Words]:
+    """A cache policy is the last operand, and changes no result."""
+    return lambda operands: arrange(operands[:-1])
 
 
 def arrange_wgmma(operands: Words, columns: int, transposable: bool) -> Words:
@@ -88,24 +123,47 @@ _RULES = (
     Rule(rf"(add|sub|mul|div|neg|abs|min|max)(?:\.rn|\.NaN)?\.{_FLOAT}", r"f\1", _float_mode),
     Rule(rf"fma\.rn\.{_FLOAT}", "fma"),
     Rule(r"(ex2|rcp)\.(?:approx|rn)(?:\.ftz)?\.f32", r"\1", _float_mode),
+    Rule(r"tanh\.approx\.f32", "tanh"),
+    Rule(
+        r"createpolicy\.fractional\.L2::evict_(?:first|last)\.b64",
+        "mov",
+        arrange=lambda o: [o[0], "0"],
+    ),
     Rule(r"cvta\.to\.(?:global|shared|local|param)\.u64", "from_generic", _one_of(_SPACES)),
     Rule(r"cvta\.(?:global|shared|local|param)\.u64", "to_generic", _one_of(_SPACES)),
-    Rule(r"mapa\.shared::cluster\.u32", "mapa"),
+    Rule(r"mapa(?:\.shared::cluster\.u32|\.u64)", "mapa"),
+    Rule(rf"ld{_ORDERED}(?:\.global)?\.{_WORD}", "atomic_ld", _one_of(_ORDERINGS)),
+    Rule(
+        rf"st{_ORDERED}(?:\.global)?\.{_WORD}",
+        "atomic_st",
+        _one_of(_ORDERINGS),
+        lambda o: ["_", *o],
+    ),
+    Rule(rf"atom{_ATOMIC}\.(add|cas){_ATOMIC}\.{_WORD}", r"atomic_\1", _one_of(_ORDERINGS)),
+    Rule(r"membar\.gl|fence\.(?:sc|acq_rel)\.gpu", "fence"),
+    Rule(r"prefetch\.global\.L2", "prefetch"),
     Rule(
         rf"ld(?:\.volatile)?(?:\.global|{_SHARED}|\.local|\.param)?(?:\.nc)?(?:\.L[12]::\w+)*(?:\.v[24])?\.{_ANY}",
         "ld",
-        _one_of(_SPACES),
+        _access_mode,
         _address_first,
     ),
     Rule(
         rf"st(?:\.volatile)?(?:\.global|{_SHARED}|\.local)?(?:\.v[24])?\.{_ANY}",
         "st",
-        _one_of(_SPACES),
+        _access_mode,
     ),
     Rule(r"bra(?:\.uni)?", "bra"),
     Rule(r"ret|exit", "ret"),
     Rule(r"trap", "trap"),
     Rule(r"bar(?:rier)?(?:\.cta)?\.sync(?:\.aligned)?", "barrier", arrange=lambda o: [*o, "0"][:2]),
+    Rule(r"bar(?:rier)?(?:\.cta)?\.arrive(?:\.aligned)?", "barrier", lambda words: 1),
+    Rule(
+        r"bar(?:rier)?(?:\.cta)?\.red\.or(?:\.aligned)?\.pred",
+        "barrier",
+        lambda words: 2,
+        _reduction,
+    ),
     Rule(r"bar\.warp\.sync", "syncwarp", arrange=_with_predicate(0)),
     # A relaxed arrival is taken to order everything. Only Triton's kernels have one.
     Rule(
@@ -113,10 +171,11 @@ _RULES = (
         r"cluster_\1",
     ),
     Rule(r"griddepcontrol\.wait", "grid_wait"),
+    Rule(r"griddepcontrol\.launch_dependents", "launch_dependents"),
     Rule(r"shfl\.sync\.(?:idx|bfly|up|down)\.b32", "shfl", _one_of(_SHUFFLES), _with_predicate(5)),
     Rule(r"elect\.sync", "elect", arrange=_with_predicate(2)),
     Rule(
-        rf"cp\.async\.c[ag]{_SHARED}\.global(?:\.L2::\d+B)?",
+        rf"cp\.async\.c[ag]{_SHARED}\.global{_HINT}(?:\.L2::\d+B)?",
         "copy",
         arrange=lambda o: [*o[:3], o[-1]],
     ),
@@ -128,15 +187,24 @@ _RULES = (
     Rule(rf"mbarrier\.arrive\.expect_tx{_SHARED}\.b64", "mbarrier_arrive", arrange=lambda o: o[1:]),
     Rule(rf"mbarrier\.try_wait\.parity{_SHARED}\.b64", "mbarrier_wait"),
     Rule(
-        rf"cp\.async\.bulk\.tensor\.[1-5]d{_SHARED}\.global\.mbarrier::complete_tx::bytes(?:\.multicast::cluster)?",
+        rf"cp\.async\.bulk\.tensor\.[1-5]d{_SHARED}\.global(?:\.tile|\.im2col)?"
+        rf"\.mbarrier::complete_tx::bytes(?:\.multicast::cluster)?{_HINT}",
         "tma_load",
-        lambda words: "multicast::cluster" in words,
+        _tma_mode,
         _tma_load,
+    ),
+    Rule(rf"cp\.async\.bulk{_SHARED}\.global\.mbarrier::complete_tx::bytes{_HINT}", "bulk_load"),
+    Rule(
+        r"cp\.async\.bulk\.prefetch\.tensor\.[1-5]d\.L2\.global(?:\.tile)?",
+        "tma_prefetch",
+        _tma_mode,
+        lambda operands: ["_", *operands],
     ),
     Rule(
         r"cp\.async\.bulk\.tensor\.[1-5]d\.global\.shared::cta\.bulk_group",
         "tma_store",
-        arrange=_address_first,
+        _tma_mode,
+        _address_first,
     ),
     Rule(r"cp\.async\.bulk\.(commit|wait)_group(?:\.read)?", r"store_\1"),
     Rule(
@@ -160,7 +228,7 @@ _RULES = (
     Rule(r"wgmma\.(fence|commit|wait)(?:_group)?\.sync\.aligned", r"wgmma_\1"),
     # Hints, and orderings that hold anyway where clusters run one at a time.
     Rule(
-        r"setmaxnreg\.(?:inc|dec)\.sync\.aligned\.u32|griddepcontrol\.launch_dependents"
+        r"setmaxnreg\.(?:inc|dec)\.sync\.aligned\.u32"
         r"|prefetch\.tensormap|fence\.mbarrier_init\.release\.cluster",
         "nop",
         arrange=lambda operands: [],
@@ -182,9 +250,8 @@ def meaning(opcode: str) -> Meaning:
         if match := re.fullmatch(rule.pattern, opcode):
             types = [_type(word) for word in words if re.fullmatch(rf"{_ANY}|{_FLOAT}|tf32", word)]
             first, second = [*types, *types, 0, 0][:2]
-            return Meaning(
-                match.expand(rule.operation), rule.mode(words), (first, second), rule.arrange
-            )
+            arrange = _without_policy(rule.arrange) if "L2::cache_hint" in words else rule.arrange
+            return Meaning(match.expand(rule.operation), rule.mode(words), (first, second), arrange)
     raise ValueError("an instruction")
 
 

@@ -63,7 +63,8 @@ def make_idle(context: int) -> None:
     names = [name for name in dir(Driver) if _is_entry_point(name)]
     table = (ctypes.c_void_p * len(names)).in_dll(ctypes.CDLL(_SONAME), "entry_points")
     idle = ctypes.CDLL(str(shared_library(_IDLE.format(context=context))))
-    for name, function in (("cuLaunchKernel", idle.succeed), ("cuCtxGetCurrent", idle.current)):
+    launches = dict.fromkeys(("cuLaunchKernel", "cuLaunchKernelEx"), idle.succeed)
+    for name, function in {**launches, "cuCtxGetCurrent": idle.current}.items():
         table[names.index(name)] = ctypes.cast(function, ctypes.c_void_p)
 
 

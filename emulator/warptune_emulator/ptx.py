@@ -10,7 +10,8 @@ from dataclasses import dataclass, field
 from warptune_emulator.errors import Code, CudaError
 
 _AXES = [f"%{name}.{axis}" for name in ("tid", "ntid", "ctaid", "nctaid") for axis in "xyz"]
-SPECIAL = ["_", *_AXES, "%laneid", "%cluster_ctarank", "<dynamic shared>", "<static shared>"]
+_CLUSTER = ["%cluster_ctarank", "%cluster_nctarank"]
+SPECIAL = ["_", *_AXES, "%laneid", *_CLUSTER, "<dynamic shared>", "<static shared>"]
 """The first registers, as in core/program.h."""
 
 _COMMENT = re.compile(r"//[^\n]*|/\*.*?\*/|^\s*\.(?:loc|file)\s[^\n]*", re.DOTALL | re.MULTILINE)
@@ -18,9 +19,14 @@ _ENTRY = re.compile(r"\.entry\s+([\w$]+)\s*(?:\(([^)]*)\))?([^{]*)\{")
 _TOKEN = re.compile(r"\s*(?:([{}])|([\w$]+):(?!:)|([^;]*);)")
 _VARIABLE = re.compile(r"\.[bsuf](\d+)\s+(?:\.\w+\s+|\d+\s+)*([\w$]+)\s*(?:\[(\d*)\])?\s*$")
 _SHARED = re.compile(r"^\s*(?:\.\w+\s+)*?(\.shared\s[^;]*);", re.MULTILINE)
+_EARLY = re.compile(r"// ([\w$]+) may read early through parameters ([\d ]*)")
 _STATEMENT = re.compile(r"(?:@(!?)\s*(\S+)\s+)?(\S+)\s*(.*)", re.DOTALL)
 
 Scope = ChainMap[str, int]
+
+
+def round_up(value: int, multiple: int) -> int:
+    return -(-value // multiple) * multiple
 
 
 @dataclass(frozen=True)
@@ -48,7 +54,7 @@ class Segment:
         size = int(match[1]) // 8
         stated = re.search(r"\.align\s+(\d+)", text)
         align = int(stated[1]) if stated and ".ptr" not in text else size
-        offset = -(-self.bytes // align) * align
+        offset = round_up(self.bytes, align)
         self.bytes = offset + size * int(match[3] or 1)
         self.places[match[2]] = offset, self.bytes - offset
 
@@ -58,6 +64,7 @@ class Entry:
     name: str
     attributes: str
     dynamic_shared: set[str]
+    early: list[int]  # the parameters whose memory it may read before griddepcontrol.wait
     parameters: Segment = field(default_factory=Segment)
     local: Segment = field(default_factory=Segment)
     shared: Segment = field(default_factory=Segment)
@@ -78,11 +85,12 @@ def target_of(text: str) -> str:
 
 
 def entries(text: str) -> Iterator[Entry]:
+    early = {name: list(map(int, places.split())) for name, places in _EARLY.findall(text)}
     text = _COMMENT.sub(lambda match: "\n" * match[0].count("\n"), text)
     declared = _SHARED.findall(text)
     dynamic = {m[2] for each in declared if (m := _VARIABLE.search(each)) and m[3] == ""}
     for match in _ENTRY.finditer(text):
-        entry = Entry(match[1], match[3], dynamic)
+        entry = Entry(match[1], match[3], dynamic, early.get(match[1], []))
         for parameter in filter(str.strip, (match[2] or "").split(",")):
             entry.parameters.declare(parameter)
         _read_body(entry, text, match.end())

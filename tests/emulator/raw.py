@@ -5,9 +5,11 @@ import math
 
 import numpy as np
 
+from warptune import DeviceError
 from warptune.internal.cuda import driver, memory
 from warptune.internal.cuda.driver import check, cu
 from warptune.internal.tensors import HOST, Layout, Memory
+from warptune_emulator.context import Context
 
 
 def use_device(ordinal=0):
@@ -73,3 +75,20 @@ def tensor_map(tensor, element_bytes, box, swizzle):
             cu.CUtensorMapFloatOOBfill(0),
         )
     )
+
+
+def fault_of(function, *arguments):
+    """The emulator's report, or "". It is then forgotten, which saves starting a new process."""
+    import warptune_emulator
+
+    try:
+        function(*arguments)
+    except DeviceError as error:
+        use_device()
+        emulator = warptune_emulator.installed()
+        context = emulator.find(emulator.primaries[0], Context)
+        context.fault = None
+        for stream in context.streams:
+            stream.queue.clear()
+        return str(error)
+    return ""

@@ -1,11 +1,12 @@
 """Small kernels with one fault each. A report names the instruction and the threads."""
 
+import re
+
 import numpy as np
 import pytest
 
 from tests.emulator import raw
 from tests.workers.harness import in_emulator
-from warptune import DeviceError
 from warptune_compiler.toolchain import nvrtc
 
 HEAD = (
@@ -64,12 +65,11 @@ def run(body, blocks=1, dtype=np.int32):
             1,
             f"deadlock.*{WHERE}.*mbarrier.try_wait",
         ),
-        ("atomicAdd(g, t);", 1, r"INVALID_PTX.*line \d+, `atom.*not emulated"),
+        ("atomicMax(g, t);", 1, r"INVALID_PTX.*line \d+, `atom.*not emulated"),
     ],
 )
 def test_a_fault_is_reported(body, blocks, report):
-    with pytest.raises(DeviceError, match=report):
-        in_emulator("sm_90", run, body, blocks)
+    assert re.search(report, in_emulator("sm_90", raw.fault_of, run, body, blocks))
 
 
 def test_synchronised_threads_may_exchange_values():

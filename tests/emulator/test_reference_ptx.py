@@ -7,7 +7,6 @@ import pytest
 
 from tests.emulator import raw
 from tests.workers.harness import in_emulator
-from warptune import DeviceError
 from warptune.internal.dtypes import numpy_dtype
 
 FOLDER = Path(__file__).with_name("reference_ptx")
@@ -83,5 +82,5 @@ def test_another_compilers_kernel_is_exact_and_raises_no_alarm(name, sizes):
 )
 def test_deleted_synchronisation_is_reported_with_its_instruction(name, deleted):
     report = r"(race|deadlock|uninitialised).*thread \d+ of block \d+ at line \d+ `"
-    with pytest.raises(DeviceError, match=report):
-        in_emulator(arch_of(name), run_kernel, name, 208, 144, 336, deleted)
+    fault = in_emulator(arch_of(name), raw.fault_of, run_kernel, name, 208, 144, 336, deleted)
+    assert re.search(report, fault)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Literal
 
 from pydantic import BaseModel, ConfigDict
@@ -57,8 +57,34 @@ class SizeArgument(_Data):
     name: str
 
 
+class KeyArgument(_Data):
+    """A random 64-bit number, new for each launch, so that no leftover in memory equals it."""
+
+    kind: Literal["key"] = "key"
+    name: str = "launch_key"
+
+
+class SettledArgument(_Data):
+    """A 32-bit flag: 1 if no launch that may still be running writes any of `buffers`."""
+
+    kind: Literal["settled"] = "settled"
+    name: str = "settled"
+    buffers: tuple[str, ...]
+
+
+class Im2col(_Data):
+    """Where a filter's first tap goes along each spatial axis, width first.
+
+    It runs from `lower` to the extent plus `upper`, that excluded, in steps of `steps`.
+    """
+
+    lower: tuple[int, ...]
+    upper: tuple[int, ...]
+    steps: tuple[int, ...]
+
+
 class TensorMapArgument(_Data):
-    """A tiled tensor map over a buffer, passed by value. Axes are listed innermost first."""
+    """A tensor map over a buffer, passed by value. Axes are listed innermost first."""
 
     kind: Literal["tensor_map"] = "tensor_map"
     name: str
@@ -68,9 +94,10 @@ class TensorMapArgument(_Data):
     stride_bytes: tuple[Size, ...]  # of every axis but the innermost
     box: tuple[int, ...]
     swizzle_bytes: Literal[0, 32, 64, 128]
+    im2col: Im2col | None = None  # if set, `box` is the channels of a pixel, and the pixels
 
 
-Argument = BufferArgument | SizeArgument | TensorMapArgument
+Argument = BufferArgument | SizeArgument | TensorMapArgument | KeyArgument | SettledArgument
 
 
 class Launch(_Data):
@@ -91,6 +118,14 @@ class Launch(_Data):
     # and its results are kept. Launches with equal keys give equal results from equal inputs.
     prepares: str | None = None
 
+    @property
+    def buffers(self) -> list[BufferArgument | TensorMapArgument]:
+        return [x for x in self.arguments if isinstance(x, BufferArgument | TensorMapArgument)]
+
+    @property
+    def written(self) -> set[str]:
+        return {each.name for each in self.buffers if each.written}
+
 
 class Scratch(_Data):
     """A piece of workspace, 256-byte aligned. It holds nothing at the start of a call."""
@@ -106,3 +141,13 @@ class Plan(_Data):
     module: str  # the stem of this plan's files in the bundle
     workspace: tuple[Scratch, ...] = ()
     launches: tuple[Launch, ...]
+
+    def is_settled(self, argument: SettledArgument, bound: Collection[str]) -> bool:
+        """Whether a launch may read these buffers early. `bound` were complete before the call."""
+        written = {name for launch in self.launches for name in launch.written}
+        return all(name in bound and name not in written for name in argument.buffers)
+
+    def without_overlap(self) -> Plan:
+        """The same kernels, each started after the one before it has ended."""
+        launches = tuple(each.model_copy(update={"overlaps": False}) for each in self.launches)
+        return self.model_copy(update={"launches": launches})

@@ -8,7 +8,15 @@ from operator import itemgetter
 from typing import Any, Protocol
 
 from warptune.internal.integers import round_up
-from warptune.internal.plan import Launch, Plan, SizeArgument, evaluate
+from warptune.internal.plan import (
+    Argument,
+    KeyArgument,
+    Launch,
+    Plan,
+    SettledArgument,
+    SizeArgument,
+    evaluate,
+)
 from warptune.internal.tensors import Layout, Memory
 
 WORKSPACE_ALIGN = 256
@@ -87,17 +95,25 @@ def make_route(
 ) -> Route:
     """`passed` names the tensors that each call brings, and `ready` holds those that stay."""
     offsets, total = workspace_layout(plan, sizes, ready)
-    buffers = [*passed, *ready, *[""] * len(sizes), *offsets]
-    size_slots = {name: len(passed) + len(ready) + i for i, name in enumerate(sizes)}
+    numbers = [0, 1, *sizes.values()]
+    words: list[str | int] = [*passed, *ready, *numbers, *offsets]
+
+    def word(argument: Argument) -> str | int:
+        """A buffer's name, or a number."""
+        match argument:
+            case SizeArgument():
+                return sizes[argument.name]
+            case SettledArgument():
+                return int(plan.is_settled(argument, ready))
+            case KeyArgument():
+                return 0  # the step draws it
+        return argument.name
 
     def step(launch: Launch) -> Step:
-        slots = [
-            size_slots[each.name] if isinstance(each, SizeArgument) else buffers.index(each.name)
-            for each in launch.arguments
-        ]
+        slots = [words.index(word(each)) for each in launch.arguments]
         return launcher.step(device, plan.module, launch, sizes, _picker(slots))
 
-    fixed = (*(memory.pointer for memory in ready.values()), *sizes.values())
+    fixed = (*(memory.pointer for memory in ready.values()), *numbers)
     return Route(device, tuple(map(step, plan.launches)), fixed, tuple(offsets.values()), total)
 
 

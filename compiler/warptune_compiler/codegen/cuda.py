@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from warptune.internal.plan import KeyArgument, Launch
 from warptune_compiler.codegen.printer import Lines, Printer
 from warptune_compiler.errors import CompileError
 from warptune_compiler.intrinsics.spelling import asm, device
@@ -35,7 +36,7 @@ _FLOAT_EXTREME = "{op}.NaN.f32 %0, %1, %2;"
 
 
 def cuda_source(program: Program) -> str:
-    return _CudaPrinter(program).program(program)
+    return _CudaPrinter().program(program)
 
 
 def needs_hopper(program: Program) -> bool:
@@ -44,39 +45,44 @@ def needs_hopper(program: Program) -> bool:
     return any(intrinsic.hopper_only for body in bodies for intrinsic in walk.intrinsics(body))
 
 
+def _early_note(kernel: Kernel) -> str:
+    """A comment for the PTX, so that a checker can tell the early reads that are meant."""
+    early = {buffer.name for buffer in kernel.region.early}
+    places = [str(i) for i, each in enumerate(kernel.launch.arguments) if each.name in early]
+    return asm(f"// {kernel.name} may read early through parameters {' '.join(places)}")
+
+
 class _CudaPrinter(Printer):
-    def __init__(self, program: Program) -> None:
+    def __init__(self) -> None:
         super().__init__()
         self.helper("shared_address", _SHARED_ADDRESS)
-        successors = zip(program.kernels, program.kernels[1:], strict=False)
-        self._overlapped = {first.name for first, second in successors if second.region.overlaps}
 
     def kernel(self, kernel: Kernel) -> Lines:
         self._region = region = kernel.region
-        written = {a.name for a in kernel.launch.arguments if a.kind != "size" and a.written}
-        parameters = (self._parameter(p, p.name in written) for p in kernel.parameters)
-        cluster = f" __cluster_dims__({region.cluster}, 1, 1)" * (region.cluster > 1)
+        parameters = (self._parameter(each, kernel.launch) for each in kernel.parameters)
+        cluster = f" __cluster_dims__({region.cluster}, 1, 1)" if region.cluster > 1 else ""
         bounds = f"__launch_bounds__({region.threads}, {region.resident_blocks})"
         yield f'extern "C" __global__ void {bounds}{cluster}'
         yield f"{kernel.name}({', '.join(parameters)}) {{"
         yield f"  const int {region.block.name} = blockIdx.x, {region.thread.name} = threadIdx.x;"
         yield f"  __builtin_assume({region.thread.name} < {region.threads});"
-        if kernel.name in self._overlapped:
-            yield f"  {asm('griddepcontrol.launch_dependents;')}"
-        if region.overlaps:
-            yield f"  {asm('griddepcontrol.wait;', memory=True)}"
+        if region.early:
+            yield f"  {_early_note(kernel)}"
         yield from self.block(region.body)
         yield "}"
 
-    def _parameter(self, parameter: Parameter, written: bool) -> str:
+    def _parameter(self, parameter: Parameter, launch: Launch) -> str:
         if isinstance(parameter, TensorMap):
             self.helper("TensorMap", "struct alignas(64) TensorMap { u64 opaque[16]; };")
             return f"const __grid_constant__ TensorMap {parameter.name}"
         if not isinstance(parameter, Buffer):
-            return f"int {parameter.name}"
-        # Loads through a restricted pointer may be hoisted over the wait for the previous launch.
-        restrict = " __restrict__" * (not self._region.overlaps)
-        return f"{'const ' * (not written)}{self.type(parameter.type)}*{restrict} {parameter.name}"
+            return f"{self.type(parameter.type)} {parameter.name}"
+        pointer, written = f"{self.type(parameter.type)}*", parameter.name in launch.written
+        # Accesses through a restricted pointer may be moved over a wait for a launch or a block.
+        exchanged = written and KeyArgument() in launch.arguments
+        if not launch.overlaps and not exchanged:
+            pointer += " __restrict__"
+        return f"{pointer} {parameter.name}" if written else f"const {pointer} {parameter.name}"
 
     def special(self, stmt: s.Stmt) -> Lines:
         match stmt:
@@ -86,8 +92,10 @@ class _CudaPrinter(Printer):
                 yield f"__shared__ __align__({buffer.align}) {declared}[{count}];"
             case s.DynamicShared(arena=arena):
                 yield f"extern __shared__ __align__({_BASE_ALIGN}) u8 dynamic_bytes[];"
-                padding = f" + (-shared_address(dynamic_bytes) & {arena.align - 1})"
-                yield f"u8* const {arena.name} = dynamic_bytes{padding * (arena.align > 16)};"
+                base = "dynamic_bytes"
+                if arena.align > _BASE_ALIGN:
+                    base += f" + (-shared_address(dynamic_bytes) & {arena.align - 1})"
+                yield f"u8* const {arena.name} = {base};"
             case s.View(buffer=buffer):
                 pointer = f"{self.type(buffer.type)}*"
                 address = f"{stmt.arena.name} + {stmt.offset}"
@@ -113,9 +121,10 @@ class _CudaPrinter(Printer):
         for i, role in enumerate(stmt.roles):
             first, end = role.first_thread // 32, (role.first_thread + role.threads) // 32
             test = f"if ({first} <= role_warp && role_warp < {end}) "
-            rest = i > 0 and role is stmt.roles[-1]
-            rest = rest and sum(each.threads for each in stmt.roles) == region.threads
-            yield f"  {'} else ' * (i > 0)}{test * (not rest)}{{  // {role.name}"
+            if i > 0:
+                covered = sum(each.threads for each in stmt.roles) == region.threads
+                test = "} else " if covered and role is stmt.roles[-1] else f"}} else {test}"
+            yield f"  {test}{{  // {role.name}"
             if role.registers is not None:
                 more = role.registers * region.threads * region.resident_blocks > 65536
                 change = f"setmaxnreg.{'inc' if more else 'dec'}.sync.aligned.u32 {role.registers};"

@@ -7,8 +7,11 @@ from warptune_compiler.ir.intrinsic import Effect, Intrinsic
 
 
 def _on_barrier(name: str, text: str, value: str = "") -> Intrinsic:
-    inputs = [shared("barrier"), *[f'"r"({value})'] * bool(value)]
-    signature = f"void {name}(u64* barrier{f', u32 {value}' * bool(value)})"
+    inputs, parameters = [shared("barrier")], "u64* barrier"
+    if value:
+        inputs.append(f'"r"({value})')
+        parameters += f", u32 {value}"
+    signature = f"void {name}({parameters})"
     return Intrinsic(
         name,
         device(signature, asm(text, inputs=inputs, memory=True)),

@@ -17,6 +17,21 @@ def _unary(name: str, instruction: str) -> Intrinsic:
 # Both are within two units in the last place.
 exp2 = _unary("fast_exp2", "ex2.approx.ftz.f32")
 reciprocal = _unary("fast_reciprocal", "rcp.approx.ftz.f32")
+# Its relative error is up to 2^-11, which is as much as rounding to float16 adds.
+tanh = _unary("fast_tanh", "tanh.approx.f32")
+
+
+def _ternary(name: str, instruction: str, a: str, b: str, c: str) -> Intrinsic:
+    inputs = [f'"r"({each})' for each in (a, b, c)]
+    statement = asm(f"{instruction} %0, %1, %2, %3;", ['"=r"(y)'], inputs, volatile=False)
+    signature = f"u32 {name}(u32 {a}, u32 {b}, u32 {c})"
+    return Intrinsic(name, device(signature, "u32 y;", statement, "return y;"), U32)
+
+
+# (low, high, bits): the 32 bits of the pair that start at bit `bits % 32`.
+funnel_shift = _ternary("funnel_shift", "shf.r.wrap.b32", "low", "high", "bits")
+# (low, high, selector): byte i of the result is the pair's byte that hex digit i names, 0 to 7.
+permute_bytes = _ternary("permute_bytes", "prmt.b32", "low", "high", "selector")
 
 
 @cache
@@ -33,11 +48,7 @@ def pack_pair(half: Type) -> Intrinsic:
 @cache
 def fma_pair(half: Type) -> Intrinsic:
     """(a, b, c): a b + c, on both halves of each word."""
-    name = f"fma_{half}x2"
-    inputs = ['"r"(a)', '"r"(b)', '"r"(c)']
-    statement = asm(f"fma.rn.{half}x2 %0, %1, %2, %3;", ['"=r"(y)'], inputs, volatile=False)
-    body = "u32 y;", statement, "return y;"
-    return Intrinsic(name, device(f"u32 {name}(u32 a, u32 b, u32 c)", *body), U32)
+    return _ternary(f"fma_{half}x2", f"fma.rn.{half}x2", "a", "b", "c")
 
 
 # (x, mask, bits): (x & mask) | bits. With two constants, the compiler would take two instructions.
@@ -71,3 +82,5 @@ first_lane = Intrinsic(
     I32,
     threads=32,
 )
+
+sync_warp = Intrinsic("sync_warp", device("void sync_warp()", "__syncwarp();"), threads=32)

@@ -26,11 +26,12 @@ def asm(
     memory: bool = False,
 ) -> str:
     """An inline PTX statement. `memory` keeps the compiler's own accesses on their side of it."""
-    sections = [", ".join(outputs), ", ".join(inputs), '"memory"' * memory]
+    sections = [", ".join(outputs), ", ".join(inputs), '"memory"' if memory else ""]
     while sections and not sections[-1]:
         sections.pop()
     operands = "".join(f" : {section}".rstrip() for section in sections)
-    return f'asm{" volatile" * volatile}("{text}"{operands});'
+    keyword = "asm volatile" if volatile else "asm"
+    return f'{keyword}("{text}"{operands});'
 
 
 def registers(first: int, count: int) -> str:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from functools import cache
 
+from warptune_compiler.intrinsics.eviction import Eviction, hinted
 from warptune_compiler.intrinsics.spelling import asm, device, registers, shared
 from warptune_compiler.ir.intrinsic import Effect, Intrinsic, Queue
 from warptune_compiler.ir.types import BOOL
@@ -14,33 +15,80 @@ def _coordinates(rank: int) -> tuple[str, list[str]]:
 
 
 @cache
-def tma_load(rank: int, size: int, align: int, cluster: int = 1) -> Intrinsic:
+def tma_load(
+    rank: int,
+    size: int,
+    align: int,
+    cluster: int = 1,
+    *,
+    masked: bool = False,
+    im2col: bool = False,
+    evict: Eviction = "normal",
+) -> Intrinsic:
     """(to, map, ring's barriers, *coordinates): a box of `size` bytes, zero outside the tensor.
 
-    With a cluster, the box lands at the same place in each of its blocks.
+    With `im2col`, an offset for each spatial axis follows, width first. The box lands at the same
+    place in the first `cluster` blocks; if `masked`, in those whose bits a last argument sets.
     """
-    name = f"tma_load_{rank}d" + f"_to_{cluster}_blocks" * (cluster > 1)
+    name, mode, tail = f"tma_load_{rank}d", "", ""
     parameters, coordinates = _coordinates(rank)
     inputs = [shared("to"), '"l"(map)', shared("full"), *coordinates]
-    space, multicast, mask = "cta", "", ""
+    if im2col:
+        name, mode, tail = f"{name}_im2col", ".im2col", f", {registers(len(inputs), rank - 2)}"
+        parameters += "".join(f", int offset{i}" for i in range(rank - 2))
+        inputs += [f'"h"((u16)offset{i})' for i in range(rank - 2)]
+    space, multicast, mask = "cta", "", str((1 << cluster) - 1)
+    if masked:
+        name, parameters, mask = f"{name}_masked", f"{parameters}, int mask", "mask"
     if cluster > 1:
-        space, multicast, mask = "cluster", ".multicast::cluster", f", %{len(inputs)}"
-        inputs.append(f'"h"((u16){(1 << cluster) - 1})')
-    statement = asm(
-        f"cp.async.bulk.tensor.{rank}d.shared::{space}.global.mbarrier::complete_tx::bytes"
-        f"{multicast} [%0], [%1, {registers(3, rank)}], [%2]{mask};",
-        inputs=inputs,
-        memory=True,
+        name += f"_to_{cluster}_blocks"
+        space, multicast, tail = "cluster", ".multicast::cluster", f"{tail}, %{len(inputs)}"
+        inputs.append(f'"h"((u16){mask})')
+    text = (
+        f"cp.async.bulk.tensor.{rank}d.shared::{space}.global{mode}.mbarrier::complete_tx::bytes"
+        f"{multicast}{{hint}} [%0], [%1, {registers(3, rank)}], [%2]{tail}"
     )
+    parameters = f"void* to, const TensorMap* map, u64* full, {parameters}"
+    return _load(*hinted(name, parameters, text, inputs, evict), size, align, cluster)
+
+
+@cache
+def bulk_load(size: int, evict: Eviction = "normal") -> Intrinsic:
+    """(to, from, ring's barriers): `size` contiguous bytes. All three are multiples of 16."""
+    name, definition = hinted(
+        f"bulk_load_{size}",
+        "void* to, const void* from, u64* full",
+        "cp.async.bulk.shared::cta.global.mbarrier::complete_tx::bytes{hint} "
+        f"[%0], [%1], {size}, [%2]",
+        [shared("to"), '"l"(from)', shared("full")],
+        evict,
+    )
+    return _load(name, definition, size, 16, 1)
+
+
+def _load(name: str, definition: str, size: int, align: int, blocks: int) -> Intrinsic:
     return Intrinsic(
         name,
-        device(f"void {name}(void* to, const TensorMap* map, u64* full, {parameters})", statement),
+        definition,
         effects=(Effect(0, writes=True, bytes=size, align=align), Effect(1, reads=True)),
         issues=Queue.MBARRIER,
-        blocks=cluster,
+        blocks=blocks,
         async_proxy=True,
         hopper_only=True,
     )
+
+
+@cache
+def prefetch_box(rank: int) -> Intrinsic:
+    """(map, *coordinates): brings a tiled map's box into L2."""
+    name = f"prefetch_box_{rank}d"
+    parameters, coordinates = _coordinates(rank)
+    statement = asm(
+        f"cp.async.bulk.prefetch.tensor.{rank}d.L2.global [%0, {registers(1, rank)}];",
+        inputs=['"l"(map)', *coordinates],
+    )
+    definition = device(f"void {name}(const TensorMap* map, {parameters})", statement)
+    return Intrinsic(name, definition, hopper_only=True, prefetches=True)
 
 
 @cache
@@ -108,4 +156,5 @@ prefetch_map = Intrinsic(
         asm("prefetch.tensormap [%0];", inputs=['"l"(map)']),
     ),
     hopper_only=True,
+    prefetches=True,
 )

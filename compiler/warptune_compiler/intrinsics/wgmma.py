@@ -37,23 +37,29 @@ def _describe(name: str, descriptor: Descriptor) -> str:
     return f"const u64 {name}_descriptor = {high} | ({low} + {descriptor.low_word:#x});"
 
 
+def _multiply(operand: Type, n: int, a: list[str], described: list[Descriptor]) -> str:
+    """The instruction. `a` is its inputs for that operand: a descriptor, or four registers."""
+    kind, count = ptx_type(operand), n // 2
+    left, b = f"%{count}" if len(a) == 1 else registers(count, len(a)), count + len(a)
+    transposes = "" if kind == "tf32" else "".join(f", {int(not x.k_major)}" for x in described)
+    return asm(
+        f"{{ .reg .pred adds; setp.ne.b32 adds, %{b + 1}, 0; "
+        f"wgmma.mma_async.sync.aligned.m64n{n}k{32 // operand.bytes}.f32.{kind}.{kind} "
+        f"{registers(0, count)}, {left}, %{b}, adds, 1, 1{transposes}; }}",
+        elements("+f", "d", count),
+        [*a, '"l"(b_descriptor)', '"r"(adds)'],
+        memory=True,
+    )
+
+
 @cache
 def wgmma(operand: Type, n: int, a: Descriptor, b: Descriptor) -> Intrinsic:
     """(d, a, a_step, b, b_step, adds): d[n/2] = a x b, plus d if it adds; 64 x n, 32 bytes of k.
 
     Each operand starts `step` bytes after its pointer, before swizzling.
     """
-    kind, count = ptx_type(operand), n // 2
-    name = f"wgmma_{kind}_n{n}"
-    transposes = "" if kind == "tf32" else f", {int(not a.k_major)}, {int(not b.k_major)}"
-    statement = asm(
-        f"{{ .reg .pred adds; setp.ne.b32 adds, %{count + 2}, 0; "
-        f"wgmma.mma_async.sync.aligned.m64n{n}k{32 // operand.bytes}.f32.{kind}.{kind} "
-        f"{registers(0, count)}, %{count}, %{count + 1}, adds, 1, 1{transposes}; }}",
-        elements("+f", "d", count),
-        ['"l"(a_descriptor)', '"l"(b_descriptor)', '"r"(adds)'],
-        memory=True,
-    )
+    name, count = f"wgmma_{ptx_type(operand)}_n{n}", n // 2
+    statement = _multiply(operand, n, ['"l"(a_descriptor)'], [a, b])
     operands = "const void* a, u32 a_step, const void* b, u32 b_step"
     signature = f"void {name}(f32* d, {operands}, int adds)"
     return Intrinsic(
@@ -63,6 +69,30 @@ def wgmma(operand: Type, n: int, a: Descriptor, b: Descriptor) -> Intrinsic:
             Effect(0, reads=True, writes=True, bytes=4 * count),
             Effect(1, reads=True, align=8 * a.swizzle_bytes),
             Effect(3, reads=True, align=8 * b.swizzle_bytes),
+        ),
+        threads=128,
+        issues=Queue.WGMMA,
+        async_proxy=True,
+        hopper_only=True,
+    )
+
+
+@cache
+def wgmma_from_registers(operand: Type, n: int, b: Descriptor) -> Intrinsic:
+    """(d, a, b, b_step, adds): as `wgmma`, with a[4] as mma.sync takes it for the warp's 16 rows.
+
+    Pin the words of `a` before the fence, and leave its buffer alone until the wait.
+    """
+    name, count = f"wgmma_{ptx_type(operand)}_n{n}_from_registers", n // 2
+    statement = _multiply(operand, n, elements("r", "a", 4), [b])
+    signature = f"void {name}(f32* d, const u32* a, const void* b, u32 b_step, int adds)"
+    return Intrinsic(
+        name,
+        device(signature, _describe("b", b), statement),
+        effects=(
+            Effect(0, reads=True, writes=True, bytes=4 * count),
+            Effect(1, reads=True, bytes=16),
+            Effect(2, reads=True, align=8 * b.swizzle_bytes),
         ),
         threads=128,
         issues=Queue.WGMMA,
@@ -100,5 +130,11 @@ def wgmma_wait(pending: int) -> Intrinsic:
 pin_register = Intrinsic(
     "pin_register",
     device("void pin_register(f32* x)", asm("", ['"+f"(*x)'], memory=True)),
+    effects=(Effect(0, reads=True, writes=True, bytes=4),),
+)
+# The same for a word of an operand in registers.
+pin_word = Intrinsic(
+    "pin_word",
+    device("void pin_word(u32* x)", asm("", ['"+r"(*x)'], memory=True)),
     effects=(Effect(0, reads=True, writes=True, bytes=4),),
 )

@@ -4,17 +4,29 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from math import gcd
 from typing import Any
 
+from warptune.internal.plan import KeyArgument, SettledArgument
 from warptune_compiler.ir import stmt as s
 from warptune_compiler.ir.expr import Const, Expr, ExprLike, Var, constant, wrap
 from warptune_compiler.ir.facts import Facts
 from warptune_compiler.ir.function import Function
 from warptune_compiler.ir.intrinsic import Call
 from warptune_compiler.ir.memory import Buffer, Index, Ref, Ring, Scope, Tensor, product
-from warptune_compiler.ir.types import I32, I64, Type
+from warptune_compiler.ir.types import I32, I64, U64, Type
+
+
+@dataclass(frozen=True)
+class Group:
+    """The threads that run the code being built: a block's, or those of one of its roles."""
+
+    thread: Expr  # counted from the group's first
+    threads: int
+    barrier: int  # the named barrier that joins them
+    rank: Expr  # of the block in its cluster
+    cluster: int
 
 
 class Builder:
@@ -26,12 +38,18 @@ class Builder:
         self._tensors: list[Buffer] = []
         self._workspace: list[Buffer] = []
         self._open: list[list[s.Stmt]] = [[]]
-        self._taken: set[str] = set()
+        self._groups: list[Group] = []
+        self.launch_key = Var(U64, KeyArgument().name)
+        self._taken = {self.launch_key.name, SettledArgument(buffers=()).name}
+
+    @property
+    def group(self) -> Group:
+        return self._groups[-1]
 
     def finish(self) -> Function:
         (body,) = self._open
         buffers = tuple(self._tensors), tuple(self._workspace)
-        return Function(self._name, tuple(self._sizes), *buffers, tuple(body))
+        return Function(self._name, tuple(self._sizes), *buffers, tuple(body), self.launch_key)
 
     def size(self, name: str, low: int, high: int, multiple: int = 1) -> Var:
         """A dimension known only at run time."""
@@ -141,7 +159,10 @@ class Builder:
                 count = Facts(0, 2**31 - 1)
             block = Var(I32, self.fresh("block"), facts=count)
             thread = Var(I32, self.fresh("thread"), facts=Facts(0, threads - 1))
+            cluster = options.get("cluster", 1)
+            self._groups.append(Group(thread, threads, 0, block % cluster, cluster))
             yield block, thread
+            self._groups.pop()
         self._taken = outside | {buffer.name for buffer in self._workspace}
         region = s.Region(name, blocks, threads, block, thread, tuple(body))
         self.add(replace(region, **options))
@@ -151,14 +172,18 @@ class Builder:
         self, name: str, first_thread: int, threads: int, registers: int | None = None
     ) -> Iterator[None]:
         """Code for some of the block's warps. Roles declared in a row run side by side."""
-        with self.block() as body:
-            yield
-        roles: tuple[s.Role, ...] = (s.Role(name, first_thread, threads, tuple(body), registers),)
-        current = self._open[-1]
+        current, earlier = self._open[-1], tuple[s.Role, ...]()
         if current and isinstance(previous := current[-1], s.Roles):
             current.pop()
-            roles = previous.roles + roles
-        self.add(s.Roles(roles))
+            earlier = previous.roles
+        thread, barrier = self.group.thread - first_thread, len(earlier) + 1
+        if first_thread:
+            thread = replace(thread, facts=Facts(0, threads - 1))
+        self._groups.append(replace(self.group, thread=thread, threads=threads, barrier=barrier))
+        with self.block() as body:
+            yield
+        self._groups.pop()
+        self.add(s.Roles((*earlier, s.Role(name, first_thread, threads, tuple(body), registers))))
 
     @contextmanager
     def block(self) -> Iterator[list[s.Stmt]]:

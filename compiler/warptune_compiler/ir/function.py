@@ -21,6 +21,7 @@ class Function:
     tensors: tuple[Buffer, ...]
     workspace: tuple[Buffer, ...]
     body: Block
+    launch_key: Var  # a random 64-bit number that the launcher draws for each launch
 
 
 @dataclass(frozen=True)

@@ -9,6 +9,7 @@ from warptune_compiler.ir.expr import Expr, ExprLike, wrap
 from warptune_compiler.ir.types import Type
 
 VOID = Type("void", 0)
+FROM_SM_80, FROM_SM_90 = range(80, 1000), range(90, 1000)
 
 
 class Queue(Enum):
@@ -29,6 +30,7 @@ class Effect:
     writes: bool = False
     bytes: int | None = None  # from the address on; None if it may be anywhere in the buffer
     align: int = 1
+    remote: bool = False  # at that address in another block of the cluster
 
 
 @dataclass(frozen=True)
@@ -46,6 +48,9 @@ class Intrinsic:
     fences_proxy: bool = False
     hopper_only: bool = False  # needs sm_90a
     blocks: int = 1  # how many of a cluster's blocks receive what it writes
+    capabilities: range = FROM_SM_80  # the compute capabilities on which it may be used
+    prefetches: bool = False  # only warms a cache, so it may come before the wait for a launch
+    votes_at: int | None = None  # its `threads` meet at this named barrier, and get one result
 
     def __call__(self, *arguments: ExprLike) -> Call:
         return Call(self.result, self, tuple(map(wrap, arguments)))

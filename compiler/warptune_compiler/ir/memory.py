@@ -8,6 +8,7 @@ from enum import Enum
 from typing import Literal
 
 from warptune.internal.integers import round_up
+from warptune.internal.plan import Im2col
 from warptune_compiler.ir.expr import Expr, cast, const, wrap
 from warptune_compiler.ir.types import I64, U8, Type
 
@@ -35,6 +36,7 @@ class Ring:
     stage_bytes: int = 0  # what TMA delivers to one slot, from all blocks together
     consumer_warps: int = 0  # in one block
     cluster: int = 1  # this many blocks write to each other's slots
+    alternates: bool = False  # two roles of `consumer_warps` each use the slots of alternate tiles
 
 
 @dataclass(frozen=True, eq=False)
@@ -98,6 +100,7 @@ class TensorMap(Expr):
     strides: tuple[Expr, ...]  # in elements, of every axis but the innermost
     box: tuple[int, ...]
     swizzle_bytes: Literal[0, 32, 64, 128]
+    im2col: Im2col | None = None  # if set, `box` is the channels of a pixel, and the pixels
 
 
 @dataclass(frozen=True)

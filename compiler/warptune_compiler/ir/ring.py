@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from warptune_compiler.ir.builder import Builder
-from warptune_compiler.ir.expr import const
-from warptune_compiler.ir.memory import Ref, Ring
+from warptune_compiler.ir.expr import Expr, const, select
+from warptune_compiler.ir.memory import Index, Ref, Ring
 from warptune_compiler.ir.stmt import RingStep, Step
 from warptune_compiler.ir.types import U64
 
@@ -27,12 +27,23 @@ class Pipeline:
 
     @classmethod
     def of_boxes(
-        cls, b: Builder, stages: int, stage_bytes: int, consumer_warps: int, cluster: int = 1
+        cls,
+        b: Builder,
+        stages: int,
+        stage_bytes: int,
+        consumer_warps: int,
+        cluster: int = 1,
+        alternates: bool = False,
     ) -> Pipeline:
-        """One thread of a role fills the slots by TMA, and the warps of another role use them."""
+        """One thread of a role fills the slots by TMA, and the warps of another role use them.
+
+        If it `alternates`, two roles of `consumer_warps` each use the slots of alternate tiles.
+        """
         name = b.fresh("ring")
         barriers = b.shared(f"{name}_barriers", U64, [2 * stages], align=8).buffer
-        return cls(b, Ring(name, stages, barriers, stage_bytes, consumer_warps, cluster))
+        return cls(
+            b, Ring(name, stages, barriers, stage_bytes, consumer_warps, cluster, alternates)
+        )
 
     @property
     def full_barrier(self) -> Ref:
@@ -57,6 +68,17 @@ class Pipeline:
 
     def release(self) -> None:
         self._step(Step.RELEASE)
+
+    @contextmanager
+    def consuming(self, consumer: int, slots: Index, first: Expr, last: Expr) -> Iterator[None]:
+        """The waits for one tile, by consumer 0 or 1, after the other's for the tile before.
+
+        Every tile takes `slots` slots. `first` and `last` say where it is among the block's tiles.
+        """
+        skipped = select(first, 0, slots)
+        self._b.add(RingStep(self.ring, Step.TAKE_OVER, consumer=consumer, value=skipped))
+        yield
+        self._b.add(RingStep(self.ring, Step.HAND_OVER, consumer=consumer, value=~last))
 
     def drain(self) -> None:
         self._step(Step.DRAIN)

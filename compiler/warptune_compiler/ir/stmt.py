@@ -96,6 +96,8 @@ class Step(Enum):
     COMMIT = "commit"  # all of its writes have been issued
     WAIT = "wait"  # for the oldest slot not yet waited for
     RELEASE = "release"  # done reading the oldest slot not yet released
+    TAKE_OVER = "take_over"  # wait for the other consumer, and skip the slots of its tile
+    HAND_OVER = "hand_over"  # the other consumer may start on its tile
     DRAIN = "drain"  # by the whole block: nothing is in flight after it
 
 
@@ -106,6 +108,8 @@ class RingStep(Stmt):
     ring: Ring
     step: Step
     pending: int = 0  # for a cp.async ring's wait: how many newer commits may stay in flight
+    consumer: int = 0  # which of two alternating consumers takes or hands over
+    value: Expr | None = None  # the slots to skip, 0 for the first tile; or whether a tile follows
 
 
 @dataclass(frozen=True, eq=False)
@@ -140,5 +144,6 @@ class Region(Stmt):
     cluster: int = 1
     resident_blocks: int = 1  # per multiprocessor: caps the registers of a thread
     overlaps: bool = False  # may be started while the previous launch ends
+    early: tuple[Buffer, ...] = ()  # constants that it may read while the previous launch runs
     prepares: bool = False  # only packs or transforms inputs, so `bind` runs it once
     balanced: bool = False  # CPU workers take blocks as they come free, not in fixed shares

@@ -24,7 +24,7 @@ def expr_text(expr: Expr) -> str:
         case Select():
             return f"select({_listed(expr.children)})"
         case Cast():
-            return f"{'as_' * expr.bitwise}{expr.type}({expr_text(expr.value)})"
+            return f"{'as_' if expr.bitwise else ''}{expr.type}({expr_text(expr.value)})"
         case Vector():
             return f"{expr.type}({_listed(expr.lanes)})"
         case Lane():
@@ -80,8 +80,10 @@ def _simple(stmt: s.Stmt) -> str:
         case s.Barrier():
             return f"barrier {stmt.name} of {stmt.threads}" if stmt.threads else "barrier"
         case s.RingStep():
-            pending = f"pending={stmt.pending}" if stmt.pending else ""
-            return f"{stmt.ring.name}.{stmt.step.value}({pending})"
+            operand = f"pending={stmt.pending}" if stmt.pending else ""
+            if stmt.value is not None:
+                operand = f"consumer {stmt.consumer}, {expr_text(stmt.value)}"
+            return f"{stmt.ring.name}.{stmt.step.value}({operand})"
     raise TypeError(f"cannot print {stmt!r}")
 
 

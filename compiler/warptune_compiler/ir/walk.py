@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 from warptune_compiler.ir.expr import Expr
 from warptune_compiler.ir.intrinsic import Call, Intrinsic
-from warptune_compiler.ir.stmt import Block, Do, For, If, Let, Region, Roles, Stmt, Store
+from warptune_compiler.ir.stmt import Block, Do, For, If, Let, Region, RingStep, Roles, Stmt, Store
 
 _Node = TypeVar("_Node", Stmt, Expr)
 
@@ -66,6 +66,8 @@ def operands(stmt: Stmt) -> tuple[Expr, ...]:
             return (stmt.condition,)
         case Region():
             return (stmt.blocks,)
+        case RingStep() if stmt.value is not None:
+            return (stmt.value,)
     return ()
 
 

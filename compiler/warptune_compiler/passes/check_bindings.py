@@ -41,7 +41,9 @@ def _host_access(block: Block, loops: tuple[str, ...]) -> str | None:
     for stmt in block:
         for expr in walk.subexpressions(*walk.operands(stmt)):
             if isinstance(expr, Ref | TensorMap):
-                where = f", in loop {' and loop '.join(loops)}, not bound to threads" * bool(loops)
+                where = ""
+                if loops:
+                    where = f", in loop {' and loop '.join(loops)}, not bound to threads"
                 return f"{expr.buffer.name} is accessed outside a launch region{where}"
         inside = (*loops, stmt.var.name) if isinstance(stmt, For) else loops
         for inner in () if isinstance(stmt, Region) else walk.blocks(stmt):

@@ -29,7 +29,10 @@ def elect_leaders(kernel: Kernel) -> Kernel:
                 for each in walk.intrinsics(stmt.then)
                 for q in (each.issues, each.commits, each.waits)
             }
-            if queues & _TMA_QUEUES:
+            prefetches = any(
+                each.prefetches and each.hopper_only for each in walk.intrinsics(stmt.then)
+            )
+            if prefetches or queues & _TMA_QUEUES:
                 return [replace(stmt, condition=first_lane(thread // 32).eq(warp) & elect())]
         return [stmt]
 

@@ -22,10 +22,14 @@ class Guards:
                 self._varying.add(stmt.var)
 
     def varies(self, *roots: Expr) -> bool:
-        return any(
-            isinstance(expr, Load | Call) or (isinstance(expr, Var) and expr in self._varying)
-            for expr in walk.subexpressions(*roots)
-        )
+        return any(map(self._varies, roots))
+
+    def _varies(self, expr: Expr) -> bool:
+        if isinstance(expr, Call):
+            return expr.intrinsic.votes_at is None
+        if isinstance(expr, Var):
+            return expr in self._varying
+        return isinstance(expr, Load) or self.varies(*expr.children)
 
     def pushed_inside(self, stmt: If) -> list[Stmt]:
         """The same work, with every barrier reached by all threads."""
@@ -44,15 +48,17 @@ class Guards:
         return tuple(result)
 
     def _lifted(self, guard: Expr, stmt: Stmt) -> Stmt:
-        if isinstance(stmt, Let) and any(
-            isinstance(e, Load) for e in walk.subexpressions(stmt.value)
-        ):
+        if isinstance(stmt, Let) and any(map(_reads_memory, walk.subexpressions(stmt.value))):
             return replace(stmt, value=select(guard, stmt.value, const(0, stmt.value.type)))
         return walk.map_blocks(stmt, lambda inner: self._guarded(guard, inner))
 
 
 def count_barriers(block: Block) -> int:
     return sum(isinstance(stmt, Barrier) for stmt in walk.statements(block))
+
+
+def _reads_memory(expr: Expr) -> bool:
+    return isinstance(expr, Load) or (isinstance(expr, Call) and bool(expr.intrinsic.effects))
 
 
 def _can_stay_inside(stmt: Stmt) -> bool:

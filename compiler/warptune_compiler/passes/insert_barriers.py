@@ -164,7 +164,7 @@ class _Planner:
         )
 
     def _prologue(self, loop: s.For, hazards: Hazards, barrier: s.Barrier) -> Planned:
-        """Such a loop uses up free slots, so its turns must be counted."""
+        """Such a loop uses up free slots, so its iterations must be counted."""
         body, after = self.block(loop.body, hazards, barrier)
         for _ in range(loop.start.high, loop.stop.high, loop.step.high)[1:]:
             after = self.block(loop.body, after, barrier)[1]
@@ -172,7 +172,7 @@ class _Planner:
 
     def _roles(self, stmt: s.Roles, hazards: Hazards, barrier: s.Barrier) -> Planned:
         inside = tuple(t for each in walk.statements((stmt,)) for t in self._touches(each))
-        before = (barrier,) * self._must_wait(inside, hazards)
+        before = (barrier,) if self._must_wait(inside, hazards) else ()
         hazards = hazards.after_barrier() if before else hazards
         roles = []
         for name, role in enumerate(stmt.roles, start=1):

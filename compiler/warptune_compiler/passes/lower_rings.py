@@ -7,14 +7,20 @@ from dataclasses import dataclass, replace
 
 from warptune_compiler.intrinsics import mbarrier
 from warptune_compiler.intrinsics.async_copy import copy_commit, copy_wait
+from warptune_compiler.intrinsics.grid import arrive_at_barrier
+from warptune_compiler.intrinsics.scalar import sync_warp
+from warptune_compiler.intrinsics.tma import proxy_fence
 from warptune_compiler.ir import walk
 from warptune_compiler.ir.builder import Builder
 from warptune_compiler.ir.expr import Expr, select
 from warptune_compiler.ir.function import Kernel
 from warptune_compiler.ir.intrinsic import Call
 from warptune_compiler.ir.memory import Ref, Ring, Tensor
-from warptune_compiler.ir.stmt import Region, RingStep, Step, Stmt, Store
+from warptune_compiler.ir.stmt import Barrier, Region, RingStep, Step, Stmt, Store
 from warptune_compiler.ir.types import I32, U64
+from warptune_compiler.passes.accesses import shared_accesses
+
+_CONSUMER_BARRIERS = (14, 15)  # the last of the named barriers; roles have theirs from 1 up
 
 
 def lower_rings(kernel: Kernel) -> Kernel:
@@ -38,12 +44,20 @@ class _Cursor:
             b.store(self.parity.at(), self.parity[()] ^ select(wraps, 1, 0))
         b.store(self.slot.at(), select(wraps, 0, self.slot[()] + 1))
 
+    def skip(self, b: Builder, slots: Expr) -> None:
+        position = self.slot[()] + slots
+        if self.parity is not None:
+            b.store(self.parity.at(), self.parity[()] ^ position // self.stages % 2)
+        b.store(self.slot.at(), position % self.stages)
+
 
 class _Lowering:
     def __init__(self, region: Region) -> None:
         self._region = region
         self._b = Builder(region.name)
         self._cursors: dict[tuple[Ring, Step], _Cursor] = {}
+        accesses = (each for stmt in walk.statements(region.body) for each in shared_accesses(stmt))
+        self._read_by_lanes = {each.ref.buffer.ring for each in accesses if each.queue is None}
 
     def statement(self, stmt: Stmt) -> Iterable[Stmt]:
         if isinstance(stmt, Store):
@@ -107,6 +121,9 @@ class _Lowering:
             return
         if stmt.step is Step.DRAIN:
             return  # the consumers have waited for every slot that was filled
+        if stmt.value is not None:
+            self._alternate(stmt, stmt.value)
+            return
         cursor = self._cursors[ring, Step.ACQUIRE if stmt.step is Step.COMMIT else stmt.step]
         full = _barrier(ring, cursor.slot[()])
         empty = full.shifted(ring.stages)
@@ -118,6 +135,19 @@ class _Lowering:
             b.do(mbarrier.wait(full if stmt.step is Step.WAIT else empty, cursor.parity[()]))
         if stmt.step is Step.ACQUIRE:
             b.do(mbarrier.expect(full, ring.stage_bytes))
+
+    def _alternate(self, stmt: RingStep, value: Expr) -> None:
+        """A wait tells only two phases apart, so no consumer may wait before the other is done."""
+        b, ring = self._b, stmt.ring
+        threads = 2 * 32 * ring.consumer_warps
+        if stmt.step is Step.HAND_OVER:
+            with b.when(value):
+                b.do(arrive_at_barrier(_CONSUMER_BARRIERS[1 - stmt.consumer], threads)())
+            return
+        with b.when(value > 0):
+            b.add(Barrier(_CONSUMER_BARRIERS[stmt.consumer], threads))
+        for step in (Step.WAIT, Step.RELEASE):
+            self._cursors[ring, step].skip(b, value)
 
     def _open_mbarriers(self, ring: Ring) -> None:
         b = self._b
@@ -134,6 +164,10 @@ class _Lowering:
 
     def _arrive(self, ring: Ring, empty: Ref) -> None:
         """Each consumer warp tells every block that writes to this slot."""
+        if ring in self._read_by_lanes:
+            # One lane speaks for all, whose ordinary loads must come before TMA's next write.
+            self._b.do(proxy_fence())
+            self._b.do(sync_warp())
         lane = self._region.thread % 32
         with self._b.when(lane < ring.cluster):
             alone = ring.cluster == 1

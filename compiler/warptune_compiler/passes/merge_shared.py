@@ -43,7 +43,9 @@ def merge_shared(kernel: Kernel) -> Kernel:
             return [stmt]
         return [View(stmt.buffer, memory, offsets[stmt.buffer])] if stmt.buffer in lives else []
 
-    body = (*[DynamicShared(memory)] * bool(lives), *walk.rewrite(body, placed))
+    body = walk.rewrite(body, placed)
+    if lives:
+        body = (DynamicShared(memory), *body)
     launch = kernel.launch.model_copy(update={"shared_bytes": placement.bytes})
     return replace(kernel, region=replace(kernel.region, body=body), launch=launch)
 
@@ -137,7 +139,7 @@ class _Liveness:
         self.lives.setdefault(buffer, here).cover(here)
 
     def _widen(self, stmt: For | Roles, span: _Span) -> None:
-        """Roles run at once. A loop carries every buffer but those that live and die in a turn."""
+        """Roles run at once. A loop carries every buffer but those local to one iteration."""
         for buffer, life in self.lives.items():
             inside = span.first < self._declared.get(buffer, 0) and life.last <= span.last
             if life.meets(span) and (isinstance(stmt, Roles) or not inside):

@@ -11,7 +11,9 @@ from warptune_compiler.passes.check_bindings import check_bindings
 from warptune_compiler.passes.elect_leaders import elect_leaders
 from warptune_compiler.passes.insert_barriers import insert_barriers
 from warptune_compiler.passes.lower_rings import lower_rings
+from warptune_compiler.passes.match_cluster_barriers import match_cluster_barriers
 from warptune_compiler.passes.merge_shared import merge_shared
+from warptune_compiler.passes.overlap_launches import overlap_launches
 from warptune_compiler.passes.split import split
 from warptune_compiler.targets import Target
 from warptune_compiler.verify.verifier import verify
@@ -40,5 +42,8 @@ def lower(function: Function, target: Target, dump: Dump | None = None) -> Progr
     program = each_kernel(program, merge_shared)
     # Barriers come after merging, so that hazards between buffers that share bytes show.
     program = each_kernel(program, insert_barriers)
+    program = each_kernel(program, match_cluster_barriers)
+    program = overlap_launches(program)
+    show("overlap_launches", program)
     verify(program, target)
     return each_kernel(each_kernel(program, lower_rings), elect_leaders)

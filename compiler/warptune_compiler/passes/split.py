@@ -68,7 +68,7 @@ def _parameters(function: Function, region: Region) -> tuple[Parameter, ...]:
     return (
         *(buffer for buffer in (*function.tensors, *function.workspace) if buffer in used),
         *dict.fromkeys(expr for expr in exprs if isinstance(expr, TensorMap)),
-        *(size for size in function.sizes if size in variables),
+        *(each for each in (*function.sizes, function.launch_key) if each in variables),
     )
 
 
@@ -84,7 +84,8 @@ def _argument(parameter: Parameter, written: set[Buffer]) -> plan.Argument:
     if isinstance(parameter, Buffer):
         return plan.BufferArgument(name=parameter.name, written=parameter in written)
     if isinstance(parameter, Var):
-        return plan.SizeArgument(name=parameter.name)
+        is_key = parameter.name == plan.KeyArgument().name
+        return plan.KeyArgument() if is_key else plan.SizeArgument(name=parameter.name)
     element = parameter.buffer.type.bytes
     return plan.TensorMapArgument(
         name=parameter.buffer.name,
@@ -94,4 +95,5 @@ def _argument(parameter: Parameter, written: set[Buffer]) -> plan.Argument:
         stride_bytes=tuple(plan_size(stride * element) for stride in parameter.strides),
         box=parameter.box,
         swizzle_bytes=parameter.swizzle_bytes,
+        im2col=parameter.im2col,
     )

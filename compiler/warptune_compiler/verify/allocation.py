@@ -10,6 +10,7 @@ from warptune_compiler.ir.memory import Buffer, Scope
 from warptune_compiler.targets import CudaTarget, Target
 
 _GIVEN_ALIGN = 16
+_LARGEST_CLUSTER = 8
 
 
 def check_allocation(kernel: Kernel, target: Target) -> dict[Buffer, int]:
@@ -52,6 +53,19 @@ def _check_shape(kernel: Kernel, target: Target) -> None:
         raise VerifyError(
             f"it has {region.threads} threads, and the target allows {target.max_threads_per_block}"
         )
+    if isinstance(target, CudaTarget):
+        _check_features(region, target)
+
+
+def _check_features(region: s.Region, target: CudaTarget) -> None:
+    largest = _LARGEST_CLUSTER if target.capability >= 90 else 1
+    if region.cluster > largest:
+        raise VerifyError(
+            f"its clusters have {region.cluster} blocks, and {target.arch} allows {largest}"
+        )
+    for intrinsic in walk.intrinsics(region.body):
+        if target.capability not in intrinsic.capabilities:
+            raise VerifyError(f"{intrinsic.name} cannot be used on {target.arch}")
 
 
 def _check_view(view: s.View) -> None:

@@ -9,6 +9,7 @@ from warptune_compiler.ir.expr import Expr, Var
 from warptune_compiler.ir.intrinsic import Call
 from warptune_compiler.ir.memory import Load, Ref, Scope
 from warptune_compiler.ir.text import expr_text
+from warptune_compiler.ir.types import BOOL
 
 
 def check_convergence(region: s.Region) -> set[s.Stmt]:
@@ -32,10 +33,11 @@ class _Walker:
                 self.divergent.add(stmt)
             if differs and isinstance(stmt, s.Let | s.For):
                 self._own.add(stmt.var)
-            if isinstance(stmt, s.Barrier):
-                self._check_count(stmt, role)
-            if split_by is not None and _needs_everyone(stmt):
-                raise VerifyError(f"{_name(stmt)} sits under {_describe(split_by)}")
+            barrier = _barrier_in(stmt)
+            if barrier and not barrier.cluster:
+                self._check_count(barrier, role)
+            if split_by is not None and (barrier or _needs_everyone(stmt)):
+                raise VerifyError(f"{_name(barrier or stmt)} sits under {_describe(split_by)}")
             if isinstance(stmt, s.Roles):
                 self._roles(stmt)
                 continue
@@ -45,7 +47,9 @@ class _Walker:
     def _differs(self, expr: Expr) -> bool:
         if isinstance(expr, Var):
             return expr in self._own
-        return isinstance(expr, Load | Call) or any(map(self._differs, expr.children))
+        if isinstance(expr, Call):
+            return expr.intrinsic.votes_at is None
+        return isinstance(expr, Load) or any(map(self._differs, expr.children))
 
     def _roles(self, stmt: s.Roles) -> None:
         end = 0
@@ -56,20 +60,54 @@ class _Walker:
             if end > self._region.threads:
                 raise VerifyError(f"role {role.name} has threads that the block lacks")
             self.block(role.body, role, None)
+        self._check_cluster_barriers(stmt)
+
+    def _check_cluster_barriers(self, stmt: s.Roles) -> None:
+        """Every thread of the block arrives at each, with no ring left waiting for it."""
+        counts = set()
+        for role in stmt.roles:
+            places = [i for i, each in enumerate(role.body) if _joins_cluster(each)]
+            if len(places) < sum(map(_joins_cluster, walk.statements(role.body))):
+                raise VerifyError(f"role {role.name} has a cluster barrier in a loop or a branch")
+            after = walk.statements(role.body[places[0] :] if places else ())
+            if any(isinstance(each, s.RingStep) for each in after):
+                raise VerifyError(f"role {role.name} uses a ring after a cluster barrier")
+            counts.add(len(places))
+        if sum(role.threads for role in stmt.roles) < self._region.threads:
+            counts.add(0)
+        if len(counts) > 1:
+            raise VerifyError("some of its threads miss a cluster barrier that a role waits at")
 
     def _check_count(self, barrier: s.Barrier, role: s.Role | None) -> None:
         present = role.threads if role else self._region.threads
         counted = barrier.threads or self._region.threads
         if counted != present:
             raise VerifyError(f"a barrier counts {counted} threads, but {present} reach it")
+        if counted % 32 and barrier.threads:
+            raise VerifyError(f"a named barrier counts whole warps, not {counted} threads")
         if role and self._named.setdefault(barrier.name, role) is not role:
             raise VerifyError(f"two roles share the barrier {barrier.name}")
+
+
+def _joins_cluster(stmt: s.Stmt) -> bool:
+    return isinstance(stmt, s.Barrier) and stmt.cluster
+
+
+def _barrier_in(stmt: s.Stmt) -> s.Barrier | None:
+    """The statement itself, or the barrier at which its value is voted on."""
+    if isinstance(stmt, s.Let) and stmt.var.type == BOOL:
+        for how in walk.intrinsics((stmt,)):
+            if how.votes_at is not None:
+                if not isinstance(stmt.value, Call):
+                    raise VerifyError(f"{how.name} is under a guard that differs between threads")
+                return s.Barrier(how.votes_at, how.threads)
+    return stmt if isinstance(stmt, s.Barrier) else None
 
 
 def _needs_everyone(stmt: s.Stmt) -> bool:
     if isinstance(stmt, s.RingStep):
         return stmt.ring.barriers is None or stmt.step not in (s.Step.ACQUIRE, s.Step.COMMIT)
-    return isinstance(stmt, s.Barrier | s.Roles)
+    return isinstance(stmt, s.Roles)
 
 
 def _name(stmt: s.Stmt) -> str:
@@ -81,7 +119,7 @@ def _name(stmt: s.Stmt) -> str:
 def _describe(guard: s.Stmt) -> str:
     refs = (expr for expr in walk.expressions((guard,)) if isinstance(expr, Ref))
     buffers = dict.fromkeys(ref.buffer.name for ref in refs if ref.buffer.scope is Scope.SHARED)
-    near = f", beside {', '.join(buffers)}" * bool(buffers)
+    near = f", beside {', '.join(buffers)}" if buffers else ""
     if isinstance(guard, s.For):
         return f"loop {guard.var.name}, whose bounds differ between threads{near}"
     return (

@@ -40,6 +40,8 @@ class History:
     undrained: frozenset[Buffer] = frozenset()
     unfenced: frozenset[Buffer | Ring] = frozenset()  # written, with no proxy fence since
     fenced: frozenset[Buffer | Ring] = frozenset()  # fenced, with no barrier since
+    unpublished: frozenset[Buffer] = frozenset()  # written since the last cluster barrier
+    visited: frozenset[Buffer] = frozenset()  # read by other blocks since then
 
     def declared(self, buffer: Buffer) -> History:
         lost = frozenset(pair for pair in self.lost if pair[0] is not buffer)
@@ -76,6 +78,19 @@ class History:
         if record.writes:
             now = replace(now, unfenced=now.unfenced | {buffer})
         return now if queue else replace(now, recent=now.recent | {record})
+
+    def exchanged(self, buffer: Buffer, writes: bool, offsets: Offsets) -> History:
+        """After a write, or another block's read. The blocks of a cluster all run the same code."""
+        for other in self.visited if writes else self.unpublished:
+            if overlap(buffer, other, offsets):
+                read, written = (other, buffer) if writes else (buffer, other)
+                raise VerifyError(
+                    f"no cluster barrier separates a write of {written.name} "
+                    f"from another block's read of {read.name}"
+                )
+        if writes:
+            return replace(self, unpublished=self.unpublished | {buffer})
+        return replace(self, visited=self.visited | {buffer})
 
     def controlled(
         self, how: Intrinsic, threads: Threads, everyone: bool, offsets: Offsets
@@ -126,7 +141,8 @@ class History:
     def synchronised(self, cluster: bool, offsets: Offsets) -> History:
         self.check(offsets)
         rings = frozenset(each.after_barrier(cluster) for each in self.rings)
-        return replace(self, recent=frozenset(), fenced=frozenset(), rings=rings)
+        now = replace(self, recent=frozenset(), fenced=frozenset(), rings=rings)
+        return replace(now, unpublished=frozenset(), visited=frozenset()) if cluster else now
 
     def check(self, offsets: Offsets) -> None:
         flying = (each.record for each in self.flights if each.record.buffer.scope is Scope.SHARED)
@@ -139,19 +155,21 @@ class History:
                 raise VerifyError(
                     f"it ends before the wait for a read of {each.record.buffer.name}"
                 )
+        for buffer in self.visited:
+            raise VerifyError(f"it ends while other blocks may read {buffer.name}")
         for stages in self.rings:
             if stages.signalled:
                 raise VerifyError(f"it ends while other blocks may signal {stages.ring.name}")
 
     def _occupied(self, record: Record, offsets: Offsets) -> History:
         buffer = record.buffer
-        rivals = {
+        displaced = {
             other for other in self.live if other is not buffer and overlap(other, buffer, offsets)
         }
         taken = [by for loser, by in self.lost if loser is buffer]
         mbarriers = (each.ring.barriers for each in self.rings if each.ring.barriers in offsets)
         taken += [each for each in mbarriers if each and overlap(each, buffer, offsets)]
-        taken += rivals & self.undrained
+        taken += displaced & self.undrained
         if taken:
             raise VerifyError(
                 f"{buffer.name} and {taken[0].name} are live together, and they overlap"
@@ -159,7 +177,7 @@ class History:
         if not record.writes:
             return self
         return replace(
-            self, live=self.live | {buffer}, lost=self.lost | {(r, buffer) for r in rivals}
+            self, live=self.live | {buffer}, lost=self.lost | {(r, buffer) for r in displaced}
         )
 
     def _stages(self, ring: Ring) -> Stages:

@@ -21,6 +21,7 @@ class Stages:
     released: int = 0  # since the last barrier
     unseen: bool = False  # waited for since the last barrier
     signalled: bool = False  # other blocks may still touch this one's memory
+    consuming: bool = False  # between a take-over and a hand-over
 
     def after_barrier(self, cluster: bool) -> Stages:
         everyone = cluster or self.ring.cluster == 1
@@ -56,7 +57,13 @@ class Stages:
         self._require(
             not by_tma or threads == users, f"counts {users} consumers, but has {threads}"
         )
+        if stmt.step in (Step.TAKE_OVER, Step.HAND_OVER):
+            return stages._alternated(stmt.step is Step.TAKE_OVER)
         if stmt.step is Step.WAIT:
+            self._require(
+                self.consuming or not self.ring.alternates,
+                "is waited for by a consumer that has not taken over",
+            )
             self._require(
                 by_tma or self.queued > stmt.pending,
                 "waits, but leaves the slot's copies in flight",
@@ -81,6 +88,12 @@ class Stages:
         self._require(self.held > 0, f"has no wait before a read of {name}")
         self._require(not self.unseen, f"has no barrier between its wait and a read of {name}")
         return self
+
+    def _alternated(self, takes: bool) -> Stages:
+        self._require(self.ring.alternates, "has one consumer, with nobody to alternate with")
+        self._require(self.consuming != takes, "must be taken over and handed over alternately")
+        self._require(not (takes and self.held), "is taken over with a slot not yet released")
+        return replace(self, consuming=takes)
 
     def _check_fill(self) -> None:
         if self.filling is None:

@@ -37,6 +37,7 @@ class _Use:
     align: int
     how: Intrinsic | None = None
     guarded: bool = False  # by a select
+    remote: bool = False
 
 
 @dataclass(frozen=True)
@@ -50,10 +51,10 @@ class _Who:
 
 def simulate(region: s.Region, offsets: Offsets, divergent: set[s.Stmt]) -> None:
     everyone = np.ones(region.threads, bool)
-    for path in _Simulation(region, offsets, divergent).block(
-        region.body, {History()}, _Who(everyone, everyone, everyone)
-    ):
-        path.check_exit(offsets)
+    simulation = _Simulation(region, offsets, divergent)
+    for _ in simulation.each_rank(region):
+        for path in simulation.block(region.body, {History()}, _Who(everyone, everyone, everyone)):
+            path.check_exit(offsets)
 
 
 def _all_uses(stmt: s.Stmt) -> Iterator[_Use]:
@@ -65,7 +66,8 @@ def _all_uses(stmt: s.Stmt) -> Iterator[_Use]:
         elif isinstance(expr, Call):
             for effect in expr.intrinsic.effects:
                 if isinstance(ref := expr.arguments[effect.argument], Ref):
-                    yield _Use(ref, effect.writes, effect.bytes, effect.align, expr.intrinsic)
+                    size, align, how = effect.bytes, effect.align, expr.intrinsic
+                    yield _Use(ref, effect.writes, size, align, how, remote=effect.remote)
     if isinstance(stmt, s.Store):
         yield _Use(stmt.ref, True, stmt.value.type.bytes, stmt.value.type.bytes)
 
@@ -97,11 +99,22 @@ class _Simulation:
         self._uses = {
             stmt: [u for u in each if u.ref.buffer in watched] for stmt, each in found.items()
         }
-        self._addressing = self._feeding_addresses(list(found))
+        self._addressing = self._feeding_addresses(lambda use: use.ref.buffer.scope is Scope.SHARED)
+        self._exchanges = any(use.remote for use in uses)
         self._matters = cache(
             lambda stmt: any(self._is_event(each) for each in walk.statements((stmt,)))
         )
         self._orders = cache(lambda stmt: any(map(_controls, walk.statements((stmt,)))))
+
+    def each_rank(self, region: s.Region) -> Iterator[None]:
+        """Binds the first rank and then the last, if that says which part a block multicasts."""
+        placing = self._feeding_addresses(lambda use: bool(use.how and use.how.blocks > 1))
+        if region.block not in placing:
+            yield
+            return
+        for rank in (0, region.cluster - 1):
+            self._values.bind_remainder(region.block, region.cluster, rank)
+            yield
 
     def block(self, block: s.Block, paths: Paths, who: _Who) -> Paths:
         for stmt in block:
@@ -116,12 +129,10 @@ class _Simulation:
     def _is_event(self, stmt: s.Stmt) -> bool:
         return bool(self._uses[stmt]) or _controls(stmt) or isinstance(stmt, s.View)
 
-    def _feeding_addresses(self, stmts: list[s.Stmt]) -> set[Var]:
+    def _feeding_addresses(self, wanted: Callable[[_Use], bool]) -> set[Var]:
         feeding: set[Var] = set()
-        for stmt in reversed(stmts):
-            roots = [
-                use.ref.index for use in self._uses[stmt] if use.ref.buffer.scope is Scope.SHARED
-            ]
+        for stmt, uses in reversed(self._uses.items()):
+            roots = [use.ref.index for use in uses if wanted(use)]
             if isinstance(stmt, s.Let | s.For) and stmt.var in feeding:
                 roots += walk.operands(stmt)
             feeding |= {expr for expr in walk.subexpressions(*roots) if isinstance(expr, Var)}
@@ -132,6 +143,8 @@ class _Simulation:
         for use in self._uses[stmt]:
             if record := self._record(use, who):
                 paths = {path.accessed(record, use.how, _bits(who.may), offsets) for path in paths}
+            if self._exchanges and use.ref.buffer in offsets and (use.remote or use.writes):
+                paths = {path.exchanged(use.ref.buffer, use.writes, offsets) for path in paths}
         match stmt:
             case s.View():
                 return {path.declared(stmt.buffer) for path in paths}
@@ -289,4 +302,6 @@ def _joined(
         lost=union(lambda end: end.lost),
         undrained=union(lambda end: end.undrained),
         unfenced=union(lambda end: end.unfenced),
+        unpublished=union(lambda end: end.unpublished),
+        visited=union(lambda end: end.visited),
     )

@@ -25,9 +25,17 @@ class Values:
     def __init__(self) -> None:
         self._known: dict[Var, Value] = {}
         self._defined: dict[Var, Expr] = {}
+        self._remainders: dict[Expr, int] = {}
 
     def bind(self, var: Var, value: Value) -> None:
         self._known[var] = value
+
+    def bind_remainder(self, var: Var, divisor: int, remainder: int) -> None:
+        """Makes `var % divisor` known, and what follows from it."""
+        factors = (each for each in range(2, divisor + 1) if divisor % each == 0)
+        self._remainders = {var % each: remainder % each for each in factors}
+        if var.high < divisor:
+            self.bind(var, remainder)
 
     def define(self, var: Var, expr: Expr) -> None:
         """It is evaluated only if something needs it."""
@@ -46,6 +54,8 @@ class Values:
                 return self._known.get(expr)
             case Cast(bitwise=False):
                 return self.of(expr.value)
+            case Binary(op="%", left=Var(), right=Const()) if expr in self._remainders:
+                return self._remainders[expr]
             case Binary() | Select():
                 parts = [self.of(child) for child in expr.children]
                 if any(part is None for part in parts):

@@ -4,15 +4,17 @@ from __future__ import annotations
 
 import ctypes
 import math
-from ctypes import c_uint32
+from ctypes import c_int32, c_uint32
 from dataclasses import dataclass
+from functools import partial
 
 from warptune_emulator import ptx, tensor_maps
 from warptune_emulator.calls.devices import SHARED_LIMITS
-from warptune_emulator.context import Context
+from warptune_emulator.context import Context, KernelWork
 from warptune_emulator.errors import Code, require
 from warptune_emulator.interpreter import Function, Launch, Triple
 from warptune_emulator.state import Int, State, put, words
+from warptune_emulator.tensor_maps import GlobalTensor
 
 _MOST_DYNAMIC_SHARED = 8  # CUfunction_attribute
 _PROGRAMMATIC_SERIALIZATION = 6  # CUlaunchAttributeID
@@ -73,12 +75,29 @@ class KernelCalls(State):
         self, result: int, dtype: Int, rank: Int, base: int, extents: int, strides: int, box: int,
         steps: int, interleave: Int, swizzle: Int, promotion: Int, fill: Int,
     ) -> None:  # fmt: skip
-        require(self.capability >= 90, "tensor maps need sm_90", Code.NOT_SUPPORTED)
         require(1 <= rank <= 5, "a tensor map's rank must be from 1 to 5")
-        plain = not interleave and not fill and set(words(steps, rank, c_uint32)) == {1}
+        self._check_map(interleave, fill, words(steps, rank, c_uint32))
+        tensor = GlobalTensor(dtype, base, words(extents, rank), words(strides, rank - 1), swizzle)
+        encoded = tensor_maps.tiled(tensor, words(box, rank, c_uint32))
+        ctypes.memmove(result, encoded, len(encoded))
+
+    def cuTensorMapEncodeIm2col(
+        self, result: int, dtype: Int, rank: Int, base: int, extents: int, strides: int, lower: int,
+        upper: int, channels: Int, pixels: Int, steps: int, interleave: Int, swizzle: Int,
+        promotion: Int, fill: Int,
+    ) -> None:  # fmt: skip
+        require(3 <= rank <= 5, "an im2col map's rank must be from 3 to 5")
+        every = words(steps, rank, c_uint32)
+        self._check_map(interleave, fill, [every[0], every[-1]])
+        tensor = GlobalTensor(dtype, base, words(extents, rank), words(strides, rank - 1), swizzle)
+        low, up = (words(corner, rank - 2, c_int32) for corner in (lower, upper))
+        encoded = tensor_maps.im2col(tensor, low, up, channels, pixels, every)
+        ctypes.memmove(result, encoded, len(encoded))
+
+    def _check_map(self, interleave: int, fill: int, unit_steps: list[int]) -> None:
+        require(self.capability >= 90, "tensor maps need sm_90", Code.NOT_SUPPORTED)
+        plain = not interleave and not fill and set(unit_steps) == {1}
         require(plain, "interleaving, steps and NaN fill are not emulated", Code.NOT_SUPPORTED)
-        shape = words(extents, rank), words(strides, rank - 1), words(box, rank, c_uint32)
-        ctypes.memmove(result, tensor_maps.encode(dtype, base, *shape, swizzle), 128)
 
     def cuLaunchKernel(
         self, function: int, gx: Int, gy: Int, gz: Int, bx: Int, by: Int, bz: Int, shared: Int,
@@ -115,11 +134,7 @@ class KernelCalls(State):
         launch = Launch(
             loaded.function, grid, block, shared, parameters, overlaps, self.shift_shared
         )
-
-        def work() -> None:
-            context.clock_us += launch.run(context.sizes, self.counts)
-
-        self.stream(stream).submit(work)
+        self.stream(stream).submit(KernelWork(partial(launch.run, context, self.counts)))
 
 
 def _check_shape(function: Function, grid: Triple, block: Triple, shared: int) -> None:

@@ -39,6 +39,13 @@ inline u64 convert(const Step& step) {
   return std::isnan(whole) ? 0 : i64(std::clamp(whole, low, std::nextafter(high, 0)));
 }
 
+// Rounded to 11 bits, so that it is as far off as tanh.approx is allowed to be.
+inline double coarse_tanh(double x) {
+  int exponent;
+  const double fraction = std::frexp(std::tanh(x), &exponent);
+  return std::ldexp(std::nearbyint(std::ldexp(fraction, 11)), exponent - 11);
+}
+
 inline double float_result(const Instruction& is, double a, double b, double c) {
   const bool poisoned = (is.mode & KEEPS_NAN) && (std::isnan(a) || std::isnan(b));
   switch (is.op) {
@@ -62,6 +69,8 @@ inline double float_result(const Instruction& is, double a, double b, double c) 
       return poisoned ? NAN : std::fmax(a, b);
     case Op::ex2:
       return std::exp2(a);
+    case Op::tanh:
+      return coarse_tanh(a);
     default:
       return 1 / a;
   }
@@ -205,7 +214,7 @@ inline u64 high_product(const Step& step) {
     case Op::from_generic:
       return is.mode == GLOBAL ? step[1] : u32(step[1]);
     case Op::mapa:
-      return (step[1] & low_bits(RANK_SHIFT)) | u32(step[2]) << RANK_SHIFT;
+      return (step[1] & ~(255ull << RANK_SHIFT)) | u32(step[2]) << RANK_SHIFT;
     case Op::fma:
       if (is.type.bits != 32) return float_operation(step);
       return reinterpret<u32>(std::fmaf(single(step[1]), single(step[2]), single(step[3])));

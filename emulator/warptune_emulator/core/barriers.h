@@ -7,7 +7,10 @@ inline void acquire(Machine& machine, Thread& thread, const SharedClocks& news) 
       machine.acquiring(thread.knows.common, news, [&](Clocks& mine) { mine.join(*news); });
 }
 
-// Operands: the barrier's number, and its thread count or 0 for the whole block.
+enum BarrierMode { SYNCS, ONLY_ARRIVES, REDUCES };
+
+// Operands: the barrier's number, its thread count or 0 for the whole block, and for a reduction
+// the result and the predicate.
 inline void arrive_at_barrier(const Step& step) {
   Machine& machine = step.machine;
   Thread& thread = step.thread;
@@ -20,18 +23,25 @@ inline void arrive_at_barrier(const Step& step) {
     fail(step, LAUNCH_FAILED, "divergent barrier: another is awaited by ",
          whose(machine, neighbour));
   Barrier& barrier = thread.block->barriers[thread.barrier];
-  thread.state = State::AT_BARRIER;
+  if (step.is.mode == ONLY_ARRIVES)
+    ++thread.pc, ++machine.progress;
+  else
+    thread.state = State::AT_BARRIER;
+  if (step.is.mode == REDUCES) barrier.any |= step[3] & 1;
   barrier.meeting.arrive(thread.knows);
   if (++barrier.arrived < (count ? count : size)) return;
   const SharedClocks known = barrier.meeting.close();
-  thread.block->era += barrier.arrived == size;
+  const bool any = std::exchange(barrier.any, false);
+  u32 freed = 0;
   barrier.arrived = 0;
   for (u32 i = 0; i < size; ++i) {
     Thread& other = machine.threads[thread.block->rank * size + i];
     if (other.state != State::AT_BARRIER || other.barrier != thread.barrier) continue;
-    other.state = State::READY, other.knows.common = known, ++other.pc;
+    if (const Step theirs(machine, other); theirs.is.mode == REDUCES) theirs.set(2, any);
+    other.state = State::READY, other.knows.common = known, ++other.pc, ++freed;
     other.warp->traffic.flush(machine.launch.counts);
   }
+  thread.block->era += freed == size;
   ++machine.progress;
 }
 
@@ -109,9 +119,7 @@ inline void try_to_complete(Machine& machine, Mbarrier& barrier) {
 inline void arrive_at_mbarrier(const Step& step) {
   const u32 address = step[0] + step.is.offsets[0];
   Mbarrier& barrier = mbarrier_at(step, address);
-  Block& host = step.machine.blocks[address >> RANK_SHIFT];
-  if (&host != step.thread.block)
-    host.visits[step.thread.id] = {stamp_of(step.thread, How::PLAIN), step.thread.pc};
+  note_visit(step, address);
   if (!barrier.pending) fail(step, LAUNCH_FAILED, "more arrivals than the mbarrier counts");
   barrier.bytes += u32(step[1]);
   --barrier.pending;

@@ -2,6 +2,7 @@
 #pragma once
 #include <cstdlib>
 #include <map>
+#include <utility>
 
 #include "clocks.h"
 #include "numbers.h"
@@ -36,6 +37,7 @@ struct Mbarrier {
 
 struct Barrier {
   u32 arrived = 0;
+  bool any = false;  // of the predicates of a reduction
   Meeting meeting;
 };
 
@@ -48,7 +50,7 @@ struct Block {
   std::map<u32, Mbarrier> mbarriers;
   u32 mbarriers_made;
   Barrier barriers[16];
-  std::map<u32, Access> visits;  // other blocks' latest arrivals here, by thread
+  std::map<u32, Access> visits;  // other blocks' latest accesses here, by thread
 };
 
 struct Thread;
@@ -79,7 +81,21 @@ struct Thread {
 
 // The first access of a launch to two bytes of global memory, or its first write.
 struct Claim {
-  u64 block : 32, thread : 10, pc : 20, written : 1, taken : 1;
+  u32 block, clock;  // the clock is 0 until there is one
+  u32 thread : 10, pc : 20, written : 1, atomic : 1;
+};
+
+// By block, the clock up to which each of its threads' accesses have been released.
+using Published = std::map<u32, std::shared_ptr<const std::vector<u32>>>;
+
+struct Acquisition {
+  Stamp stamp;
+  Published seen;
+};
+
+// What a thread's next fence acquires, and what its last one released.
+struct Fences {
+  Published unacquired, released;
 };
 
 struct Machine {
@@ -90,6 +106,9 @@ struct Machine {
   std::vector<u64> registers;
   std::vector<u8> local;
   std::vector<std::shared_ptr<Claim>> claims;  // by allocation
+  std::map<u64, Published> released;           // by the address of an atomic
+  std::vector<Acquisition> acquisitions;       // by this cluster
+  std::map<u32, Fences> fences;                // by thread
   Barrier cluster_barrier;
   u32 cluster_phase = 0;
   SharedClocks cluster_knows;

@@ -1,63 +1,6 @@
-// Every access to memory, with its checks: bounds, alignment, races and uninitialised reads.
+// Loads and stores, and shared memory's checks: bounds, alignment, races and uninitialised reads.
 #pragma once
-#include <sys/mman.h>
-
-#include "machine.h"
-
-inline void require_aligned(const Step& step, u64 address, u64 size) {
-  if (address & (size - 1))
-    fail(step, MISALIGNED_ADDRESS, "misaligned access of ", size, " bytes at ", (void*)address);
-}
-
-inline int allocation_of(const Step& step, u64 address, u64 size) {
-  const Launch& launch = step.machine.launch;
-  const Allocation* after =
-      std::upper_bound(launch.allocations, launch.allocations + launch.allocation_count, address,
-                       [](u64 at, const Allocation& each) { return at < each.base; });
-  if (after == launch.allocations || address + size > after[-1].base + after[-1].size)
-    fail(step, ILLEGAL_ADDRESS, "global access out of bounds: ", size, " bytes at ",
-         (void*)address);
-  return after - 1 - launch.allocations;
-}
-
-// Only the pages that are touched take memory.
-inline std::shared_ptr<Claim> zeroed_claims(const Step& step, u64 count) {
-  const u64 size = count * sizeof(Claim);
-  void* pages = mmap(nullptr, size, PROT_READ | PROT_WRITE,
-                     MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
-  if (pages == MAP_FAILED)
-    fail(step, LAUNCH_FAILED, "the host has too little memory to watch this allocation");
-  return {(Claim*)pages, [size](Claim* held) { munmap(held, size); }};
-}
-
-// `width` says which of the allocation's counts a read goes to.
-inline u8* touch_global(const Step& step, u64 address, u64 size, bool writes, int width) {
-  Machine& machine = step.machine;
-  const Thread& thread = step.thread;
-  if (machine.launch.overlaps && !thread.awaited_grid)
-    fail(step, LAUNCH_FAILED, "race with the previous launch: no griddepcontrol.wait came first");
-  const int index = allocation_of(step, address, size);
-  Allocation& allocation = machine.launch.allocations[index];
-  if (!writes) allocation.loaded[width] += size;
-  auto& claims = machine.claims[index];
-  if (!claims) claims = zeroed_claims(step, allocation.size / 2 + 1);
-  const u64 start = address - allocation.base, block = thread.block->index;
-  for (u64 i = start / 2; i < (start + size + 1) / 2; ++i) {
-    Claim& claim = claims.get()[i];
-    if (claim.taken && claim.block != block && (writes || claim.written))
-      fail(step, LAUNCH_FAILED, "race between blocks on global memory at ", (void*)address,
-           ", also ", claim.written ? "written" : "read", " by ",
-           whose(machine, claim.block, claim.thread, claim.pc));
-    if (writes || !claim.taken) claim = {block, thread.in_block, thread.pc, writes, true};
-  }
-  return (u8*)address;
-}
-
-inline u8* global_access(const Step& step, u64 address, u32 size, bool writes) {
-  require_aligned(step, address, size);
-  step.thread.warp->traffic.log(step.thread.pc, false, size, step.thread.lane, address);
-  return touch_global(step, address, size, writes, __builtin_ctz(size));
-}
+#include "global_memory.h"
 
 struct SharedPlace {
   Block& block;
@@ -85,11 +28,11 @@ inline SharedPlace shared_place(const Step& step, u32 address, u32 size) {
 
 [[noreturn]] inline void report_race(const Step& step, SharedPlace place, const Access& other,
                                      const char* did) {
-  const Thread& rival = step.machine.threads[other.thread];
+  const Thread& racer = step.machine.threads[other.thread];
   fail(step, LAUNCH_FAILED, "race on shared memory at offset ",
        i64(place.address) - step.machine.launch.dynamic_base, ", ", did,
        other.how == How::PLAIN || other.how == How::MBARRIER ? "" : " asynchronously", " by ",
-       whose(step.machine, rival.block->index, rival.in_block, other.pc),
+       whose(step.machine, racer.block->index, racer.in_block, other.pc),
        " with no barrier or wait between");
 }
 
@@ -193,10 +136,21 @@ inline void move_bytes(u8* to, const u8* from, u32 size) {
     std::memcpy(to, from, size);
 }
 
-// Operands: the address, then the values. Mode: the space.
+// Notes an access to another block's shared memory, which must not exit before it.
+inline void note_visit(const Step& step, u32 address) {
+  Block& host = step.machine.blocks[address >> RANK_SHIFT];
+  if (&host != step.thread.block)
+    host.visits[step.thread.id] = {stamp_of(step.thread, How::PLAIN), step.thread.pc};
+}
+
+// Mode of a load or a store: its space, and these.
+enum AccessMode { SPACE_BITS = 7, NOT_COHERENT = 8, OWN_BLOCK_ONLY = 16 };
+
+// Operands: the address, then the values.
 inline void load_or_store(const Step& step, bool stores) {
   const u64 address = step[0] + step.is.offsets[0];
-  const Space space = step.is.mode == GENERIC ? space_of(address) : Space(step.is.mode);
+  const Space stated = Space(step.is.mode & SPACE_BITS);
+  const Space space = stated == GENERIC ? space_of(address) : stated;
   const u32 count = step.is.count - 1, each = step.is.type.bits / 8, size = count * each;
   u8 data[40];  // values move 8 bytes at a time, whatever their size
   for (u32 i = 0; stores && i < count; ++i) {
@@ -210,8 +164,14 @@ inline void load_or_store(const Step& step, bool stores) {
       write_shared(step, address, data, size);
     else
       from = read_shared(step, address, size);
+    if (u32(address) >> RANK_SHIFT != step.thread.block->rank) {
+      if (step.is.mode & OWN_BLOCK_ONLY)
+        fail(step, ILLEGAL_ADDRESS, "another block's shared memory needs .shared::cluster");
+      note_visit(step, address);
+    }
   } else {
-    u8* place = space == GLOBAL ? global_access(step, address, size, stores)
+    const int intent = stores ? WRITES : step.is.mode & NOT_COHERENT ? INCOHERENTLY : READS;
+    u8* place = space == GLOBAL ? global_access(step, address, size, intent)
                                 : private_access(step, space, address, size);
     if (stores) std::memcpy(place, data, size);
     from = place;
@@ -233,7 +193,7 @@ inline void copy_async(const Step& step) {
   if (wanted) {
     require_aligned(step, from, size);
     step.thread.warp->traffic.log(step.thread.pc, false, size, step.thread.lane, from);
-    std::memcpy(data, touch_global(step, from, wanted, false, __builtin_ctz(size)), wanted);
+    std::memcpy(data, touch_global(step, from, wanted, READS, __builtin_ctz(size)), wanted);
   }
   step.thread.warp->traffic.log(step.thread.pc, true, size, step.thread.lane, to);
   write_shared(step, to, data, size, How::COPY);

@@ -13,18 +13,21 @@ using i32 = int32_t;
 using i64 = int64_t;
 
 // From `syncwarp` on, a warp's lanes meet and run the instruction together.
+// clang-format off
 #define OPERATIONS(X)                                                                              \
-  X(nop)                                                                                           \
-  X(mov) X(pack) X(unpack) X(selp) X(add) X(sub) X(mul) X(mul_hi) X(mad) X(div) X(rem) X(abs)      \
-      X(neg) X(min) X(max) X(bit_and) X(bit_or) X(bit_xor) X(bit_not) X(shl) X(shr) X(shf) X(bfe)  \
-          X(bfi) X(prmt) X(lop3) X(setp) X(cvt) X(cvt_pair) X(fadd) X(fsub) X(fmul) X(fma) X(fdiv) \
-              X(fneg) X(fabs) X(fmin) X(fmax) X(ex2) X(rcp) X(to_generic) X(from_generic) X(mapa)  \
-                  X(bra) X(ld) X(st) X(ret) X(trap) X(barrier) X(cluster_arrive) X(cluster_wait)   \
-                      X(grid_wait) X(copy) X(copy_commit) X(copy_wait) X(proxy_fence)              \
-                          X(mbarrier_init) X(mbarrier_inval) X(mbarrier_arrive) X(mbarrier_wait)   \
-                              X(tma_load) X(tma_store) X(store_commit) X(store_wait) X(syncwarp)   \
-                                  X(shfl) X(elect) X(ldmatrix) X(stmatrix) X(mma) X(wgmma)         \
-                                      X(wgmma_fence) X(wgmma_commit) X(wgmma_wait)
+  X(nop) X(mov) X(pack) X(unpack) X(selp) X(add) X(sub) X(mul) X(mul_hi) X(mad) X(div) X(rem)      \
+  X(abs) X(neg) X(min) X(max) X(bit_and) X(bit_or) X(bit_xor) X(bit_not) X(shl) X(shr) X(shf)      \
+  X(bfe) X(bfi) X(prmt) X(lop3) X(setp) X(cvt) X(cvt_pair) X(fadd) X(fsub) X(fmul) X(fma) X(fdiv)  \
+  X(fneg) X(fabs) X(fmin) X(fmax) X(ex2) X(rcp) X(tanh) X(to_generic) X(from_generic) X(mapa)      \
+  X(bra) X(ld) X(st) X(prefetch) X(ret) X(trap)                                                    \
+  X(atomic_ld) X(atomic_st) X(atomic_add) X(atomic_cas) X(fence)                                   \
+  X(barrier) X(cluster_arrive) X(cluster_wait) X(grid_wait) X(launch_dependents)                   \
+  X(copy) X(copy_commit) X(copy_wait) X(proxy_fence)                                               \
+  X(mbarrier_init) X(mbarrier_inval) X(mbarrier_arrive) X(mbarrier_wait)                           \
+  X(tma_load) X(tma_prefetch) X(bulk_load) X(tma_store) X(store_commit) X(store_wait)              \
+  X(syncwarp) X(shfl) X(elect) X(ldmatrix) X(stmatrix) X(mma)                                      \
+  X(wgmma) X(wgmma_fence) X(wgmma_commit) X(wgmma_wait)
+// clang-format on
 
 #define ENUMERATOR(name) name,
 enum class Op : i32 { OPERATIONS(ENUMERATOR) };
@@ -44,11 +47,15 @@ struct Instruction {
   i32 guard, negated;  // a predicate operand
   i32 first, count;    // in `operands`: a register, or ~i for constant i
   i32 line;
-  i64 offsets[2];  // of the address operands, in order
+  i64 offsets[3];  // of the address operands, in order
 };
+
+constexpr u64 GRANULE_BYTES = 256;
 
 struct Allocation {
   u64 base, size;
+  u32* writers;  // for each granule, the serial number of the launch that last wrote to it
+  u64 may_read_early;
   u64 loaded[6];  // bytes, by accesses of 1, 2, 4, 8 and 16 bytes, and by TMA
 };
 
@@ -65,6 +72,7 @@ enum Special {
   NCTAID = 10,
   LANE = 13,
   RANK,
+  CLUSTER_BLOCKS,
   DYNAMIC_SHARED,
   STATIC_SHARED
 };
@@ -78,6 +86,9 @@ struct Launch {
   i32 constant_count, registers, parameter_bytes, allocation_count;
   u32 grid[3], block[3];
   u32 cluster, overlaps, local_bytes, static_bytes, dynamic_base, dynamic_bytes;
+  u32 serial, oldest_running;  // launches are numbered from 1, in the order in which they run
+  u32 backwards;               // the last cluster runs first
+  u32 triggered_early;         // a result: the next launch may start before the previous has ended
   Counts counts;
   char fault[2048];
 };

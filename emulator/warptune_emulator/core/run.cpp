@@ -1,5 +1,6 @@
 // Runs a launch: each thread goes on until it must wait, and the scheduler goes round them.
 #include "arithmetic.h"
+#include "atomics.h"
 #include "tensor_cores.h"
 #include "tma.h"
 
@@ -62,11 +63,14 @@ void exit_thread(const Step& step) {
     else if (thread.block->running > 1)
       ++visit;
     else
-      fail(step, LAUNCH_FAILED, "race between the block's exit and an arrival from ",
+      fail(step, LAUNCH_FAILED, "race between the block's exit and an access from ",
            whose(step.machine, visitor.block->index, visitor.in_block, visit->second.pc));
   }
   thread.state = State::EXITED;
   --thread.block->running, ++step.machine.progress;
+  if (thread.block->running) return;
+  for (const Barrier& barrier : thread.block->barriers)
+    if (barrier.arrived) fail(step, LAUNCH_FAILED, "the block exits with arrivals at a barrier left over");
 }
 
 // Returns whether the thread goes on to the next instruction.
@@ -78,6 +82,18 @@ void exit_thread(const Step& step) {
       break;
     case Op::st:
       load_or_store(step, true);
+      break;
+    case Op::prefetch:
+      allocation_of(step, step[0] + step.is.offsets[0], 1);
+      break;
+    case Op::atomic_ld:
+    case Op::atomic_st:
+    case Op::atomic_add:
+    case Op::atomic_cas:
+      atomic(step);
+      break;
+    case Op::fence:
+      fence_device(step);
       break;
     case Op::ret:
       exit_thread(step);
@@ -94,6 +110,9 @@ void exit_thread(const Step& step) {
       return try_cluster_wait(step);
     case Op::grid_wait:
       thread.awaited_grid = true;
+      break;
+    case Op::launch_dependents:
+      step.machine.launch.triggered_early |= !thread.awaited_grid;
       break;
     case Op::copy:
       copy_async(step);
@@ -121,6 +140,12 @@ void exit_thread(const Step& step) {
       return try_mbarrier_wait(step);
     case Op::tma_load:
       tma_load(step);
+      break;
+    case Op::tma_prefetch:
+      tensor_map_of(step);
+      break;
+    case Op::bulk_load:
+      bulk_load(step);
       break;
     case Op::tma_store:
       tma_store(step), thread.newest_store = thread.store_groups + 1;
@@ -219,6 +244,7 @@ void start_thread(Machine& machine, Block& block, u32 in_block, const SharedCloc
       nothing, {first, first + COPIES, first + STORES, OWN_AGENTS * (id - lane) + WGMMAS}, {1}, {}};
   spread(in_block, launch.block, registers + TID, registers + NTID);
   spread(block.index, launch.grid, registers + CTAID, registers + NCTAID);
+  registers[CLUSTER_BLOCKS] = launch.cluster;
   registers[LANE] = lane, registers[RANK] = block.rank;
   registers[DYNAMIC_SHARED] = launch.dynamic_base | block.rank << RANK_SHIFT;
   registers[STATIC_SHARED] = SHARED_START | block.rank << RANK_SHIFT;
@@ -256,8 +282,10 @@ void run(Launch& launch) {
   machine.claims.resize(launch.allocation_count);
   const auto nothing =
       std::make_shared<const Clocks>(OWN_AGENTS * threads + MBARRIERS_PER_BLOCK * launch.cluster);
-  for (u64 first = 0; first < u64(launch.grid[0]) * launch.grid[1] * launch.grid[2];
-       first += launch.cluster) {
+  const u64 blocks = u64(launch.grid[0]) * launch.grid[1] * launch.grid[2];
+  for (u64 done = 0; done < blocks; done += launch.cluster) {
+    const u64 first = launch.backwards ? blocks - launch.cluster - done : done;
+    machine.acquisitions.clear(), machine.fences.clear();
     for (u32 rank = 0; rank < launch.cluster; ++rank)
       start_block(machine, rank, first + rank, size, nothing);
     machine.cluster_phase = 0;

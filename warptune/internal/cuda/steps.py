@@ -3,18 +3,20 @@
 from __future__ import annotations
 
 import ctypes
+import random
 from collections.abc import Callable, Mapping, Sequence
 from functools import lru_cache
 from typing import Any
 
 from warptune.errors import InputError
 from warptune.internal.cuda.driver import check, cu
-from warptune.internal.plan import Launch, TensorMapArgument, evaluate
+from warptune.internal.plan import KeyArgument, Launch, TensorMapArgument, evaluate
 from warptune.internal.route import Picker
 
 _MOST_BLOCKS = 2**31 - 1
 _MAPS_KEPT = 256
 _SWIZZLES = {0: 0, 32: 1, 64: 2, 128: 3}
+_KEYS = random.Random()  # seeded by the system, whatever the application does with `random`
 
 
 class CudaStep:
@@ -39,9 +41,13 @@ class CudaStep:
             for i, argument in enumerate(launch.arguments)
             if isinstance(argument, TensorMapArgument)
         ]
+        keyed = KeyArgument() in launch.arguments
+        self._key = launch.arguments.index(KeyArgument()) if keyed else None
 
     def __call__(self, words: Sequence[int], stream: int) -> None:
         self._cells[:] = arguments = self._pick(words)
+        if self._key is not None:
+            self._cells[self._key] = _KEYS.getrandbits(64)
         for i, make_map in self._maps:
             self._table[i] = make_map(arguments[i]).getPtr()
         if self._config is None:
@@ -73,12 +79,21 @@ def _overlapping(blocks: int, launch: Launch) -> Any:
 
 def _map_maker(argument: TensorMapArgument, sizes: Mapping[str, int]) -> Callable[[int], Any]:
     kind = f"CU_TENSOR_MAP_DATA_TYPE_UINT{8 * argument.element_bytes}"
-    head = getattr(cu.CUtensorMapDataType, kind), len(argument.box)
+    head = getattr(cu.CUtensorMapDataType, kind), len(argument.extents)
+    extents = [cu.cuuint64_t(evaluate(extent, sizes)) for extent in argument.extents]
+    strides = [cu.cuuint64_t(evaluate(stride, sizes)) for stride in argument.stride_bytes]
+    box, im2col = [cu.cuuint32_t(side) for side in argument.box], argument.im2col
+    shape: list[Any]
+    if im2col is None:
+        encode, shape, steps = cu.cuTensorMapEncodeTiled, [box], [1] * len(box)
+    else:
+        encode, steps = cu.cuTensorMapEncodeIm2col, [1, *im2col.steps, 1]
+        shape = [list(im2col.lower), list(im2col.upper), *box]
     tail = (
-        [cu.cuuint64_t(evaluate(extent, sizes)) for extent in argument.extents],
-        [cu.cuuint64_t(evaluate(stride, sizes)) for stride in argument.stride_bytes],
-        [cu.cuuint32_t(extent) for extent in argument.box],
-        [cu.cuuint32_t(1)] * len(argument.box),
+        extents,
+        strides,
+        *shape,
+        [cu.cuuint32_t(step) for step in steps],
         cu.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
         cu.CUtensorMapSwizzle(_SWIZZLES[argument.swizzle_bytes]),
         cu.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
@@ -87,6 +102,6 @@ def _map_maker(argument: TensorMapArgument, sizes: Mapping[str, int]) -> Callabl
 
     @lru_cache(maxsize=_MAPS_KEPT)  # allocators hand out the same addresses again and again
     def make_map(pointer: int) -> Any:
-        return check(cu.cuTensorMapEncodeTiled(*head, pointer, *tail))
+        return check(encode(*head, pointer, *tail))
 
     return make_map

@@ -1,0 +1,137 @@
+"""A kernel's accesses to device memory come after those of other launches and other blocks."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from warptune.internal.plan import SettledArgument
+from warptune_compiler.errors import VerifyError
+from warptune_compiler.intrinsics.grid import grid_wait, launch_dependents
+from warptune_compiler.ir import stmt as s
+from warptune_compiler.ir import walk
+from warptune_compiler.ir.expr import Expr, Var
+from warptune_compiler.ir.function import Kernel
+from warptune_compiler.ir.intrinsic import Call, Intrinsic
+from warptune_compiler.ir.memory import Buffer, Load, Ref, Scope, TensorMap
+
+
+class _Access(NamedTuple):
+    buffer: Buffer
+    writes: bool
+    how: Intrinsic | None = None
+
+
+def _accesses(stmt: s.Stmt) -> list[_Access]:
+    """Of the statement itself. A prefetch has no effects, so it is none."""
+    found: list[tuple[Expr, bool, Intrinsic | None]] = []
+    for expr in walk.subexpressions(*walk.operands(stmt)):
+        if isinstance(expr, Load):
+            found.append((expr.ref, False, None))
+        elif isinstance(expr, Call):
+            how = expr.intrinsic
+            found += [(expr.arguments[each.argument], each.writes, how) for each in how.effects]
+    if isinstance(stmt, s.Store):
+        found.append((stmt.ref, True, None))
+    return [
+        _Access(place.buffer, writes, how)
+        for place, writes, how in found
+        if isinstance(place, Ref | TensorMap) and place.buffer.scope is Scope.GLOBAL
+    ]
+
+
+def _all_accesses(block: s.Block) -> Iterator[_Access]:
+    return (access for stmt in walk.statements(block) for access in _accesses(stmt))
+
+
+def _calls(stmt: s.Stmt, intrinsic: Intrinsic) -> bool:
+    return isinstance(stmt, s.Do) and stmt.call.intrinsic == intrinsic
+
+
+def check_overlap(kernel: Kernel) -> None:
+    """Before its wait, an overlapping kernel only reads what the launcher says is settled."""
+    region = kernel.region
+    if kernel.launch.overlaps != region.overlaps:
+        raise VerifyError("it and its launch disagree on whether it overlaps the one before")
+    if not region.overlaps:
+        return
+    if region.prepares and region.early:
+        raise VerifyError("a launch that prepares inputs runs once, and reads nothing early")
+    if not _Waits(region.threads, _settled(kernel)).block(region.body):
+        raise VerifyError("some threads end with no wait for the previous launch")
+
+
+def _settled(kernel: Kernel) -> tuple[str, ...]:
+    """The buffers for which the kernel's first statement waits, unless they are settled."""
+    first = kernel.region.body[0]
+    for parameter, argument in zip(kernel.parameters, kernel.launch.arguments, strict=True):
+        if isinstance(argument, SettledArgument) and isinstance(parameter, Var):
+            guards = isinstance(first, s.If) and first.condition == parameter.eq(0)
+            if guards and any(_calls(stmt, grid_wait) for stmt in walk.blocks(first)[0]):
+                return argument.buffers
+    return ()
+
+
+class _Waits:
+    def __init__(self, threads: int, settled: tuple[str, ...]) -> None:
+        self._threads, self._settled = threads, settled
+
+    def block(self, block: s.Block) -> bool:
+        """Checks up to the wait. Returns whether every thread that runs the block has waited."""
+        for stmt in block:
+            if _calls(stmt, launch_dependents):
+                raise VerifyError("it triggers the next launch before it waits for the previous")
+            for access in _accesses(stmt):
+                if access.writes or access.buffer.name not in self._settled:
+                    raise VerifyError(
+                        f"{access.buffer.name} is {'written' if access.writes else 'read'} "
+                        "before the wait for the previous launch"
+                    )
+            if _calls(stmt, grid_wait) or self._waits_inside(stmt):
+                return True
+        return False
+
+    def _waits_inside(self, stmt: s.Stmt) -> bool:
+        waited = [self.block(inner) for inner in walk.blocks(stmt)]
+        if isinstance(stmt, s.Roles):
+            return all(waited) and sum(role.threads for role in stmt.roles) == self._threads
+        return isinstance(stmt, s.If) and all(waited)
+
+
+def check_arrivals(region: s.Region) -> None:
+    """Partial sums are stored before a block arrives, and only the last to arrive reads them."""
+    lets = (stmt for stmt in walk.statements(region.body) if isinstance(stmt, s.Let))
+    votes = {
+        let.var for let in lets if isinstance(let.value, Call) and _is_vote(let.value.intrinsic)
+    }
+    if not votes:
+        return
+    accesses = [each for each in _all_accesses(region.body) if not _is_vote(each.how)]
+    written = {each.buffer for each in accesses if each.writes}
+    exchanged = written & {each.buffer for each in accesses if not each.writes}
+    for each in accesses:
+        if each.buffer in exchanged and each.how and each.how.async_proxy:
+            raise VerifyError(f"{each.buffer.name} goes through TMA, which no arrival orders")
+    _Arrivals(votes, exchanged).block(region.body, arrived=False, last=False)
+
+
+def _is_vote(how: Intrinsic | None) -> bool:
+    return how is not None and how.votes_at is not None
+
+
+class _Arrivals:
+    def __init__(self, votes: set[Var], exchanged: set[Buffer]) -> None:
+        self._votes, self._exchanged = votes, exchanged
+
+    def block(self, block: s.Block, arrived: bool, last: bool) -> None:
+        for stmt in block:
+            for buffer, writes, _ in _accesses(stmt):
+                if buffer in self._exchanged and writes and arrived:
+                    raise VerifyError(f"{buffer.name} is written after the block has arrived")
+                if buffer in self._exchanged and not writes and not last:
+                    raise VerifyError(f"{buffer.name} is read by blocks that did not arrive last")
+            arrived |= isinstance(stmt, s.Let) and stmt.var in self._votes
+            condition = stmt.condition if isinstance(stmt, s.If) else None
+            voted = isinstance(condition, Var) and condition in self._votes
+            for side, inner in enumerate(walk.blocks(stmt)):
+                self.block(inner, arrived, last or (voted and side == 0))

@@ -12,7 +12,8 @@ import warptune
 from tests.emulator import raw
 from tests.making import ROOT, assert_close, bundle_of, conv, matmul, problem
 from tests.workers.harness import GPU, in_emulator, on_gpu, target_of
-from warptune import BundleError, InputError, dlpack
+from warptune import BundleError, InputError
+from warptune.internal import dlpack
 from warptune.internal.cuda import driver
 from warptune.internal.cuda.driver import check, cu
 from warptune.internal.tensors import Memory

@@ -10,7 +10,7 @@ import jinja2
 
 from warptune.internal.bundle import Bundle
 from warptune.internal.dtypes import ITEM_BYTES
-from warptune.internal.plan import Plan, Size, SizeArgument
+from warptune.internal.plan import KeyArgument, Plan, SettledArgument, Size
 from warptune.internal.route import WORKSPACE_ALIGN
 
 _C_OPERATORS = {"//": "/", "and": "&&", "or": "||"}
@@ -46,6 +46,10 @@ def export_c(bundle: Bundle, name: str) -> dict[str, str]:
         "features": _CPU_FEATURES.get(manifest.target.get("isa", ""), []),
         "kernels": "" if is_cuda else "\n\n".join(dict.fromkeys(_cpu_pieces(bundle))),
         "constant_launches": lambda plan: _constant_launches(plan, manifest.signature.constants),
+        "settled": lambda plan, argument: _settled(plan, argument, manifest.signature.constants),
+        "has_keys": any(
+            KeyArgument() in launch.arguments for plan in manifest.plans for launch in plan.launches
+        ),
     }
     source = "cuda.c.jinja" if is_cuda else "cpu.c.jinja"
     return {
@@ -74,11 +78,23 @@ def _constant_launches(plan: Plan, constants: tuple[str, ...]) -> set[str]:
     """The kernels that only prepare constants, or what has been made of them."""
     known, found = set(constants), set()
     for launch in plan.launches:
-        buffers = [each for each in launch.arguments if not isinstance(each, SizeArgument)]
+        buffers = launch.buffers
         if launch.prepares and all(each.written or each.name in known for each in buffers):
             known.update(each.name for each in buffers)
             found.add(launch.kernel)
     return found
+
+
+def _settled(plan: Plan, argument: SettledArgument, constants: tuple[str, ...]) -> str:
+    """The flag, as C. What an earlier call packed is complete, but the caller's own constants may
+    have been written again since, with the same values."""
+    skipped = _constant_launches(plan, constants)
+    packed = {name for each in plan.launches if each.kernel in skipped for name in each.written}
+    rest = tuple(each for each in plan.launches if each.kernel not in skipped)
+    later_call = plan.model_copy(update={"launches": rest})
+    if later_call.is_settled(argument, packed):
+        return "constants_ready != 0"
+    return "constants_ready == 2" if later_call.is_settled(argument, {*packed, *constants}) else "0"
 
 
 def _cpu_pieces(bundle: Bundle) -> Iterator[str]:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from warptune.internal.plan import Plan, Size
+from warptune_compiler.allocator import place
 from warptune_compiler.codegen.c import c_source
 from warptune_compiler.codegen.cuda import cuda_source, needs_hopper
 from warptune_compiler.errors import CompileError
@@ -78,12 +79,14 @@ def _check_registers(kernel: Kernel, usage: nvrtc.Usage) -> None:
 
 
 def _describe(kernel: Kernel, shared_limit: int, usage: nvrtc.Usage | None) -> dict[str, Any]:
-    views = (stmt for stmt in walk.statements(kernel.region.body) if isinstance(stmt, View))
+    views = [stmt for stmt in walk.statements(kernel.region.body) if isinstance(stmt, View)]
+    unmerged = place([(view.buffer.bytes, view.buffer.align) for view in views], lambda i, j: True)
     return {
         "kernel": kernel.name,
         "blocks": expr_text(kernel.region.blocks),
         "threads": kernel.region.threads,
         "shared_bytes": kernel.launch.shared_bytes,
+        "unmerged_bytes": unmerged.bytes,
         "shared_limit": shared_limit,
         "registers": usage and usage.registers,
         "spill_bytes": usage and usage.spill_bytes,

@@ -13,9 +13,9 @@ import torch
 
 from warptune._client import Client
 from warptune._kernel import Kernel
-from warptune._sources import Source, open_source
 from warptune._torch_layers import Layer, survey
 from warptune.errors import WarptuneError
+from warptune.internal.sources import Source, open_source
 from warptune.workloads import Conv2d, Workload
 
 __all__ = ["MissingKernelError", "SwapReport", "as_op", "layer_workloads", "swap_layers"]
@@ -125,8 +125,9 @@ class _Tuned(torch.nn.Module):  # type: ignore[misc]
     def __init__(self, layer: torch.nn.Module, kernel: Kernel) -> None:
         super().__init__()
         self.weight, self.bias, self._kernel = layer.weight, layer.bias, kernel
-        self._convolves = isinstance(kernel.workload, Conv2d)
-        self._channels_last = kernel.workload.layout == "nhwc"
+        workload = kernel.workload
+        self._convolves = isinstance(workload, Conv2d)
+        self._channels_last = isinstance(workload, Conv2d) and workload.layout == "nhwc"
         self._bind()
         self.register_load_state_dict_post_hook(lambda module, _: module._bind())
 

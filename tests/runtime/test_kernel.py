@@ -9,6 +9,7 @@ import pytest
 import warptune
 from tests.making import assert_close, bundle_of, conv, gemv, matmul, problem, span
 from warptune import BundleError, InputError
+from warptune.internal.bundle import Bundle
 from warptune.internal.host import can_run
 
 WORKLOAD = matmul(5, 6, 7, bias=True)
@@ -154,3 +155,16 @@ def test_what_is_no_bundle_is_refused(tmp_path):
         warptune.load(bundle_of(WORKLOAD).to_bytes()[:-30])
     with pytest.raises(BundleError, match=r"cannot read .*missing"):
         warptune.load(tmp_path / "missing.wtk")
+
+
+def test_any_damage_to_a_bundle_raises_bundle_error():
+    """Each byte of the zip's headers in turn: some select bzip2 or LZMA, with their own errors."""
+    data = bundle_of(WORKLOAD).to_bytes()
+    directory, refused = data.index(b"PK\x01\x02"), 0
+    for at in (*range(64), *range(directory, len(data))):
+        for value in (0, 12, 14, 255):
+            try:
+                Bundle.read(data[:at] + bytes([value]) + data[at + 1 :])
+            except BundleError:
+                refused += 1
+    assert refused > 200

@@ -1,0 +1,60 @@
+"""A database of the first release, whose keys included defaults, on SQLite and on PostgreSQL."""
+
+import json
+from contextlib import closing
+
+import pytest
+import sqlalchemy as sa
+
+import warptune_migrations
+from tests.making import conv, gemv, matmul, span
+from warptune_service.store import records
+from warptune_service.store.database import Database
+
+STORED = [
+    matmul(8, 8, 8),
+    matmul(span(1, 64), 8, 8, batch=span(1, 4), layout="tn", bias=True, constants=["b"]),
+    matmul(1, 8, 8, allow_tf32=True, max_error=1e-5, activation="gelu"),
+    gemv(1, 8, 8, bias=True),
+    gemv(2, 8, 8, batch=3, layout="nn"),
+    gemv(1, 8, 16, constants=[]),
+    gemv(span(1, 16), 8, 64, quant=("mlc", 32)),
+    gemv(1, 8, 64, quant=("gptq", -1), bias=True),
+    conv(8, 4, 4),
+    conv(8, 4, 4, batch=span(1, 2), kernel=1, stride=2, padding=[0, 1], dilation=2, layout="nchw"),
+    conv(9, 4, 4, bias=True, algorithm="winograd"),
+]
+INSERT = """INSERT INTO records (device, bundle, workload, schedule, lookup_key, kin, algorithm,
+    tf32, superseded, latency_us, error, created_at)
+    VALUES ('old', 'hash', :workload, '{}', 'old key', 'old', 'winograd', false, false, 1, 0, 0)"""
+
+
+def connect(location):
+    url = location.replace("postgresql", "postgresql+psycopg") if "://" in location else None
+    return sa.create_engine(url or f"sqlite:///{location}", poolclass=sa.NullPool).begin()
+
+
+def write_first_release(location, workloads):
+    with connect(location) as connection:
+        warptune_migrations.upgrade(connection, "0001")
+        connection.exec_driver_sql("INSERT INTO devices VALUES ('old', '', 'cpu', false, '{}', 1)")
+        connection.exec_driver_sql("INSERT INTO bundles VALUES ('hash', '')")
+        connection.execute(sa.text(INSERT), [{"workload": json.dumps(w)} for w in workloads])
+
+
+def test_every_record_still_answers(location):
+    write_first_release(location, [each.to_json() for each in STORED])
+    with closing(Database(location)) as database, database.reading() as connection:
+        found = [records.find(connection, each, "old") for each in STORED]
+    assert [each and each.record.workload for each in found] == STORED
+
+
+def test_a_migration_that_fails_leaves_the_database_as_it_was(location):
+    write_first_release(location, [STORED[0].to_json(), {"op": "unheard of"}])
+    with pytest.raises(Exception, match="unheard of"):
+        Database(location)
+    with connect(location) as connection:
+        assert connection.scalar(sa.text("SELECT version_num FROM alembic_version")) == "0001"
+        rows = connection.exec_driver_sql("SELECT lookup_key, kin FROM records").all()
+        assert rows == [("old key", "old")] * 2
+        assert "tallies" in sa.inspect(connection).get_table_names()

@@ -36,6 +36,7 @@ MAX_TRIALS = 100_000
 MAX_TIME_LIMIT_S = 7 * 24 * 3600
 MAX_JOB_ITEMS = 1000
 MAX_PAGE = 1000
+MAX_ARCHIVE_BYTES = 256 << 20
 
 State = Literal["queued", "running", "done", "failed", "cancelled"]
 UNFINISHED: tuple[State, ...] = ("queued", "running")
@@ -295,11 +296,20 @@ class Worker(_Answer):
     emulated: bool
     state: Literal["idle", "busy", "draining", "set_aside"]
     reason: str | None
+    operators: list[str] = []
+    """Those that its installation has templates for."""
     driver: str
     version: str
     utilisation: float
     """The share of its life so far that it has spent on batches."""
     seen_at: datetime
+
+
+class Access(_Answer):
+    """What the caller's token allows."""
+
+    roles: list[Literal["read", "submit"]]
+    tokens_required: bool
 
 
 class Problem(_Answer):

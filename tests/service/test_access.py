@@ -25,6 +25,7 @@ def service(tmp_path_factory):
         ("POST", "/v1/tasks", {"submit"}),
         ("POST", "/v1/jobs", {"submit"}),
         ("POST", "/v1/tasks/1/cancel", {"submit"}),
+        ("POST", "/v1/records/import", {"worker"}),
         ("POST", "/internal/report", {"worker"}),
     ],
 )
@@ -48,6 +49,16 @@ def test_each_token_opens_only_its_own_routes(service, method, path, allowed):
 @pytest.mark.parametrize("path", ["/", "/assets/main.js", "/healthz", "/openapi.json"])
 def test_what_holds_no_data_needs_no_token(service, path):
     assert httpx.get(service.url + path).status_code == 200
+
+
+def test_a_caller_can_learn_its_roles(service):
+    for token, roles in (("read", ["read"]), ("submit", ["read", "submit"])):
+        answer = service.http.get("/v1/access", headers={"Authorization": f"Bearer {token}-secret"})
+        assert answer.json() == {"roles": roles, "tokens_required": True}
+
+
+def test_browsers_revalidate_the_dashboards_files(service):
+    assert service.http.get("/assets/main.js").headers["Cache-Control"] == "no-cache"
 
 
 def test_without_tokens_only_loopback_is_served(cli):

@@ -17,6 +17,7 @@ _FLAGS = (
 _OPTIONAL: tuple[tuple[str, str, Any], ...] = (
     ("trials", "timed_from", sa.Text()),
     ("searches", "timed_from", sa.Text()),
+    ("workers", "reason", sa.Text()),
     ("batches", "allowed_s", sa.Double()),
     ("records", "timed_from", sa.Text()),
     ("records", "withdrawn", sa.Text()),
@@ -44,6 +45,13 @@ def upgrade() -> None:
     for table, name, type in _OPTIONAL:
         op.add_column(table, sa.Column(name, type))
     op.create_index("records_by_bundle", "records", ["bundle"])
+    op.create_table(
+        "leader",
+        sa.Column("id", sa.Integer(), primary_key=True, autoincrement=False),
+        sa.Column("holder", sa.Text(), nullable=False),
+        sa.Column("seen_at", sa.Double(), nullable=False),
+        sa.Column("trouble", sa.Text()),
+    )
     op.execute(_WITHDRAW_FAILED_FINALISTS)
 
 

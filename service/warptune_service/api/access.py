@@ -17,6 +17,8 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from warptune.errors import InputError
 from warptune_service.api.problems import problem
 
+IMPORT_PATH = "/v1/records/import"  # an archive is code, as a worker's bundle is
+
 _ROLES = ("read", "submit", "worker")
 _OPEN = ("/", "/healthz", "/openapi.json")
 
@@ -40,9 +42,14 @@ class Tokens:
     def required(self) -> bool:
         return bool(self.digests)
 
-    def roles(self, token: str) -> set[str]:
-        """Digests have one length, so the time taken says nothing about any token."""
-        given = _digest(token)
+    def roles(self, headers: Headers) -> set[str]:
+        """A request's roles. Digests have one length, so the time taken gives no token away."""
+        if not self.required:
+            return set(_ROLES)
+        scheme, _, token = headers.get("authorization", "").partition(" ")
+        if scheme.lower() != "bearer":
+            return set()
+        given = _digest(token.strip())
         roles = {
             role for role, digest in self.digests.items() if hmac.compare_digest(given, digest)
         }
@@ -52,7 +59,7 @@ class Tokens:
 def role_for(method: str, path: str) -> str | None:
     if path in _OPEN or path.startswith("/assets/"):
         return None
-    if path.startswith("/internal"):
+    if path.startswith("/internal") or path == IMPORT_PATH:
         return "worker"
     return "read" if method in ("GET", "HEAD") or path == "/v1/records/lookup" else "submit"
 
@@ -73,8 +80,7 @@ class Access:
         await (refusal or self._app)(scope, receive, send)
 
     def _check_token(self, headers: Headers, role: str | None) -> Response | None:
-        scheme, _, token = headers.get("authorization", "").partition(" ")
-        roles = self._tokens.roles(token.strip()) if scheme.lower() == "bearer" else set()
+        roles = self._tokens.roles(headers)
         if role is None or role in roles:
             return None
         if roles:

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from anyio import CapacityLimiter
-from fastapi import FastAPI
+from fastapi import FastAPI, Response
 from fastapi.openapi.utils import get_openapi
 from fastapi.responses import FileResponse
 from fastapi.staticfiles import StaticFiles
@@ -27,16 +27,25 @@ _PAGE_HEADERS = {
 }
 
 
+class _Assets(StaticFiles):
+    """The dashboard's files. Browsers revalidate them, so an upgrade leaves no stale script."""
+
+    def file_response(self, *arguments: Any, **options: Any) -> Response:
+        response = super().file_response(*arguments, **options)
+        response.headers["Cache-Control"] = "no-cache"
+        return response
+
+
 def create_app(service: TuningService, tokens: Tokens) -> FastAPI:
     # FastAPI's own documentation pages would load scripts from a CDN.
     app = FastAPI(title="warptune", version=__version__, docs_url=None, redoc_url=None)
-    app.state.service = service
+    app.state.service, app.state.tokens = service, tokens
     # More would only fight over the interpreter, and leave none of it for lookups.
     app.state.for_workers = CapacityLimiter(3)
     for module in (internal, records, tuning, status):
         app.include_router(module.router)
     app.add_api_route("/", _dashboard, include_in_schema=False)
-    app.mount("/assets", StaticFiles(directory=_DASHBOARD))
+    app.mount("/assets", _Assets(directory=_DASHBOARD))
     explain_errors(app)
     app.add_middleware(Bodies)
     app.add_middleware(Access, tokens=tokens)

@@ -7,8 +7,10 @@ import json
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from warptune.api import MAX_ARCHIVE_BYTES
 from warptune.errors import InputError
 from warptune.internal.files import parse_json
+from warptune_service.api.access import IMPORT_PATH
 from warptune_service.api.problems import problem
 
 MAX_BODY_BYTES = 1 << 20
@@ -23,18 +25,26 @@ class Bodies:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         app = self._app
         if scope["type"] == "http" and scope["method"] == "POST":
-            from_worker = scope["path"].startswith("/internal/")
-            limit = MAX_WORKER_BODY_BYTES if from_worker else MAX_BODY_BYTES
+            limit, is_raw = _rules(scope["path"])
             try:
                 if (body := await _read(Headers(scope=scope), receive, limit)) is None:
                     app = problem(413, f"is larger than {limit} bytes", "body")
                 else:
-                    receive = _replaying(body if from_worker or not body else _plain(body), receive)
+                    receive = _replaying(body if is_raw or not body else _plain(body), receive)
                     others = [pair for pair in scope["headers"] if pair[0] != b"content-type"]
                     scope = {**scope, "headers": [*others, (b"content-type", b"application/json")]}
             except InputError as error:
                 app = problem(422, error.cause, error.field)
         await app(scope, receive, send)
+
+
+def _rules(path: str) -> tuple[int, bool]:
+    """A route's limit, and whether it takes the bytes as they came."""
+    if path == IMPORT_PATH:
+        return MAX_ARCHIVE_BYTES, True
+    if path.startswith("/internal/"):
+        return MAX_WORKER_BODY_BYTES, True
+    return MAX_BODY_BYTES, False
 
 
 def _replaying(body: bytes, receive: Receive) -> Receive:

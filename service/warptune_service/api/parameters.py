@@ -30,5 +30,5 @@ async def _paging(
     return Paging(limit, cursor or None, order == "newest")
 
 
-TheFront = Annotated[TuningService, Depends(_service)]
+TheService = Annotated[TuningService, Depends(_service)]
 Paged = Annotated[Paging, Depends(_paging)]

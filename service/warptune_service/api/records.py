@@ -8,7 +8,7 @@ from fastapi import APIRouter, Path, Response
 
 from warptune import api
 from warptune.internal.bundle import Bundle
-from warptune_service.api.parameters import Id, Paged, TheFront, Word
+from warptune_service.api.parameters import Id, Paged, TheService, Word
 from warptune_service.store import records
 
 _ZIP: dict[int | str, dict[str, Any]] = {200: {"content": {"application/zip": {}}}}
@@ -17,31 +17,31 @@ router = APIRouter(prefix="/v1")
 
 
 @router.post("/records/lookup")
-def look_up(request: api.LookupRequest, service: TheFront) -> api.Lookup:
+def look_up(request: api.LookupRequest, service: TheService) -> api.Lookup:
     return service.lookup(request)
 
 
 @router.get("/records")
 def list_records(
-    service: TheFront, paging: Paged, device: Word = None, op: Word = None, dtype: Word = None
+    service: TheService, paging: Paged, device: Word = None, op: Word = None, dtype: Word = None
 ) -> api.Page[api.Record]:
     with service.database.reading() as connection:
         return records.page(connection, paging, device, op, dtype)
 
 
 @router.get("/records/{id}")
-def get_record(id: Id, service: TheFront) -> api.Record:
+def get_record(id: Id, service: TheService) -> api.Record:
     with service.database.reading() as connection:
         return records.view(records.get(connection, id))
 
 
 @router.get("/records/{id}/bundle", response_class=Response, responses=_ZIP)
-def download_record(id: Id, service: TheFront) -> Response:
+def download_record(id: Id, service: TheService) -> Response:
     return _download(service.record_bundle(id), f"record-{id}")
 
 
 @router.get("/records/{id}/code")
-def show_code(id: Id, service: TheFront) -> api.Code:
+def show_code(id: Id, service: TheService) -> api.Code:
     """The generated source, and what each kernel takes of the device."""
     bundle = Bundle.read(service.record_bundle(id))
     sources = {
@@ -55,7 +55,7 @@ def show_code(id: Id, service: TheFront) -> api.Code:
 
 @router.get("/bundles/{sha256}", response_class=Response, responses=_ZIP)
 def download_fallback(
-    sha256: Annotated[str, Path(pattern="^[0-9a-f]{64}$")], service: TheFront
+    sha256: Annotated[str, Path(pattern="^[0-9a-f]{64}$")], service: TheService
 ) -> Response:
     return _download(service.bundle(sha256), sha256[:12])
 

@@ -7,13 +7,13 @@ from dataclasses import dataclass
 from typing import Any, get_args
 
 import sqlalchemy as sa
-from fastapi import APIRouter, Response
+from fastapi import APIRouter, Request, Response
 from fastapi.responses import PlainTextResponse
 from prometheus_client import CONTENT_TYPE_LATEST, Metric, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 
 from warptune import __version__, api
-from warptune_service.api.parameters import Paged, TheFront
+from warptune_service.api.parameters import Paged, TheService
 from warptune_service.store import fleet
 from warptune_service.store.database import Query
 from warptune_service.store.paging import Paging
@@ -24,26 +24,33 @@ router = APIRouter()
 
 
 @router.get("/v1/workers")
-def list_workers(service: TheFront, paging: Paged) -> api.Page[api.Worker]:
+def list_workers(service: TheService, paging: Paged) -> api.Page[api.Worker]:
     with service.database.reading() as connection:
         return fleet.list_workers(connection, paging)
 
 
 @router.get("/v1/devices")
-def list_devices(service: TheFront, paging: Paged) -> api.Page[api.Device]:
+def list_devices(service: TheService, paging: Paged) -> api.Page[api.Device]:
     with service.database.reading() as connection:
         return fleet.list_devices(connection, paging)
 
 
+@router.get("/v1/access")
+async def show_access(request: Request) -> api.Access:
+    tokens = request.app.state.tokens
+    roles = tokens.roles(request.headers) - {"worker"}
+    return api.Access(roles=sorted(roles), tokens_required=tokens.required)
+
+
 @router.get("/healthz")
-def check_health(service: TheFront) -> dict[str, str]:
+def check_health(service: TheService) -> dict[str, str]:
     with service.database.reading() as connection:
         connection.execute(sa.select(1))
     return {"status": "ok", "version": __version__}
 
 
 @router.get("/metrics", response_class=PlainTextResponse)
-def show_metrics(service: TheFront) -> Response:
+def show_metrics(service: TheService) -> Response:
     with service.database.reading() as connection:
         collector: Any = _Metrics(connection)
         return Response(generate_latest(collector), media_type=CONTENT_TYPE_LATEST)

@@ -12,7 +12,7 @@ from fastapi.concurrency import run_in_threadpool
 from fastapi.responses import StreamingResponse
 
 from warptune import api
-from warptune_service.api.parameters import Id, IdempotencyKey, Paged, TheFront
+from warptune_service.api.parameters import Id, IdempotencyKey, Paged, TheService
 from warptune_service.errors import DatabaseAway
 from warptune_service.store import progress
 
@@ -26,7 +26,7 @@ router = APIRouter(prefix="/v1")
 @router.post("/tasks", status_code=201)
 def submit_task(
     request: api.TaskRequest,
-    service: TheFront,
+    service: TheService,
     response: Response,
     idempotency_key: IdempotencyKey = None,
 ) -> api.Task:
@@ -37,38 +37,38 @@ def submit_task(
 
 @router.get("/tasks")
 def list_tasks(
-    service: TheFront, paging: Paged, state: api.State | None = None
+    service: TheService, paging: Paged, state: api.State | None = None
 ) -> api.Page[api.Task]:
     with service.database.reading() as connection:
         return progress.task_page(connection, paging, state)
 
 
 @router.get("/tasks/{id}")
-def get_task(id: Id, service: TheFront) -> api.Task:
+def get_task(id: Id, service: TheService) -> api.Task:
     return service.task(id)
 
 
 @router.get("/tasks/{id}/trials")
-def list_trials(id: Id, service: TheFront, paging: Paged) -> api.Page[api.Trial]:
+def list_trials(id: Id, service: TheService, paging: Paged) -> api.Page[api.Trial]:
     with service.database.reading() as connection:
         return progress.trial_page(connection, id, paging)
 
 
 @router.get("/tasks/{id}/events", response_class=StreamingResponse, responses=_EVENTS)
-def follow_task(id: Id, service: TheFront) -> StreamingResponse:
+def follow_task(id: Id, service: TheService) -> StreamingResponse:
     """Server-sent events: the task each time that it changes, until it has ended."""
     return _events(lambda: service.task(id))
 
 
 @router.post("/tasks/{id}/cancel")
-def cancel_task(id: Id, service: TheFront) -> api.Task:
+def cancel_task(id: Id, service: TheService) -> api.Task:
     return service.cancel_task(id)
 
 
 @router.post("/jobs", status_code=201)
 def submit_job(
     request: api.JobRequest,
-    service: TheFront,
+    service: TheService,
     response: Response,
     idempotency_key: IdempotencyKey = None,
 ) -> api.Job:
@@ -78,23 +78,23 @@ def submit_job(
 
 
 @router.get("/jobs")
-def list_jobs(service: TheFront, paging: Paged) -> api.Page[api.Job]:
+def list_jobs(service: TheService, paging: Paged) -> api.Page[api.Job]:
     with service.database.reading() as connection:
         return progress.job_page(connection, paging)
 
 
 @router.get("/jobs/{id}")
-def get_job(id: Id, service: TheFront) -> api.Job:
+def get_job(id: Id, service: TheService) -> api.Job:
     return service.job(id)
 
 
 @router.get("/jobs/{id}/events", response_class=StreamingResponse, responses=_EVENTS)
-def follow_job(id: Id, service: TheFront) -> StreamingResponse:
+def follow_job(id: Id, service: TheService) -> StreamingResponse:
     return _events(lambda: service.job(id))
 
 
 @router.post("/jobs/{id}/cancel")
-def cancel_job(id: Id, service: TheFront) -> api.Job:
+def cancel_job(id: Id, service: TheService) -> api.Job:
     return service.cancel_job(id)
 
 

@@ -65,11 +65,22 @@ workers = Table(
     _link("device", "devices.key", Text),
     *_required(Text, "name", "driver", "version", "state"),
     *_optional(Text, "owner"),  # as in jobs
+    *_optional(Text, "reason"),  # why it is set aside
     *_required(Integer, "slots"),
     *_optional(JSON(none_as_null=True), "operators"),  # the names of those that it serves
     *_required(Double, "started_at", "seen_at"),
     *_counter(Double, "busy_s"),
     Index("workers_by_sighting", "seen_at"),
+)
+
+# One row: the lease of the service that coordinates.
+leader = Table(
+    "leader",
+    metadata,
+    Column("id", Integer, primary_key=True, autoincrement=False),
+    *_required(Text, "holder"),
+    *_required(Double, "seen_at"),
+    *_optional(Text, "trouble"),  # what keeps its coordinator from working
 )
 
 # A budget. A task that was submitted alone has an unlisted job to itself.

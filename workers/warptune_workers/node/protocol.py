@@ -45,6 +45,7 @@ class Registration(_Data):
     version: Name
     device: dict[str, Any]
     slots: int = Field(ge=1, le=8)  # batches that it takes at once
+    operators: list[Name] = Field(default=[], max_length=256)  # those that it has templates for
 
 
 class RegisterResponse(_Data):
@@ -64,6 +65,7 @@ class Heartbeat(_Data):
     state: WorkerState
     leases: list[Lease] = Field(max_length=8)
     busy_s: Amount
+    reason: Message = ""  # why it is set aside
 
 
 class Claim(_Data):

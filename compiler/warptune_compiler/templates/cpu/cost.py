@@ -33,18 +33,31 @@ def vector_cycles(target: CpuTarget, footprint: float) -> float:
     return 4 * Vectors(target).lanes / rate
 
 
+def roofline_us(target: CpuTarget, flops: float, size_bytes: float) -> float:
+    """The least time in which one core could do this."""
+    cycles = max(flops / (4 * Vectors(target).lanes), size_bytes / _byte_rate(target, size_bytes))
+    return cycles / _CYCLES_PER_US
+
+
+def _byte_rate(target: CpuTarget, footprint: float) -> float:
+    """Bytes a cycle for each core, from beyond its own caches."""
+    return 12 if footprint < target.l3_bytes else 6
+
+
 def features(target: CpuTarget, work: Work) -> dict[str, float]:
     rounds = cdiv(work.blocks, target.threads)
     fill = work.blocks / (rounds * target.threads)
-    rate = 12 if work.compulsory_bytes < target.l3_bytes else 6  # bytes a cycle, for each core
+    rate = _byte_rate(target, work.compulsory_bytes)
     cached = work.compulsory_bytes < target.l2_bytes * target.threads / 2
     memory = work.traffic_bytes / (32 if cached else rate)
     busy = max(work.cycles, memory) + 0.3 * min(work.cycles, memory) + work.blocks * _BLOCK_CYCLES
     per_us = _CYCLES_PER_US * target.threads
     peak = work.useful_flops / (4 * Vectors(target).lanes)
+    is_parallel = work.blocks > 1 and target.threads > 1
     return {
-        ESTIMATE: _LAUNCH_US * (work.blocks > 1) + busy / (per_us * fill),
-        "roofline_us": max(peak, work.compulsory_bytes / rate) / per_us,
+        ESTIMATE: _LAUNCH_US * is_parallel + busy / (per_us * fill),
+        "roofline_us": roofline_us(target, work.useful_flops, work.compulsory_bytes)
+        / target.threads,
         "waves": work.blocks / target.threads,
         "tail_fill": fill,
         "padding_waste": 1 - work.useful_flops / max(work.padded_flops, work.useful_flops),

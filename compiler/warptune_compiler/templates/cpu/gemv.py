@@ -14,13 +14,14 @@ from warptune_compiler.ir.memory import Ref
 from warptune_compiler.space import Config, Value
 from warptune_compiler.targets import CpuTarget
 from warptune_compiler.templates.cpu import cost
+from warptune_compiler.templates.cpu.base import CpuTemplate
 from warptune_compiler.templates.cpu.microkernel import Accumulators
 from warptune_compiler.templates.cpu.vectors import Vectors
 from warptune_compiler.templates.product import Product, product_of
-from warptune_compiler.templates.template import Arguments, Template, covering
+from warptune_compiler.templates.template import Arguments, covering
 
 
-class CpuGemv(Template[Gemv, CpuTarget]):
+class CpuGemv(CpuTemplate[Gemv]):
     name = "cpu_gemv"
     operators = (Gemv,)
 
@@ -79,18 +80,15 @@ class CpuGemv(Template[Gemv, CpuTarget]):
             block_bytes=4 * (m + streams) * k,
             bytes_in_flight=streams * max(int(config["prefetch_bytes"]), 64),
         )
-        return cost.features(self.target, work)
+        return cost.features(self.simd(config).target, work)
 
     def emit(self, b: Builder, arguments: Arguments, config: Config) -> None:
         p, size = product_of(self.workload, arguments), self._block(config)
         rows, streams, count = int(config["rows"]), int(config["streams"]), ceil_div(p.n, size)
         # Spread out, each stream runs on from one row into the next without a restart.
         step, gap = (1, size // streams) if config["spread"] else (streams, 1)
-        balanced = bool(config["balanced"])
-        with b.launch("gemv", p.batch * count, self.target.threads, balanced=balanced) as (
-            block,
-            _,
-        ):
+        threads, balanced = int(config["threads"]), bool(config["balanced"])
+        with b.launch("gemv", p.batch * count, threads, balanced=balanced) as (block, _):
             batch, start = b.let("item", block // count), b.let("start", block % count * size)
             stop = minimum(start + size // streams * step, p.n)
             for n in b.loop("column", stop, start, step):

@@ -19,16 +19,17 @@ from warptune_compiler.ir.types import F32, I32, U32
 from warptune_compiler.space import Config, Value
 from warptune_compiler.targets import CpuTarget
 from warptune_compiler.templates.cpu import cost
+from warptune_compiler.templates.cpu.base import CpuTemplate
 from warptune_compiler.templates.cpu.microkernel import CACHE_LINE, Accumulators, Microkernel
 from warptune_compiler.templates.cpu.vectors import Vectors
 from warptune_compiler.templates.int4 import MLC_ZERO, Checkpoint
 from warptune_compiler.templates.product import result_of
-from warptune_compiler.templates.template import Arguments, Template, covering
+from warptune_compiler.templates.template import Arguments, covering
 
 _LAST = 7  # this nibble holds the sign bit, so it is shifted down instead
 
 
-class CpuInt4(Template[Gemv, CpuTarget]):
+class CpuInt4(CpuTemplate[Gemv]):
     name = "cpu_int4"
     operators = (Gemv,)
 
@@ -61,7 +62,7 @@ class CpuInt4(Template[Gemv, CpuTarget]):
         return None
 
     def features(self, config: Config) -> Mapping[str, float]:
-        (m, n), tile = self._largest, Microkernel.of(Vectors(self.target), config)
+        (m, n), tile = self._largest, Microkernel.of(self.simd(config), config)
         k, panels = self.workload.groups * self.workload.group_size, cdiv(n, tile.columns)
         tiles = panels * cdiv(m, tile.rows)
         work = cost.Work(
@@ -75,10 +76,10 @@ class CpuInt4(Template[Gemv, CpuTarget]):
             block_bytes=k * (4 * m + tile.columns / 2),
             bytes_in_flight=4 * tile.columns * max(tile.prefetch, 1),
         )
-        return cost.features(self.target, work)
+        return cost.features(self.simd(config).target, work)
 
     def emit(self, b: Builder, arguments: Arguments, config: Config) -> None:
-        tile = Microkernel.of(Vectors(self.target), config)
+        tile = Microkernel.of(self.simd(config), config)
         stages = _Stages(b, Checkpoint(self.workload, arguments), tile)
         stages.repack()
         stages.scale_activations()
@@ -88,10 +89,10 @@ class CpuInt4(Template[Gemv, CpuTarget]):
 class _Stages:
     def __init__(self, b: Builder, source: Checkpoint, tile: Microkernel) -> None:
         self._b, self._source, self._tile, self._simd = b, source, tile, tile.simd
-        self._result = result_of(source.gemv, source.arguments)
+        self._result = result_of(source.workload, source.arguments)
         _, self._m, self._n = self._result.tensor.shape
-        self._groups = source.gemv.groups
-        self._length = min(source.gemv.group_size, round_up(source.k, 8))
+        self._groups = source.workload.groups
+        self._length = min(source.workload.group_size, round_up(source.k, 8))
         self._panels, words = cdiv(self._n.high, tile.columns), self._length // 8
         self._words = b.workspace("words", U32, [self._panels, self._groups, words, tile.columns])
         factors = [self._panels, self._groups, 1 + source.has_zeros, tile.columns]

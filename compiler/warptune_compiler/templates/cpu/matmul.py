@@ -14,6 +14,7 @@ from warptune_compiler.ir.types import F32
 from warptune_compiler.space import Config, Value
 from warptune_compiler.targets import CpuTarget
 from warptune_compiler.templates.cpu import cost
+from warptune_compiler.templates.cpu.base import CpuTemplate
 from warptune_compiler.templates.cpu.blocked import BlockedProduct, Blocking
 from warptune_compiler.templates.cpu.channels_last import channels_last
 from warptune_compiler.templates.cpu.microkernel import PREFETCHES, Microkernel
@@ -27,13 +28,13 @@ from warptune_compiler.templates.product import (
     product_of,
     suits,
 )
-from warptune_compiler.templates.template import Arguments, Template, covering
+from warptune_compiler.templates.template import Arguments, covering
 
 ROWS = (1, 2, 3, 4, 5, 6, 7, 8, 10, 12, 14)
 VECTORS = (1, 2, 3, 4, 5, 6, 8, 12)
 
 
-class CpuMatmul(Template[ProductOrConv, CpuTarget]):
+class CpuMatmul(CpuTemplate[ProductOrConv]):
     name = "cpu_matmul"
     operators: ClassVar[tuple[type[Workload], ...]] = (ProductWorkload,)
 
@@ -80,7 +81,7 @@ class CpuMatmul(Template[ProductOrConv, CpuTarget]):
         )
 
     def why_invalid(self, config: Config) -> str | None:
-        tile = Microkernel.of(Vectors(self.target), config)
+        tile = Microkernel.of(self.simd(config), config)
         if not config["pack_a"] and least(self._product.m) < tile.rows:
             return "a has fewer rows than the tile, so it must be packed"
         if config["pack_b"] == "none" and least(self._product.n) < tile.columns:
@@ -112,7 +113,7 @@ class CpuMatmul(Template[ProductOrConv, CpuTarget]):
             block_bytes=4 * (size.k * (size.m + size.n) + size.m * size.n * (k > size.k)),
             bytes_in_flight=4 * tile.columns * max(tile.prefetch, 1),
         )
-        return cost.features(self.target, work)
+        return cost.features(self.simd(config).target, work)
 
     def _a_cycles(self, size: Blocking) -> float:
         """What fetching a costs beyond the micro-kernel, for each step of k."""
@@ -127,7 +128,7 @@ class CpuMatmul(Template[ProductOrConv, CpuTarget]):
         return copying / k + tiles * size.tile.rows * (1 / run_length(a) + 6 / size.k)
 
     def emit(self, b: Builder, arguments: Arguments, config: Config) -> None:
-        with channels_last(b, Vectors(self.target), self.workload, arguments) as moved:
+        with channels_last(b, self.simd(config), self.workload, arguments) as moved:
             BlockedProduct(b, product_of(*moved), self._blocking(config)).emit()
 
     @property
@@ -142,7 +143,7 @@ class CpuMatmul(Template[ProductOrConv, CpuTarget]):
         return run_length(a)
 
     def _blocking(self, config: Config) -> Blocking:
-        tile, (_, m, n, k) = Microkernel.of(Vectors(self.target), config), self._product.largest
+        tile, (_, m, n, k) = Microkernel.of(self.simd(config), config), self._product.largest
         return Blocking(
             tile,
             cost.evened(m, int(config["block_m"]), tile.rows),

@@ -16,12 +16,13 @@ from warptune_compiler.space import Config, Value
 from warptune_compiler.targets import CpuTarget
 from warptune_compiler.templates import winograd
 from warptune_compiler.templates.cpu import cost
+from warptune_compiler.templates.cpu.base import CpuTemplate
 from warptune_compiler.templates.cpu.channels_last import channels_last
 from warptune_compiler.templates.cpu.matmul import ROWS, VECTORS
 from warptune_compiler.templates.cpu.microkernel import PREFETCHES, Microkernel
 from warptune_compiler.templates.cpu.vectors import Vectors
 from warptune_compiler.templates.product import is_inside, pixel_row, result_of
-from warptune_compiler.templates.template import Arguments, Template, covering
+from warptune_compiler.templates.template import Arguments, covering
 
 
 @dataclass(frozen=True)
@@ -33,7 +34,7 @@ class _Plan:
     balanced: bool
 
 
-class CpuWinograd(Template[Conv2d, CpuTarget]):
+class CpuWinograd(CpuTemplate[Conv2d]):
     name = "cpu_winograd"
     operators = (Conv2d,)
     algorithm = "winograd"
@@ -69,7 +70,7 @@ class CpuWinograd(Template[Conv2d, CpuTarget]):
         )
 
     def why_invalid(self, config: Config) -> str | None:
-        return Microkernel.of(Vectors(self.target), config).why_invalid()
+        return Microkernel.of(self.simd(config), config).why_invalid()
 
     def features(self, config: Config) -> Mapping[str, float]:
         plan, conv = self._plan(config), self.workload
@@ -101,10 +102,10 @@ class CpuWinograd(Template[Conv2d, CpuTarget]):
             block_bytes=own + weight_bytes / across,
             bytes_in_flight=4 * kernel.columns * max(kernel.prefetch, 1),
         )
-        return cost.features(self.target, work)
+        return cost.features(self.simd(config).target, work)
 
     def emit(self, b: Builder, arguments: Arguments, config: Config) -> None:
-        with channels_last(b, Vectors(self.target), self.workload, arguments) as (conv, moved):
+        with channels_last(b, self.simd(config), self.workload, arguments) as (conv, moved):
             plan = self._plan(config)
             _Stages(b, moved, replace(plan, tiling=replace(plan.tiling, conv=conv))).emit()
 
@@ -114,7 +115,7 @@ class CpuWinograd(Template[Conv2d, CpuTarget]):
         return images * winograd.Tiling(self.workload, size).per_image
 
     def _plan(self, config: Config) -> _Plan:
-        kernel, size = Microkernel.of(Vectors(self.target), config), int(config["tile"])
+        kernel, size = Microkernel.of(self.simd(config), config), int(config["tile"])
         return _Plan(
             winograd.Tiling(self.workload, size),
             kernel,

@@ -1,9 +1,13 @@
 """The CPU's templates, through the workers' own checks. TEST_SAMPLES=20 makes it the full check."""
 
+from random import Random
+
 import pytest
 
-from tests.making import conv, gemv, matmul
-from warptune_compiler.build import functions
+from tests.making import SAMPLES, THOROUGH, conv, gemv, matmul, span
+from tests.workers.harness import assert_bundle_right, assert_right, target_of
+from warptune.internal.host import can_run
+from warptune_compiler.build import build, functions
 from warptune_compiler.codegen.c import c_source
 from warptune_compiler.passes.pipeline import lower
 from warptune_compiler.space import Schedule
@@ -11,6 +15,59 @@ from warptune_compiler.targets import parse_target
 from warptune_compiler.templates.registry import search_space
 
 SIX_CORES = parse_target({"kind": "cpu", "isa": "avx512", "threads": 6})
+
+
+RESNET = {"bias": True, "activation": "relu", "residual": "before_activation"}
+LLAMA = {"gated": True, "activation": "silu"}
+AFTER = {"bias": True, "residual": "after_activation"}
+
+
+def int4(form, group_size, act_order=False):
+    return {"format": form, "group_size": group_size, "act_order": act_order}
+
+
+# Each is a little over whole tiles. Between them, every template meets every field that it takes.
+FUSED = [
+    matmul(23, 41, 70, batch=2, alpha=0.5, **RESNET),
+    matmul(19, 37, 40, "bfloat16", layout="tn", gated=True, activation="relu6", **AFTER),
+    matmul(span(14, 17), span(33, 40), 35, "float16", out_dtype="float32", bias=True, **LLAMA),
+    matmul(20, 70, 33, layout="nn", gated=True, activation="gelu_erf", alpha=-0.3),
+    matmul(21, 40, 136, quant=int4("gptq", 32, act_order=True), **RESNET),
+    matmul(13, 20, 88, "bfloat16", quant=int4("awq", 24), **LLAMA, **AFTER),
+    matmul(span(9, 12), 19, 75, quant=int4("mlc", 16), layout="nn", gated=True, bias=True),
+    gemv(3, 21, 75, gated=True, activation="hardswish", out_dtype="float32", **AFTER),
+    conv(9, 33, 40, "float32", padding=[0, 2, 1, 0], batch=2, **RESNET),
+    conv(10, 7, 35, padding=[2, 0, 0, 1], layout="nchw", batch=span(1, 2), **RESNET),
+    conv(7, 64, 38, "float32", groups=2, padding=1, stride=2, activation="silu", **AFTER),
+    conv(6, 15, 57, "bfloat16", groups=3, kernel=1, layout="nchw", out_dtype="float32", **AFTER),
+    conv(8, 20, 20, "float32", groups=5, padding=[1, 2], **RESNET),
+    conv(19, 21, 21, "float32", groups=21, padding=1, activation="relu6", **AFTER),
+    conv(13, 7, 21, groups=7, stride=2, dilation=[1, 2], padding=[0, 3, 1, 1], batch=span(1, 2)),
+    conv(9, 10, 20, "bfloat16", groups=10, kernel=[2, 9], padding=4, layout="nchw", **RESNET),
+    conv(11, 18, 18, "float32", groups=18, kernel=5, stride=[2, 1], layout="nchw", batch=2),
+]
+
+
+def describe(value):
+    return value.describe() if hasattr(value, "describe") else None
+
+
+@pytest.mark.parametrize("workload", FUSED, ids=describe)
+def test_sampled_schedules(workload):
+    space, rng = search_space(workload, target_of("cpu")), Random(workload.key)
+    count = SAMPLES // 2 if THOROUGH else 1
+    drawn = [space.sample(rng, family.name) for family in space.families for _ in range(count)]
+    assert_right(workload, "cpu", [*space.defaults, *drawn] if THOROUGH else drawn)
+
+
+@pytest.mark.parametrize("workload", FUSED if THOROUGH else FUSED[::3], ids=describe)
+def test_sampled_schedules_with_avx2(workload):
+    if not can_run("avx2"):
+        pytest.skip("needs avx2")
+    target, rng = parse_target({"kind": "cpu", "isa": "avx2", "threads": 3}), Random(workload.key)
+    for _ in range(SAMPLES // 2):
+        schedule = search_space(workload, target).sample(rng)
+        assert_bundle_right(build(workload, target, schedule), "cpu")
 
 
 def source_of(workload, schedule):
@@ -26,7 +83,7 @@ def source_of(workload, schedule):
         gemv(2, 256, 256, quant=("gptq", 32)),
         conv(20, 16, 40, padding=1, layout="nchw"),
     ],
-    ids=lambda workload: workload.describe(),
+    ids=describe,
 )
 def test_one_thread_never_enters_openmp(workload):
     for family in search_space(workload, SIX_CORES).families:

@@ -134,7 +134,10 @@ class _CPrinter(Printer):
         type, name = self.type(expr.type), f"{expr.op}_{expr.type}"
         test = "b < a" if expr.op == "min" else "a < b"
         body = [f"return {test} ? b : a;"]
-        if expr.type.lanes > 1:
+        if expr.type.lanes > 1 and expr.type.is_float and self._target.isa in ("avx2", "avx512"):
+            instruction = f'__asm__("v{expr.op}ps %1, %2, %0" : "=v"(y) : "v"(a), "v"(b));'
+            body = [f"{type} y;", instruction, "return y;"]
+        elif expr.type.lanes > 1:
             mask = self.type(I32.x(expr.type.lanes))
             blend = f"(take & ({mask})b) | (~take & ({mask})a)"
             body = [f"const {mask} take = {test};", f"return ({type})({blend});"]

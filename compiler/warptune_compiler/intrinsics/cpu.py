@@ -6,7 +6,7 @@ from functools import cache
 
 from warptune_compiler.intrinsics.spelling import inline
 from warptune_compiler.ir.intrinsic import Effect, Intrinsic
-from warptune_compiler.ir.types import F32, Type
+from warptune_compiler.ir.types import F32, I32, U64, Type
 
 
 @cache
@@ -32,32 +32,91 @@ def exchange(lanes: int, distance: int, upper: bool) -> Intrinsic:
 
 
 @cache
-def load_part(type: Type) -> Intrinsic:
-    """(from, count): the first `count` lanes, and zeros. It touches no others."""
+def pick_lanes(lanes: int) -> Intrinsic:
+    """(x, picks): the vector whose lane i is `x[picks[i]]`."""
+    type = F32.x(lanes)
+    body = (
+        "#ifdef __clang__",
+        f"return ({type}){{{', '.join(f'x[picks[{i}]]' for i in range(lanes))}}};",
+        "#else",
+        "return __builtin_shuffle(x, picks);",
+        "#endif",
+    )
+    signature = f"{type} pick_lanes({type} x, {I32.x(lanes)} picks)"
+    return Intrinsic("pick_lanes", inline(signature, *body), type)
+
+
+def _has_masks(isa: str, type: Type) -> bool:
+    """Whether one instruction moves a part of such a vector."""
+    return isa == "avx512" or (isa == "avx2" and type.scalar == "f32")
+
+
+def _masked_move(isa: str, type: Type, loads: bool) -> list[str]:
+    """As assembly, since including immintrin.h would double the time of a build."""
+    elements = f"{type.x(1)} (*)[{type.lanes}]"
+    memory = f"*(const {elements})from" if loads else f"*({elements})to"
+    if isa == "avx512":
+        mask = "const u16 mask = (1 << (count < 0 ? 0 : count < 16 ? count : 16)) - 1;"
+        text = f"vmovdqu{8 * type.scalar_bytes} %1, %0%{{%2%}}" + ("%{z%}" if loads else "")
+        constraint = "Yk"
+    else:
+        integers = "int __attribute__((vector_size(32)))"
+        mask = f"const {integers} lanes = {{0, 1, 2, 3, 4, 5, 6, 7}}, mask = lanes < count;"
+        text, constraint = "vmaskmovps %1, %2, %0", "v"
+    operands = f'"=v"(y) : "m"({memory})' if loads else f'"+m"({memory}) : "v"(x)'
+    return [mask, f'__asm__("{text}" : {operands}, "{constraint}"(mask));']
+
+
+@cache
+def load_part(isa: str, type: Type) -> Intrinsic:
+    """(from, count): the first `count` lanes, and zeros. It touches no others.
+
+    Without masks, `count` must be less than the lanes.
+    """
     name = f"load_part_{type}"
-    copy = f"__builtin_memcpy(&y, from, count * {type.scalar_bytes});"
-    body = f"{type} y = {{0}};", f"if (count > 0) {copy}", "return y;"
-    definition = inline(f"{type} {name}(const void* from, int count)", *body)
+    copy = [f"if (count > 0) __builtin_memcpy(&y, from, count * {type.scalar_bytes});"]
+    move = _masked_move(isa, type, loads=True) if _has_masks(isa, type) else copy
+    signature = f"{type} {name}(const void* from, int count)"
+    definition = inline(signature, f"{type} y = {{0}};", *move, "return y;")
     return Intrinsic(name, definition, type, (Effect(0, reads=True),))
 
 
 @cache
-def store_part(type: Type) -> Intrinsic:
-    """(to, value, count)."""
+def store_part(isa: str, type: Type) -> Intrinsic:
+    """(to, value, count), with the same limit."""
     name = f"store_part_{type}"
-    body = f"if (count > 0) __builtin_memcpy(to, &x, count * {type.scalar_bytes});"
-    definition = inline(f"void {name}(void* to, {type} x, int count)", body)
+    copy = [f"if (count > 0) __builtin_memcpy(to, &x, count * {type.scalar_bytes});"]
+    move = _masked_move(isa, type, loads=False) if _has_masks(isa, type) else copy
+    definition = inline(f"void {name}(void* to, {type} x, int count)", *move)
     return Intrinsic(name, definition, effects=(Effect(0, writes=True),))
 
 
-# (address, bytes ahead). A hint, which cannot fault.
-prefetch = Intrinsic(
-    "prefetch",
-    inline(
-        "void prefetch(const void* at, i64 ahead)",
-        "__builtin_prefetch((const void*)((u64)at + ahead));",
-    ),
+def _prefetch(name: str, locality: int) -> Intrinsic:
+    body = f"__builtin_prefetch((const void*)((u64)at + ahead), 0, {locality});"
+    return Intrinsic(name, inline(f"void {name}(const void* at, i64 ahead)", body))
+
+
+# (address, bytes ahead): into the first-level cache, or the second. A hint cannot fault.
+prefetch = _prefetch("prefetch", 3)
+prefetch_l2 = _prefetch("prefetch_l2", 2)
+
+# Addresses as integers, so that a loop can read either an image or the zeros of its padding.
+address_of = Intrinsic(
+    "address_of",
+    inline("u64 address_of(const f32* at)", "return (u64)at;"),
+    U64,
+    (Effect(0, reads=True),),
 )
+float_at = Intrinsic(
+    "float_at", inline("f32 float_at(u64 first, i64 i)", "return ((const f32*)first)[i];"), F32
+)
+
+
+@cache
+def address_of_zeros(count: int) -> Intrinsic:
+    name = f"address_of_{count}_zeros"
+    body = f"static f32 zeros[{count}];", "return (u64)zeros;"
+    return Intrinsic(name, inline(f"u64 {name}(void)", *body), U64)
 
 
 @cache

@@ -2,19 +2,35 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
 
 from warptune.internal.integers import cdiv, round_up
 from warptune_compiler.ir.builder import Builder
-from warptune_compiler.ir.expr import Expr, ceil_div, const, minimum
-from warptune_compiler.ir.memory import Ref, Tensor
+from warptune_compiler.ir.expr import Expr, cast, ceil_div, const, constant, minimum, select
+from warptune_compiler.ir.memory import Ref
 from warptune_compiler.ir.types import F32
-from warptune_compiler.templates.cpu.microkernel import Accumulators, Microkernel
-from warptune_compiler.templates.cpu.packing import copy_block, gather_patch, transpose_block
-from warptune_compiler.templates.cpu.padded_image import PaddedImage
+from warptune_compiler.templates.cpu.image import Image
+from warptune_compiler.templates.cpu.microkernel import (
+    Accumulators,
+    Microkernel,
+    Panel,
+    Stream,
+    row_from,
+)
+from warptune_compiler.templates.cpu.operands import Operands
+from warptune_compiler.templates.cpu.output import Output
+from warptune_compiler.templates.cpu.packing import (
+    copy_block,
+    extent,
+    gather_patch,
+    odd_lines,
+    transpose_block,
+)
 from warptune_compiler.templates.epilogue import is_short
-from warptune_compiler.templates.product import Dense, Patches, Product
+from warptune_compiler.templates.product import Dense, Patches
+
+_NEGLIGIBLE_ROWS = 0.015  # the share of m that is cheaper to compute twice than to compile for
 
 
 @dataclass(frozen=True)
@@ -27,6 +43,12 @@ class Blocking:
     pack_b: str  # "none", "block", or "whole": in a launch of its own, which `bind` can make
     rows_outside: bool
     balanced: bool
+    lookahead: bool
+
+    def last_rows(self, m: Expr) -> int:
+        """The rows of the shorter tile that ends a fixed m, or 0 if there is none."""
+        rows, fixed = self.tile.rows, constant(m)
+        return fixed % rows if fixed and -fixed % rows > fixed * _NEGLIGIBLE_ROWS else 0
 
 
 @dataclass(frozen=True)
@@ -43,91 +65,91 @@ class _Block:
     depth: Expr
 
 
+@dataclass(frozen=True)
+class _Tile:
+    """A tile at `i` and `j` in its block. `row` and `column` are where it is computed."""
+
+    kernel: Microkernel
+    block: _Block
+    i: Expr
+    j: Expr
+    row: Expr
+    column: Expr
+    has_all_rows: bool
+
+
 class BlockedProduct:
     """An operand that is read in place has its last tile moved back to end at the edge.
 
     The overlap is computed twice, to the same bits, and no loop needs a mask.
     """
 
-    def __init__(self, b: Builder, product: Product, blocking: Blocking) -> None:
+    def __init__(self, b: Builder, product: Operands, blocking: Blocking) -> None:
         self._b, self._product, self._blocking = b, product, blocking
         self._tile, self._simd = blocking.tile, blocking.tile.simd
         self._threads = self._simd.target.threads
 
     def emit(self) -> None:
         b, p, size = self._b, self._product, self._blocking
-        self._declare_workspace()
         if size.pack_b == "whole":
             self._pack_all_of_b()
+        self._declare_workspace()
         if isinstance(p.a, Patches) and not size.pack_a:
-            self._image = PaddedImage(b, self._simd, p.a)
+            self._image = Image(b, self._simd, p.a)
         down, across = ceil_div(p.m, size.m), ceil_div(p.n, size.n)
-        launch = b.launch(
-            "multiply", p.batch * down * across, self._threads, balanced=size.balanced
-        )
-        with launch as (block, thread):
+        blocks = p.batch * down * across
+        with b.launch("multiply", blocks, self._threads, balanced=size.balanced) as (block, thread):
             batch = b.let("item", block // (down * across))
             m, n = b.let("m0", block % down * size.m), b.let("n0", block // down % across * size.n)
-            rows, columns = (
-                self._extent("rows", p.m, m, size.m),
-                self._extent("columns", p.n, n, size.n),
-            )
+            rows, columns = extent(b, "rows", p.m, m, size.m), extent(b, "columns", p.n, n, size.n)
             for k in b.loop("k0", p.k, step=size.k):
-                depth = self._extent("depth", p.k, k, size.k)
+                depth = extent(b, "depth", p.k, k, size.k)
                 self._multiply(_Block(thread, batch, m, n, k, rows, columns, depth))
-
-    def _extent(self, name: str, total: Expr, start: Expr, step: int) -> Expr:
-        return (
-            const(step)
-            if total.is_multiple_of(step)
-            else self._b.let(name, minimum(total - start, step))
-        )
+            if p.result.planes:
+                output = Output(b, self._simd, p.result, batch)
+                output.write_planes(lambda i, j: self._staged(thread, i, j), m, n, rows, columns)
 
     def _declare_workspace(self) -> None:
-        b, p, size, lanes = self._b, self._product, self._blocking, self._simd.lanes
-        columns, threads = self._tile.columns, self._threads
+        b, p, size, tile = self._b, self._product, self._blocking, self._tile
+        lanes, threads = self._simd.lanes, self._threads
         if size.pack_a:
-            # An odd number of cache lines to a row keeps the rows out of each other's sets.
-            pitch = (cdiv(size.k + lanes, 16) | 1) * 16
-            self._a = b.workspace("packed_a", F32, [threads, round_up(size.m, lanes), pitch])
+            shape = [threads, round_up(size.m, lanes), odd_lines(size.k + lanes)]
+            self._a = b.workspace("packed_a", F32, shape)
         if size.pack_b == "block":
-            self._panels = b.workspace(
-                "packed_b", F32, [threads, size.n // columns, size.k, columns]
-            )
-        elif size.pack_b == "whole":
-            shape = (p.batch, ceil_div(p.n, columns), ceil_div(p.k, lanes) * lanes, columns)
-            self._panels = b.workspace("packed_b", F32, shape)
+            panels = size.n // tile.columns if size.rows_outside else 1
+            self._panels = b.workspace("packed_b", F32, [threads, panels, size.k, tile.width])
         if p.k.high > size.k:
-            self._partial = b.workspace("partial", F32, [threads, size.m * size.n])
+            self._partial = b.workspace("partial", F32, [threads, size.m * size.n * tile.halves])
+        if p.result.planes:
+            shape = [threads, tile.rows + size.m, odd_lines(tile.columns + size.n)]
+            self._sums = b.workspace("sums", F32, shape)
+
+    def _staged(self, thread: Expr, i: Expr, j: Expr) -> Ref:
+        """A block's finished sum, before it is transposed. Tiles moved back use the margins."""
+        return self._sums.at(thread, i + self._tile.rows, j + self._tile.columns)
 
     def _pack_all_of_b(self) -> None:
-        b, p, count = self._b, self._product, self._panels.shape[1]
+        b, p, tile, lanes = self._b, self._product, self._tile, self._simd.lanes
+        count = ceil_div(p.n, tile.columns)
+        shape = p.batch, count, ceil_div(p.k, lanes) * lanes, tile.width
+        self._panels = b.workspace("packed_b", F32, shape)
         with b.launch("pack_b", p.batch * count, self._threads, prepares=True) as (block, _):
             batch, panel = b.let("item", block // count), b.let("panel", block % count)
-            first = self._panels.at(batch, panel, 0, 0)
-            self._pack_panel(first, batch, panel * self._tile.columns, const(0), p.k)
-
-    def _pack_panel(self, to: Ref, batch: Expr, n: Expr, k: Expr, depth: Expr) -> None:
-        b, source, simd, width = self._b, self._product.b, self._simd, self._tile.columns
-        columns = self._extent("width", self._product.n, n, width)
-        (transpose_block if source.k_major else copy_block)(
-            b,
-            simd,
-            lambda row, column: to.shifted(row * width + column),
-            lambda row, column: source.at(batch, n + column, k + row),
-            depth,
-            columns,
-        )
-        # Stale bits could be denormal, and slow.
-        for column in b.loop(
-            "column", width, ceil_div(columns, simd.lanes) * simd.lanes, simd.lanes
-        ):
-            for row in b.loop("row", depth):
-                b.store(to.shifted(row * width + column), simd.zero)
+            at = batch, panel * tile.columns, const(0)
+            p.pack_panel(b, tile, self._panels.at(batch, panel, 0, 0), at, p.k)
 
     def _pack_a(self, at: _Block) -> None:
         b, a, simd = self._b, self._product.a, self._simd
-        if isinstance(a, Dense):
+        if isinstance(a, Patches):
+            for row in b.loop("row", at.rows):
+                start = at.batch, b.let("pixel", at.m + row), at.k
+                gather_patch(b, simd, self._a.at(at.thread, row, 0), a, start, at.depth)
+        elif weights := self._product.sorted_weights:
+            for row in b.loop("row", at.rows):
+                for k in b.loop("k", at.depth, unroll=4):
+                    value = a.at(at.batch, at.m + row, weights.row(at.k + k)).load()
+                    b.store(self._a.at(at.thread, row, k), cast(value, F32))
+        else:
             (copy_block if a.k_major else transpose_block)(
                 b,
                 simd,
@@ -136,10 +158,6 @@ class BlockedProduct:
                 at.rows,
                 at.depth,
             )
-        else:
-            for row in b.loop("row", at.rows):
-                pixel = b.let("pixel", at.m + row)
-                gather_patch(b, simd, self._a.at(at.thread, row, 0), a, pixel, at.k, at.depth)
         for row in b.loop("row", ceil_div(at.rows, self._tile.rows) * self._tile.rows, at.rows):
             for k in b.loop("k", at.depth, step=simd.lanes):
                 b.store(self._a.at(at.thread, row, k), simd.zero)
@@ -148,113 +166,164 @@ class BlockedProduct:
         b, size, tile = self._b, self._blocking, self._tile
         if size.pack_a:
             self._pack_a(at)
-        if not size.rows_outside:
-            for j in self._each_panel(at):
-                for i in b.loop("i", at.rows, step=tile.rows):
-                    self._one_tile(at, i, j)
-            return
-        for _ in self._each_panel(at):
-            pass
-        for i in b.loop("i", at.rows, step=tile.rows):
-            for j in b.loop("j", at.columns, step=tile.columns):
-                self._one_tile(at, i, j)
-
-    def _each_panel(self, at: _Block) -> Iterator[Expr]:
-        """Loops over the block's panels, packing each if that is the block's job."""
-        for j in self._b.loop("j", at.columns, step=self._tile.columns):
-            if self._blocking.pack_b == "block":
-                first = self._panels.at(at.thread, j // self._tile.columns, 0, 0)
-                self._pack_panel(first, at.batch, at.n + j, at.k, at.depth)
-            yield j
-
-    def _one_tile(self, at: _Block, i: Expr, j: Expr) -> None:
-        b, p, size, tile = self._b, self._product, self._blocking, self._tile
-        row = b.let("row", at.m + i if size.pack_a else _moved_back(at.m + i, p.m, tile.rows))
-        in_place = size.pack_b == "none"
-        column = b.let("column", _moved_back(at.n + j, p.n, tile.columns) if in_place else at.n + j)
-
-        def b_at(k: Expr) -> Ref:
+        for j in b.loop("j", at.columns, step=tile.columns):
             if size.pack_b == "block":
-                return self._panels.at(at.thread, j // tile.columns, k, 0)
-            if size.pack_b == "whole":
-                return self._panels.at(at.batch, column // tile.columns, at.k + k, 0)
-            return p.b.at(at.batch, column, at.k + k)
+                start = at.batch, at.n + j, at.k
+                self._product.pack_panel(b, tile, self._packed(at, j, const(0)), start, at.depth)
+            if not size.rows_outside:
+                for i, kernel in self._each_row_of_tiles(at):
+                    self._one_tile(self._place(kernel, at, i, j))
+        if size.rows_outside:
+            for i, kernel in self._each_row_of_tiles(at):
+                for j in b.loop("j", at.columns, step=tile.columns):
+                    self._one_tile(self._place(kernel, at, i, j))
 
-        acc = tile.zeros(b)
+    def _each_row_of_tiles(self, at: _Block) -> Iterator[tuple[Expr, Microkernel]]:
+        tile, last = self._tile, self._blocking.last_rows(self._product.m)
+        for i in self._b.loop("i", at.rows, step=tile.rows):
+            for is_full in self._b.either(i + tile.rows <= at.rows if last else const(True)):
+                yield i, tile if is_full else replace(tile, rows=last)
+
+    def _place(self, kernel: Microkernel, at: _Block, i: Expr, j: Expr) -> _Tile:
+        p, size, row, column = self._product, self._blocking, at.m + i, at.n + j
+        fits = p.m.is_multiple_of(self._tile.rows) or size.last_rows(p.m) > 0
+        if not fits and not size.pack_a:
+            row, fits = minimum(row, p.m - kernel.rows), True
+        if size.pack_b == "none" and not p.n.is_multiple_of(kernel.columns):
+            column = minimum(column, p.n - kernel.columns)
+        return _Tile(kernel, at, i, j, self._b.let("row", row), self._b.let("column", column), fits)
+
+    def _packed(self, at: _Block, j: Expr, k: Expr) -> Ref:
+        """A row of the panel at `j` in the block."""
+        size, columns = self._blocking, self._tile.columns
+        if size.pack_b == "whole":
+            return self._panels.at(at.batch, (at.n + j) // columns, at.k + k, 0)
+        return self._panels.at(at.thread, j // columns if size.rows_outside else 0, k, 0)
+
+    def _panel(self, tile: _Tile, start: Expr) -> Panel:
+        """The tile's weights, from `start` in the block's stretch of k."""
+        at, weights = tile.block, self._product.b
+        if self._blocking.pack_b == "none":
+            assert isinstance(weights, Dense)
+            return lambda k, half: weights.at(at.batch, tile.column, at.k + start + k, half)
+        return self._tile.panel_from(self._packed(at, tile.j, start))
+
+    def _one_tile(self, tile: _Tile) -> None:
+        b, p, size, at = self._b, self._product, self._blocking, tile.block
+        acc = tile.kernel.zeros(b)
         if p.k.high <= size.k:
-            self._accumulate(acc, at, row, b_at)
-            self._write(acc, at.batch, row, column)
+            self._accumulate(acc, tile)
+            self._write(acc, tile)
             return
-        kept = self._partial.at(at.thread, i * size.n + j * tile.rows)
+        within = (tile.i * size.n + tile.j * self._tile.rows) * self._tile.halves
+        kept = self._partial.at(at.thread, within)
         places = {key: kept.shifted(n * self._simd.lanes) for n, key in enumerate(acc)}
         with b.when(at.k > 0):
             for key, total in acc.items():
                 b.store(total.at(), self._simd.load(places[key]))
-        self._accumulate(acc, at, row, b_at)
+        self._accumulate(acc, tile)
         for more in b.either(at.k + size.k < p.k):
             if not more:
-                self._write(acc, at.batch, row, column)
+                self._write(acc, tile)
                 continue
             for key, total in acc.items():
                 b.store(places[key], total[()])
 
-    def _accumulate(
-        self, acc: Accumulators, at: _Block, row: Expr, b_at: Callable[[Expr], Ref]
-    ) -> None:
-        b, a, tile = self._b, self._product.a, self._tile
+    def _accumulate(self, acc: Accumulators, tile: _Tile) -> None:
+        b, a, kernel, at = self._b, self._product.a, tile.kernel, tile.block
+        if isinstance(a, Patches) and not self._blocking.pack_a:
+            pixels = [tile.row + i for i in range(kernel.rows)]
+            for i in b.loop("i", kernel.rows):
+                self._prefetch_result(tile, i)
+            ahead = self._next_weights(tile)
+            for k, depth, rows in self._image.runs(at.batch, pixels, at.k, at.depth):
+                streams = [each.after(k - at.k) for each in ahead]
+                kernel.accumulate(b, acc, rows, self._panel(tile, k - at.k), (0, depth), streams)
+            return
         if self._blocking.pack_a:
-            first, pitch = self._a.at(at.thread, row - at.m, 0), self._a.shape[2]
-            rows = [first.shifted(pitch * i) for i in range(tile.rows)]
-            tile.accumulate(b, acc, at.depth, rows, 1, b_at)
-        elif isinstance(a, Dense):
-            pitch, step = (a.contiguous, const(1)) if a.k_major else (const(1), a.contiguous)
-            rows = [a.at(at.batch, row, at.k).shifted(pitch * i) for i in range(tile.rows)]
-            tile.accumulate(b, acc, at.depth, rows, step, b_at)
+            first, pitch, step = self._a.at(at.thread, tile.i, 0), self._a.shape[2], const(1)
         else:
-            corners = [self._image.corner(row + i) for i in range(tile.rows)]
-            for k, depth, offset in self._image.runs(at.k, at.depth):
-                rows = [each.shifted(offset) for each in corners]
-                tile.accumulate(b, acc, depth, rows, 1, _from(k - at.k, b_at))
+            assert isinstance(a, Dense)
+            first = a.at(at.batch, tile.row, at.k)
+            pitch, step = (a.pitch, const(1)) if a.k_major else (const(1), a.pitch)
+        rows = [row_from(first.shifted(pitch * i), step) for i in range(kernel.rows)]
+        panel, streams = self._panel(tile, const(0)), self._next_weights(tile)
+        if not self._blocking.lookahead:
+            kernel.accumulate(b, acc, rows, panel, (0, at.depth), streams)
+            return
+        length = round_up(cdiv(min(self._blocking.k, at.depth.high), kernel.rows), kernel.unroll)
+        for i in b.loop("i", kernel.rows):
+            self._prefetch_result(tile, i)
+            more = self._next_rows(
+                tile, first.shifted(pitch * (kernel.rows + i) - i * length * kernel.rows)
+            )
+            steps = i * length, b.let("stop", minimum((i + 1) * length, at.depth))
+            kernel.accumulate(b, acc, rows, panel, steps, [*streams, *more])
 
-    def _write(self, acc: Accumulators, batch: Expr, row: Expr, column: Expr) -> None:
-        b, p, size, tile, result = (
-            self._b,
-            self._product,
-            self._blocking,
-            self._tile,
-            self._product.result,
+    def _next_rows(self, tile: _Tile, first: Ref) -> list[Stream]:
+        if self._product.a.k_major and not self._blocking.pack_a:
+            return [Stream(first, 4 * tile.kernel.rows)]
+        return []
+
+    def _prefetch_result(self, tile: _Tile, i: Expr) -> None:
+        p, at = self._product, tile.block
+        if self._blocking.lookahead and not p.result.planes:
+            with self._b.when(at.k + self._blocking.k >= p.k):
+                output = Output(self._b, self._simd, p.result, at.batch)
+                output.prefetch(tile.row + i, tile.column, tile.kernel.columns)
+
+    def _next_weights(self, tile: _Tile) -> list[Stream]:
+        """This tile's share of the panel that is used next, so that its first pass never waits."""
+        p, size, at = self._product, self._blocking, tile.block
+        if not size.lookahead or size.pack_b != "whole":
+            return []
+        columns, pitch = self._tile.columns, self._panels.shape[2] * self._tile.width
+        panels = ceil_div(at.columns, columns)
+        # After the block's last stretch of k come the next block's panels.
+        onward = select(
+            at.k + size.k < p.k, size.k * self._tile.width, panels * pitch - at.k * self._tile.width
         )
-        whole = const(is_short(result.epilogue))
-        if size.pack_a and not p.m.is_multiple_of(tile.rows):
-            whole &= row + tile.rows <= p.m
-        if size.pack_b != "none" and not p.n.is_multiple_of(tile.columns):
-            whole &= column + tile.columns <= p.n
-        for from_registers in b.either(whole):
-            if not from_registers:
-                spilled = b.local("spilled", F32, [tile.rows, tile.columns])
-                for (i, j), total in acc.items():
-                    b.store(spilled.at(i, j * self._simd.lanes), total[()])
-                self._write_with_care(spilled, batch, row, column)
-                continue
+        if size.rows_outside:
+            distance = onward
+        else:
+            distance = select(tile.j + columns < at.columns, pitch, onward - (panels - 1) * pitch)
+        following = self._packed(at, tile.j, const(0)).shifted(self._b.let("next", distance))
+        stream = self._tile.shared_stream(following, size.m)
+        return [stream.after(tile.i // self._tile.rows * at.depth)]
+
+    def _write(self, acc: Accumulators, tile: _Tile) -> None:
+        b, p, at, kernel, lanes = self._b, self._product, tile.block, tile.kernel, self._simd.lanes
+        if p.result.planes:
+            corner = tile.row - at.m, tile.column - at.n
             for (i, j), total in acc.items():
-                at = column + j * self._simd.lanes
-                value = self._simd.finish(b, result, [total[()]], batch, row + i, at)
-                self._simd.store(b, result.at(batch, row + i, at), value)
+                b.store(self._staged(at.thread, corner[0] + i, corner[1] + j * lanes), total[()])
+            return
+        output, each = Output(b, self._simd, p.result, at.batch), kernel.columns // lanes
+        is_ragged = self._blocking.pack_b != "none" and not p.n.is_multiple_of(kernel.columns)
+        is_direct = const(is_short(p.result.epilogue))
+        if not tile.has_all_rows:
+            is_direct &= tile.row + kernel.rows <= p.m
+        if is_ragged:
+            is_direct &= tile.column + (kernel.columns - lanes) < p.n
+        for from_registers in b.either(is_direct):
+            if not from_registers:
+                self._write_in_a_loop(acc, tile, output)
+                continue
+            for i, j in (key for key in acc if key[1] < each):
+                sums = [acc[i, j + half * each][()] for half in range(kernel.halves)]
+                column = tile.column + j * lanes
+                left = self._simd.left(p.n, column) if is_ragged and j == each - 1 else None
+                output.write(sums, tile.row + i, column, left)
 
-    def _write_with_care(self, tile: Tensor, batch: Expr, row: Expr, column: Expr) -> None:
-        b, p, simd, result = self._b, self._product, self._simd, self._product.result
-        for i in b.loop("i", minimum(p.m - row, self._tile.rows)):
-            for j in b.loop("j", minimum(p.n - column, self._tile.columns), step=simd.lanes):
-                value = simd.finish(
-                    b, result, [simd.load(tile.at(i, j))], batch, row + i, column + j
-                )
-                left = b.let("left", p.n - column - j)
-                simd.store(b, result.at(batch, row + i, column + j), value, left)
-
-
-def _from(start: Expr, place: Callable[[Expr], Ref]) -> Callable[[Expr], Ref]:
-    return lambda k: place(start + k)
-
-
-def _moved_back(start: Expr, size: Expr, step: int) -> Expr:
-    return start if size.is_multiple_of(step) else minimum(start, size - step)
+    def _write_in_a_loop(self, acc: Accumulators, tile: _Tile, output: Output) -> None:
+        """For a tile at an edge, or an epilogue too long to repeat for each register."""
+        b, p, simd, kernel = self._b, self._product, self._simd, tile.kernel
+        spilled = b.local("spilled", F32, [kernel.rows, kernel.width])
+        for (i, j), total in acc.items():
+            b.store(spilled.at(i, j * simd.lanes), total[()])
+        for n in b.loop("i", minimum(p.m - tile.row, kernel.rows)):
+            for at in b.loop("j", minimum(p.n - tile.column, kernel.columns), step=simd.lanes):
+                starts = range(0, kernel.width, kernel.columns)
+                sums = [simd.load(spilled.at(n, start + at)) for start in starts]
+                column = tile.column + at
+                output.write(sums, tile.row + n, column, simd.left(p.n, column))

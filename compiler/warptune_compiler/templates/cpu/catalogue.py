@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
+from warptune_compiler.templates.cpu.depthwise import CpuDepthwise
 from warptune_compiler.templates.cpu.gemv import CpuGemv
 from warptune_compiler.templates.cpu.int4 import CpuInt4
 from warptune_compiler.templates.cpu.matmul import CpuImplicitGemm, CpuMatmul
@@ -14,6 +15,7 @@ TEMPLATES: tuple[type[Template[Any, Any]], ...] = (
     CpuInt4,
     CpuGemv,
     CpuMatmul,
+    CpuDepthwise,
     CpuImplicitGemm,
     CpuWinograd,
 )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Mapping, Sequence
 from functools import cached_property
 
@@ -9,13 +10,14 @@ from warptune.internal.integers import cdiv
 from warptune.workloads import Gemv
 from warptune_compiler.intrinsics.cpu import prefetch
 from warptune_compiler.ir.builder import Builder
-from warptune_compiler.ir.expr import Expr, cast, ceil_div, const, minimum
+from warptune_compiler.ir.expr import Expr, ceil_div, const, minimum
 from warptune_compiler.ir.memory import Ref
 from warptune_compiler.space import Config, Value
 from warptune_compiler.targets import CpuTarget
 from warptune_compiler.templates.cpu import cost
 from warptune_compiler.templates.cpu.base import CpuTemplate
 from warptune_compiler.templates.cpu.microkernel import Accumulators
+from warptune_compiler.templates.cpu.output import Output
 from warptune_compiler.templates.cpu.vectors import Vectors
 from warptune_compiler.templates.product import Product, product_of
 from warptune_compiler.templates.template import Arguments, covering
@@ -37,6 +39,10 @@ class CpuGemv(CpuTemplate[Gemv]):
     def _largest(self) -> tuple[int, int, int, int]:
         return product_of(self.workload, self.sketch()).largest
 
+    @property
+    def _halves(self) -> int:
+        return 2 if self.workload.gated else 1
+
     def choices(self) -> Mapping[str, Sequence[Value]]:
         _, m, n, _ = self._largest
         return {
@@ -56,7 +62,7 @@ class CpuGemv(CpuTemplate[Gemv]):
 
     def why_invalid(self, config: Config) -> str | None:
         rows, streams = int(config["rows"]), int(config["streams"])
-        if rows * streams + rows + 1 > Vectors(self.target).registers:
+        if rows * streams * self._halves + rows + 1 > Vectors(self.target).registers:
             return "the sums do not fit in the vector registers"
         return None
 
@@ -68,6 +74,7 @@ class CpuGemv(CpuTemplate[Gemv]):
             Vectors(self.target).lanes,
         )
         tiles = batch * cdiv(m, rows) * cdiv(n, streams)
+        streams *= self._halves
         step = max(rows * streams / 2, 4, 0.7 * (rows + streams))
         work = cost.Work(
             blocks=batch * cdiv(n, self._block(config)),
@@ -110,14 +117,14 @@ class CpuGemv(CpuTemplate[Gemv]):
         config: Config,
     ) -> None:
         """Past an edge the last row or column is computed again, which is harmless."""
-        simd, result = Vectors(self.target), p.result
+        simd = self.simd(config)
         acc: Accumulators = {
             (i, j): b.local("sum", simd.type, fill=simd.zero)
             for i in range(len(rows))
-            for j in range(len(columns))
+            for j in range(len(columns) * p.halves)
         }
         vectors = [p.a.locate(batch, row, const(0), const(0))[0] for row in rows]
-        weights = [p.b.at(batch, column, 0) for column in columns]
+        weights = [p.b.at(batch, column, 0, half) for half in range(p.halves) for column in columns]
 
         def step(k: Expr, left: Expr | None) -> None:
             values = [b.let("a", simd.load(ref.shifted(k), left)) for ref in vectors]
@@ -132,9 +139,10 @@ class CpuGemv(CpuTemplate[Gemv]):
             step(k, None)
         with b.when(p.k % simd.lanes > 0):
             step(whole, p.k % simd.lanes)
-        for (i, j), total in acc.items():
-            value = simd.finish(b, result, [simd.total(b, total[()])], batch, rows[i], columns[j])
-            b.store(result.at(batch, rows[i], columns[j]), cast(value, result.type))
+        for (i, row), (j, column) in itertools.product(enumerate(rows), enumerate(columns)):
+            halves = (acc[i, j + half * len(columns)][()] for half in range(p.halves))
+            sums = [simd.total(b, each) for each in halves]
+            Output(b, simd, p.result, batch).write_element(sums, row, column)
 
 
 def _fetch_ahead(b: Builder, ref: Ref, distance: int) -> None:

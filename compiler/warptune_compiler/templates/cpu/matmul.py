@@ -1,4 +1,4 @@
-"""Batch matmul, unquantised GEMV and implicit-GEMM convolution on the CPU."""
+"""Batch matmul, GEMV and implicit-GEMM convolution on the CPU, in blocks."""
 
 from __future__ import annotations
 
@@ -7,6 +7,7 @@ from functools import cached_property
 from typing import ClassVar
 
 from warptune.internal.integers import cdiv
+from warptune.operators.fields import ends
 from warptune.operators.product import ProductWorkload
 from warptune.workloads import Conv2d, Gemv, Workload
 from warptune_compiler.ir.builder import Builder
@@ -16,22 +17,19 @@ from warptune_compiler.targets import CpuTarget
 from warptune_compiler.templates.cpu import cost
 from warptune_compiler.templates.cpu.base import CpuTemplate
 from warptune_compiler.templates.cpu.blocked import BlockedProduct, Blocking
-from warptune_compiler.templates.cpu.channels_last import channels_last
-from warptune_compiler.templates.cpu.microkernel import PREFETCHES, Microkernel
-from warptune_compiler.templates.cpu.padded_image import needs_copy, run_length
-from warptune_compiler.templates.cpu.vectors import Vectors
-from warptune_compiler.templates.product import (
-    Patches,
-    Product,
-    ProductOrConv,
-    least,
-    product_of,
-    suits,
+from warptune_compiler.templates.cpu.image import needs_copy, run_length
+from warptune_compiler.templates.cpu.microkernel import (
+    PREFETCHES,
+    ROWS,
+    Microkernel,
+    vector_choices,
 )
+from warptune_compiler.templates.cpu.operands import Operands, prepare_operands
+from warptune_compiler.templates.cpu.vectors import Vectors
+from warptune_compiler.templates.product import Dense, Patches, ProductOrConv, least
 from warptune_compiler.templates.template import Arguments, covering
 
-ROWS = (1, 2, 3, 4, 5, 6, 7, 8, 10, 12, 14)
-VECTORS = (1, 2, 3, 4, 5, 6, 8, 12)
+_FEWEST_DECODED_ROWS = 8  # with fewer, 4-bit weights are not worth decoding into a panel
 
 
 class CpuMatmul(CpuTemplate[ProductOrConv]):
@@ -40,31 +38,37 @@ class CpuMatmul(CpuTemplate[ProductOrConv]):
 
     @classmethod
     def applies(cls, workload: ProductOrConv, target: CpuTarget) -> bool:
-        return suits(workload)
+        if isinstance(workload, Conv2d):
+            if workload.algorithm == "auto":
+                return not workload.is_depthwise
+            return workload.algorithm == "implicit_gemm"
+        return workload.quant is None or ends(workload.m)[1] >= _FEWEST_DECODED_ROWS
 
     @cached_property
-    def _product(self) -> Product:
-        with channels_last(
-            Builder(self.name), Vectors(self.target), self.workload, self.sketch()
-        ) as moved:
-            return product_of(*moved)
+    def _product(self) -> Operands:
+        simd = Vectors(self.target)
+        return prepare_operands(Builder(self.name), simd, self.workload, self.sketch())
 
     def choices(self) -> Mapping[str, Sequence[Value]]:
         p, lanes = self._product, Vectors(self.target).lanes
         _, m, n, k = p.largest
-        a_in_place = isinstance(p.a, Patches) or p.a.type == F32
+        a_in_place = isinstance(p.a, Patches) or (p.a.type == F32 and not p.sorted_weights)
+        pack_b = ["block"]
+        if isinstance(p.b, Dense):
+            pack_b += ["whole"] if p.b.k_major else ["whole", "none"]
         return {
             "rows": covering(m, ROWS),
-            "vectors": covering(cdiv(n, lanes), VECTORS),
+            "vectors": vector_choices(cdiv(n, lanes), p.result.halves),
             "unroll": (1, 2, 4),
             "prefetch": PREFETCHES,
             "block_m": covering(m, (16, 32, 64, 128, 256, 512, 1024)),
             "block_n": covering(n, (32, 64, 128, 256, 512, 1024, 2048)),
             "block_k": covering(k, (16, 64, 128, 256, 512, 1024, 4096)),
             "pack_a": (False, True) if a_in_place else (True,),
-            "pack_b": ("block", "whole", *["none"] * (not p.b.k_major)),
+            "pack_b": pack_b,
             "rows_outside": (False, True),
             "balanced": (False, True),
+            "lookahead": (True, False),
         }
 
     def choose_default(self) -> Config:
@@ -81,7 +85,7 @@ class CpuMatmul(CpuTemplate[ProductOrConv]):
         )
 
     def why_invalid(self, config: Config) -> str | None:
-        tile = Microkernel.of(self.simd(config), config)
+        tile = self._tile(config)
         if not config["pack_a"] and least(self._product.m) < tile.rows:
             return "a has fewer rows than the tile, so it must be packed"
         if config["pack_b"] == "none" and least(self._product.n) < tile.columns:
@@ -90,14 +94,14 @@ class CpuMatmul(CpuTemplate[ProductOrConv]):
 
     def features(self, config: Config) -> Mapping[str, float]:
         size, (batch, m, n, k) = self._blocking(config), self._product.largest
-        tile, lanes, element = size.tile, size.tile.simd.lanes, self._product.b.type.bytes
+        tile, lanes, element = size.tile, size.tile.simd.lanes, self._product.a.type.bytes
         down, across = cdiv(m, size.m), cdiv(n, size.n)
         tiles = batch * cdiv(m, tile.rows) * cdiv(n, tile.columns)
         reused = 4 * size.k * (size.n if size.rows_outside else tile.columns)
         step = tile.cycles(cost.vector_cycles(self.target, reused))
         edges = cdiv(k, size.k) * (25 + 2 * tile.rows * tile.vectors)
         packs = {"none": 0, "block": down, "whole": 0 if self._b_is_constant else 2}[size.pack_b]
-        packing = packs * n * (5 if self._product.b.k_major else 2) + self._a_cycles(size) * lanes
+        packing = packs * n * 3 + self._a_cycles(size) * lanes
         b_bytes = n * k * (4 if size.pack_b == "whole" else element)
         # In place, each row of b is a stream of its own, and few streams are prefetched.
         scattered = size.pack_b == "none" and size.k > 32 and n > 2 * tile.columns
@@ -121,15 +125,15 @@ class CpuMatmul(CpuTemplate[ProductOrConv]):
         if not isinstance(a, Patches):
             return size.pack_a * cdiv(n, size.n) * m * 2 / lanes
         if size.pack_a:
-            channels = a.conv.in_channels
+            channels = a.channels
             return cdiv(n, size.n) * m * (3 / channels + (2 / lanes if channels >= lanes else 0.5))
         tiles = cdiv(m, size.tile.rows) * cdiv(n, size.tile.columns)
         copying = needs_copy(a) * a.image.buffer.size.high * 6 / lanes
         return copying / k + tiles * size.tile.rows * (1 / run_length(a) + 6 / size.k)
 
     def emit(self, b: Builder, arguments: Arguments, config: Config) -> None:
-        with channels_last(b, self.simd(config), self.workload, arguments) as moved:
-            BlockedProduct(b, product_of(*moved), self._blocking(config)).emit()
+        operands = prepare_operands(b, self.simd(config), self.workload, arguments)
+        BlockedProduct(b, operands, self._blocking(config)).emit()
 
     @property
     def _b_is_constant(self) -> bool:
@@ -142,8 +146,11 @@ class CpuMatmul(CpuTemplate[ProductOrConv]):
             return 16
         return run_length(a)
 
+    def _tile(self, config: Config) -> Microkernel:
+        return Microkernel.of(self.simd(config), config, self._product.result.halves)
+
     def _blocking(self, config: Config) -> Blocking:
-        tile, (_, m, n, k) = Microkernel.of(self.simd(config), config), self._product.largest
+        tile, (_, m, n, k) = self._tile(config), self._product.largest
         return Blocking(
             tile,
             cost.evened(m, int(config["block_m"]), tile.rows),
@@ -153,6 +160,7 @@ class CpuMatmul(CpuTemplate[ProductOrConv]):
             str(config["pack_b"]),
             bool(config["rows_outside"]),
             bool(config["balanced"]),
+            bool(config["lookahead"]),
         )
 
 

@@ -5,37 +5,71 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from warptune_compiler.intrinsics.cpu import prefetch
+from warptune.internal.integers import cdiv
+from warptune_compiler.intrinsics.cpu import prefetch, prefetch_l2
 from warptune_compiler.ir.builder import Builder
-from warptune_compiler.ir.expr import Expr, broadcast, cast
+from warptune_compiler.ir.expr import Expr, broadcast
 from warptune_compiler.ir.memory import Index, Ref, Tensor
-from warptune_compiler.ir.types import F32
 from warptune_compiler.space import Config
-from warptune_compiler.templates.cpu.vectors import Vectors
+from warptune_compiler.templates.cpu.vectors import CACHE_LINE, Vectors
+from warptune_compiler.templates.template import covering
 
-CACHE_LINE = 64
+ROWS = (1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 12, 14)
+VECTORS = (1, 2, 3, 4, 5, 6, 8, 12)
 PREFETCHES = (0, 8, 24, 64)  # steps of k ahead
 
 Accumulators = dict[tuple[int, int], Tensor]
 """A variable for each row and vector, so that the compiler keeps them all in registers."""
 
 
+Row = Callable[[Expr], Expr]
+"""A row of a: from k to its element."""
+
+Panel = Callable[[Expr, int], Ref]
+"""The tile's columns of b: from k and a half to the first of them."""
+
+
+@dataclass(frozen=True)
+class Stream:
+    """Memory that is needed later. A loop brings a little of it into L2 with each step of k."""
+
+    first: Ref
+    step_bytes: int
+
+    def after(self, steps: Expr) -> Stream:
+        """What is left of it after that many steps."""
+        elements = self.step_bytes // self.first.type.bytes
+        return Stream(self.first.shifted(steps * elements), self.step_bytes)
+
+    def fetch(self, b: Builder, k: Expr) -> None:
+        for line in range(0, self.step_bytes, CACHE_LINE):
+            b.do(prefetch_l2(self.first, k * self.step_bytes + line))
+
+
 @dataclass(frozen=True)
 class Microkernel:
     simd: Vectors
     rows: int
-    vectors: int
+    vectors: int  # of sums in a row: a gated layer's two halves share them
     unroll: int
     prefetch: int
+    halves: int = 1
 
     @staticmethod
-    def of(simd: Vectors, config: Config) -> Microkernel:
-        knobs = (int(config[name]) for name in ("rows", "vectors", "unroll", "prefetch"))
-        return Microkernel(simd, *knobs)
+    def of(simd: Vectors, config: Config, halves: int = 1) -> Microkernel:
+        rows, vectors = int(config["rows"]), int(config["vectors"])
+        unroll, distance = int(config["unroll"]), int(config["prefetch"])
+        return Microkernel(simd, rows, vectors, unroll, distance, halves)
+
+    @property
+    def width(self) -> int:
+        """How many sums a row has."""
+        return self.vectors * self.simd.lanes
 
     @property
     def columns(self) -> int:
-        return self.vectors * self.simd.lanes
+        """How many columns of the result they make."""
+        return self.width // self.halves
 
     def why_invalid(self) -> str | None:
         needed = self.rows * self.vectors + min(self.rows, self.vectors) + 1
@@ -56,37 +90,56 @@ class Microkernel:
             for j in range(self.vectors)
         }
 
+    def panel_from(self, first: Ref) -> Panel:
+        """The packed panel that starts there."""
+        return lambda k, half: first.shifted(k * self.width + half * self.columns)
+
+    def shared_stream(self, panel: Ref, rows: int) -> Stream:
+        """Fetches a packed panel in the time that tiles of that many rows in all take for one."""
+        return Stream(panel, 4 * cdiv(self.width, cdiv(rows, self.rows)))
+
     def accumulate(
         self,
         b: Builder,
         acc: Accumulators,
-        depth: Index,
-        rows: Sequence[Ref],
-        step: Index,
-        b_at: Callable[[Expr], Ref],
+        rows: Sequence[Row],
+        panel: Panel,
+        steps: tuple[Index, Index],
+        streams: Sequence[Stream] = (),
     ) -> None:
-        """`rows` of a move by `step` with each k. `b_at(k)` is the first of the tile's columns."""
-        for k in b.loop("k", depth, unroll=self.unroll):
-            first = b_at(k)
-            if self.prefetch:
-                pitch = (b_at(k + 1).index - first.index) * first.type.bytes
+        """Adds the products of k from the first of `steps` up to the second."""
+        for k in b.loop("k", steps[1], steps[0], unroll=self.unroll):
+            for stream in streams:
+                stream.fetch(b, k)
+            firsts = [panel(k, half) for half in range(self.halves)]
+            for half, first in enumerate(firsts if self.prefetch else ()):
+                pitch = (panel(k + 1, half).index - first.index) * first.type.bytes
                 for line in range(0, self.columns * first.type.bytes, CACHE_LINE):
                     b.do(prefetch(first, pitch * self.prefetch + line))
-            self._step(b, acc, [row.shifted(k * step) for row in rows], first)
+            columns = range(0, self.columns, self.simd.lanes)
+            vectors = [self.simd.load(first.shifted(j)) for first in firsts for j in columns]
+            self._step(b, acc, [broadcast(row(k), self.simd.lanes) for row in rows], vectors)
 
-    def _step(self, b: Builder, acc: Accumulators, a: list[Ref], first: Ref) -> None:
+    def _step(self, b: Builder, acc: Accumulators, a: list[Expr], vectors: list[Expr]) -> None:
         """Hold the shorter side in registers, and pass the longer one by it."""
-        simd, loaded = self.simd, dict[tuple[str, int], Expr]()
+        loaded = dict[tuple[str, int], Expr]()
 
-        def operand(name: str, index: int, uses: int) -> Expr:
+        def operand(name: str, values: list[Expr], index: int, uses: int) -> Expr:
             if (name, index) not in loaded:
-                if name == "a":
-                    value = broadcast(cast(a[index].load(), F32), simd.lanes)
-                else:
-                    value = simd.load(first.shifted(index * simd.lanes))
-                loaded[name, index] = simd.held(b, name, value) if uses > 1 else value
+                value = values[index]
+                loaded[name, index] = self.simd.held(b, name, value) if uses > 1 else value
             return loaded[name, index]
 
         for i, j in sorted(acc, key=lambda at: at if self.rows >= self.vectors else at[::-1]):
-            term = operand("a", i, self.vectors) * operand("b", j, self.rows)
+            term = operand("a", a, i, self.vectors) * operand("b", vectors, j, self.rows)
             b.store(acc[i, j].at(), acc[i, j][()] + term)
+
+
+def row_from(first: Ref, step: Index = 1) -> Row:
+    """The float32 row that starts there, and moves by `step` with each k."""
+    return lambda k: first.shifted(k * step).load()
+
+
+def vector_choices(vectors: int, halves: int) -> tuple[int, ...]:
+    """The widths of a tile that are worth trying, for a result of this many vectors."""
+    return covering(vectors * halves, [count for count in VECTORS if count % halves == 0])

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 
+from warptune.internal.integers import cdiv
 from warptune_compiler.ir.builder import Builder
 from warptune_compiler.ir.expr import Expr, cast, const, maximum, minimum
 from warptune_compiler.ir.memory import Ref
@@ -13,6 +14,21 @@ from warptune_compiler.templates.product import Patches
 
 Place = Callable[[Expr, Expr], Ref]
 """From a row and a column to an element."""
+
+
+def matrix_from(first: Ref, pitch: int) -> Place:
+    """The row-major matrix that starts there."""
+    return lambda row, column: first.shifted(row * pitch + column)
+
+
+def odd_lines(elements: int) -> int:
+    """A pitch of an odd number of cache lines, which keeps rows out of each other's sets."""
+    return (cdiv(elements, 16) | 1) * 16
+
+
+def extent(b: Builder, name: str, total: Expr, start: Expr, step: int) -> Expr:
+    """The size of the piece at `start`, where `total` is cut into pieces of `step`."""
+    return const(step) if total.is_multiple_of(step) else b.let(name, minimum(total - start, step))
 
 
 def copy_block(
@@ -51,12 +67,12 @@ def cut_into_runs(
 
 
 def gather_patch(
-    b: Builder, simd: Vectors, to: Ref, patches: Patches, row: Expr, start: Expr, depth: Expr
+    b: Builder, simd: Vectors, to: Ref, patches: Patches, at: tuple[Expr, Expr, Expr], depth: Expr
 ) -> None:
-    """One row of an image's patches, from k = `start` on. It may write a vector past the end."""
-    channels = patches.conv.in_channels
+    """`depth` elements of a patch, `at` a group, row and k. It may write a vector past the end."""
+    (group, row, start), channels = at, patches.channels
     for tap, low, high in cut_into_runs(b, start, depth, channels):
-        ref, inside = patches.tap(row, tap, const(0))
+        ref, inside = patches.tap(row, tap, group * channels)
         first = to.shifted(tap * channels - start)
         for holds in b.either(inside):
             for c in b.loop("c", high, low, simd.lanes if channels >= simd.lanes else 1):

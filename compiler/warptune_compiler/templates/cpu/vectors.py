@@ -1,22 +1,20 @@
-"""Float32 vectors of the target's width: loads, stores, transposes and the epilogue."""
+"""Float32 vectors of the target's width: loads, stores and transposes."""
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 from warptune_compiler.intrinsics.cpu import exchange, in_register, load_part, store_part
 from warptune_compiler.ir.builder import Builder
-from warptune_compiler.ir.expr import Expr, bitcast, cast, const, lane, maximum, minimum, select
-from warptune_compiler.ir.memory import Index, Ref
-from warptune_compiler.ir.types import F32, U32, Type
+from warptune_compiler.ir.expr import Expr, cast, const, constant, lane, select
+from warptune_compiler.ir.memory import Ref
+from warptune_compiler.ir.types import F32, Type
 from warptune_compiler.targets import CpuTarget
-from warptune_compiler.templates.epilogue import Input, evaluate
-from warptune_compiler.templates.product import Result
+
+CACHE_LINE = 64
 
 _LANES_AND_REGISTERS = {"avx512": (16, 32), "avx2": (8, 16), "sse2": (4, 16), "neon": (4, 32)}
-_ROUNDER = 1.5 * 2**23  # adding this leaves the nearest integer in the low bits
 
 
 @dataclass(frozen=True)
@@ -44,7 +42,8 @@ class Vectors:
         stored = ref.type.x(self.lanes)
         value = ref.load(stored)
         if left is not None:
-            value = select(self._is_whole(left), value, load_part(stored)(ref, left))
+            part = load_part(self.target.isa, stored)(ref, left)
+            value = select(self._is_whole(left), value, part)
         return cast(value, self.type)
 
     def store(self, b: Builder, ref: Ref, value: Expr, left: Expr | None = None) -> None:
@@ -57,7 +56,7 @@ class Vectors:
             if whole:
                 b.store(ref, rounded)
             else:
-                b.do(store_part(stored)(ref, rounded, left))
+                b.do(store_part(self.target.isa, stored)(ref, rounded, left))
 
     def left(self, size: Expr | int, start: Expr) -> Expr | None:
         """What remains of `size` from a `start` inside it; None if that is whole vectors."""
@@ -87,34 +86,7 @@ class Vectors:
             value = value + exchange(self.lanes, distance, True)(value, value)
         return lane(value, 0)
 
-    def finish(
-        self, b: Builder, result: Result, acc: Sequence[Expr], batch: Index, row: Expr, column: Expr
-    ) -> Expr:
-        """The epilogue of the sums from `column` on: a vector or a scalar, for each half."""
-
-        def read(input: Input) -> list[Expr]:
-            first = result.input_at(input, batch, row, column)
-            if acc[0].type.lanes == 1:
-                return [cast(first.load(), F32)]
-            return [self.load(first, result.columns - column)]
-
-        (value,) = evaluate(b, result.epilogue, [[half] for half in acc], read, _logistic)
-        return value
-
     def _is_whole(self, left: Expr) -> Expr:
-        return left >= self.lanes
-
-
-def _logistic(b: Builder, x: Expr, power: Expr) -> Expr:
-    return x / (_exp2(b, power) + 1.0)
-
-
-def _exp2(b: Builder, x: Expr) -> Expr:
-    """Taylor's series around the nearest integer: within 2e-7."""
-    x = b.let("power", minimum(maximum(x, -126.0), 126.0))
-    rounded = b.let("rounded", x + _ROUNDER)
-    fraction = b.let("fraction", (x - (rounded - _ROUNDER)) * math.log(2))
-    series = fraction * (1 / 720) + 1 / 120
-    for degree in range(4, -1, -1):
-        series = series * fraction + 1 / math.factorial(degree)
-    return series * bitcast((bitcast(rounded, U32.x(x.type.lanes)) + 127) << 23, x.type)
+        """Whether to move a whole vector. AVX-512's masks cost less than asking at run time."""
+        is_whole = left >= self.lanes
+        return const(constant(is_whole) == 1) if self.target.isa == "avx512" else is_whole

@@ -4,13 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
 
 from warptune.internal.integers import cdiv, round_up
 from warptune.workloads import Conv2d
 from warptune_compiler.ir.builder import Builder
 from warptune_compiler.ir.expr import Expr, ceil_div, minimum, select
-from warptune_compiler.ir.memory import Ref, Tensor
 from warptune_compiler.ir.types import F32
 from warptune_compiler.space import Config, Value
 from warptune_compiler.targets import CpuTarget
@@ -18,10 +16,17 @@ from warptune_compiler.templates import winograd
 from warptune_compiler.templates.cpu import cost
 from warptune_compiler.templates.cpu.base import CpuTemplate
 from warptune_compiler.templates.cpu.channels_last import channels_last
-from warptune_compiler.templates.cpu.matmul import ROWS, VECTORS
-from warptune_compiler.templates.cpu.microkernel import PREFETCHES, Microkernel
+from warptune_compiler.templates.cpu.microkernel import (
+    PREFETCHES,
+    ROWS,
+    VECTORS,
+    Microkernel,
+    row_from,
+)
+from warptune_compiler.templates.cpu.output import Output
+from warptune_compiler.templates.cpu.packing import cut_into_runs, matrix_from, odd_lines
 from warptune_compiler.templates.cpu.vectors import Vectors
-from warptune_compiler.templates.product import is_inside, pixel_row, result_of
+from warptune_compiler.templates.product import Result, is_inside, pixel_row, result_of
 from warptune_compiler.templates.template import Arguments, covering
 
 
@@ -32,6 +37,7 @@ class _Plan:
     tiles: int  # in a block
     channels: int  # output channels in a block
     balanced: bool
+    lookahead: bool
 
 
 class CpuWinograd(CpuTemplate[Conv2d]):
@@ -55,6 +61,7 @@ class CpuWinograd(CpuTemplate[Conv2d]):
             "block_tiles": covering(tiles, (7, 14, 20, 28, 36, 50, 100, 200)),
             "block_n": covering(channels, (32, 64, 128, 256, 512)),
             "balanced": (False, True),
+            "lookahead": (True, False),
         }
 
     def choose_default(self) -> Config:
@@ -105,9 +112,9 @@ class CpuWinograd(CpuTemplate[Conv2d]):
         return cost.features(self.simd(config).target, work)
 
     def emit(self, b: Builder, arguments: Arguments, config: Config) -> None:
-        with channels_last(b, self.simd(config), self.workload, arguments) as (conv, moved):
-            plan = self._plan(config)
-            _Stages(b, moved, replace(plan, tiling=replace(plan.tiling, conv=conv))).emit()
+        plan, result = self._plan(config), result_of(self.workload, arguments)
+        conv, moved = channels_last(b, plan.kernel.simd, self.workload, arguments)
+        _Stages(b, moved, result, replace(plan, tiling=replace(plan.tiling, conv=conv))).emit()
 
     def _tiles(self, size: int) -> int:
         batch = self.workload.batch
@@ -122,11 +129,13 @@ class CpuWinograd(CpuTemplate[Conv2d]):
             cost.evened(self._tiles(size), int(config["block_tiles"]), kernel.rows),
             cost.evened(self.workload.out_channels, int(config["block_n"]), kernel.columns),
             bool(config["balanced"]),
+            bool(config["lookahead"]),
         )
 
 
 class _Stages:
-    def __init__(self, b: Builder, arguments: Arguments, plan: _Plan) -> None:
+    def __init__(self, b: Builder, arguments: Arguments, result: Result, plan: _Plan) -> None:
+        self._output = Output(b, plan.kernel.simd, result)
         self._b, self._arguments, self._plan = b, arguments, plan
         self._tiling, self._conv, self._simd = plan.tiling, plan.tiling.conv, plan.kernel.simd
         threads, points, columns = (
@@ -138,10 +147,11 @@ class _Stages:
         self._pitch = round_up(sources, 16)
         self._u = b.workspace("weights", F32, [panels, points, sources, columns])
         # An odd number of cache lines to a point keeps one tile's points in different sets.
-        self._v = b.workspace(
-            "inputs", F32, [threads, points, _odd_lines(plan.tiles * self._pitch)]
-        )
-        self._m = b.workspace("products", F32, [threads, points, _odd_lines(plan.tiles * columns)])
+        self._v = b.workspace("inputs", F32, [threads, points, odd_lines(plan.tiles * self._pitch)])
+        self._m = b.workspace("products", F32, [threads, points, odd_lines(plan.tiles * columns)])
+        if result.planes:
+            size = plan.tiling.size
+            self._sums = b.workspace("sums", F32, [threads, size, plan.tiles * size, columns])
 
     def emit(self) -> None:
         b, plan, results = self._b, self._plan, self._conv.out_channels
@@ -159,6 +169,8 @@ class _Stages:
                 self._multiply(thread, channel // plan.kernel.columns, count)
                 for i in b.loop("i", count):
                     self._transform_outputs(thread, first, i, channel)
+                if self._output.result.planes:
+                    self._write_planes(thread, first, count, channel)
 
     def _transform_weights(self) -> None:
         b, conv, simd, w = self._b, self._conv, self._simd, self._arguments["w"]
@@ -209,9 +221,14 @@ class _Stages:
             for i in b.loop("i", count, step=kernel.rows):
                 acc = kernel.zeros(b)
                 first = self._v.at(thread, point, i * self._pitch)
-                rows = [first.shifted(row * self._pitch) for row in range(kernel.rows)]
-                b_at = partial(_row, self._u, panel, point)
-                kernel.accumulate(b, acc, self._conv.in_channels, rows, 1, b_at)
+                rows = [row_from(first.shifted(row * self._pitch)) for row in range(kernel.rows)]
+                weights, steps = self._u.at(panel, point, 0, 0), (0, self._conv.in_channels)
+                streams = []
+                if self._plan.lookahead:  # each tile fetches its share of the next point's weights
+                    following = weights.shifted(steps[1] * kernel.width)
+                    whole = kernel.shared_stream(following, self._plan.tiles)
+                    streams.append(whole.after(i // kernel.rows * steps[1]))
+                kernel.accumulate(b, acc, rows, kernel.panel_from(weights), steps, streams)
                 for (row, j), total in acc.items():
                     at = (i + row) * kernel.columns + j * self._simd.lanes
                     b.store(self._m.at(thread, point, at), total[()])
@@ -233,20 +250,22 @@ class _Stages:
                 line = [b.let("product", half[row, x]) for x in range(span)]
                 for x, value in enumerate(tiling.outputs(b, line)):
                     with b.when(left + x < conv.out_width):
-                        to = self._arguments["out"].at(image, top + row, left + x, channel + j)
-                        self._write(
-                            to, value, pixel_row(conv, image, top + row, left + x), channel + j
-                        )
+                        if self._output.result.planes:
+                            b.store(self._sums.at(thread, row, i * tiling.size + x, j), value)
+                        else:
+                            pixel, c = pixel_row(conv, image, top + row, left + x), channel + j
+                            self._output.write([value], pixel, c, simd.left(conv.out_channels, c))
 
-    def _write(self, to: Ref, value: Expr, row: Expr, channel: Expr) -> None:
-        b, conv, simd = self._b, self._conv, self._simd
-        value = simd.finish(b, result_of(conv, self._arguments), [value], 0, row, channel)
-        simd.store(b, to, value, simd.left(conv.out_channels, channel))
-
-
-def _odd_lines(elements: int) -> int:
-    return (cdiv(elements, 16) | 1) * 16
-
-
-def _row(weights: Tensor, panel: Expr, point: Expr, k: Expr) -> Ref:
-    return weights.at(panel, point, k, 0)
+    def _write_planes(self, thread: Expr, first: Expr, count: Expr, channel: Expr) -> None:
+        """Tiles that lie side by side make runs of pixels."""
+        b, conv, tiling = self._b, self._conv, self._tiling
+        channels = b.let("channels", minimum(conv.out_channels - channel, self._plan.kernel.width))
+        for run, low, high in cut_into_runs(b, first, count, tiling.across):
+            tile = b.let("tile", run * tiling.across + low)
+            image, top, left = tiling.corner(b, tile)
+            pixels = b.let("pixels", minimum(high * tiling.size, conv.out_width) - left)
+            for y in b.loop("y", minimum(conv.out_height - top, tiling.size)):
+                sums = self._sums.at(thread, y, (tile - first) * tiling.size, 0)
+                row = b.let("row", pixel_row(conv, image, top + y, left))
+                place = matrix_from(sums, self._plan.kernel.width)
+                self._output.write_planes(place, row, channel, pixels, channels)

@@ -1,0 +1,92 @@
+"""A product's operands as the CPU reads them, and how pieces of its weights are packed."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import partial
+
+from warptune.workloads import Conv2d
+from warptune_compiler.ir.builder import Builder
+from warptune_compiler.ir.expr import Expr, ceil_div, const
+from warptune_compiler.ir.memory import Ref
+from warptune_compiler.templates.cpu.channels_last import channels_last
+from warptune_compiler.templates.cpu.int4_strips import Int4Strips
+from warptune_compiler.templates.cpu.microkernel import Microkernel
+from warptune_compiler.templates.cpu.packing import copy_block, extent, matrix_from, transpose_block
+from warptune_compiler.templates.cpu.vectors import Vectors
+from warptune_compiler.templates.int4 import Checkpoint
+from warptune_compiler.templates.product import (
+    Dense,
+    Operand,
+    ProductOrConv,
+    Result,
+    product_of,
+    result_of,
+)
+from warptune_compiler.templates.template import Arguments
+
+
+@dataclass(frozen=True)
+class Operands:
+    """Like `Product`, but an image is always `nhwc`, and the weights may be in 4 bits."""
+
+    batch: Expr
+    m: Expr
+    n: Expr
+    k: Expr
+    a: Operand
+    b: Dense | Int4Strips
+    result: Result
+
+    @property
+    def largest(self) -> tuple[int, int, int, int]:
+        return self.batch.high, self.m.high, self.n.high, self.k.high
+
+    @property
+    def sorted_weights(self) -> Checkpoint | None:
+        """The weights, if their rows were sorted by group, so that a must be permuted to match."""
+        if isinstance(self.b, Int4Strips) and self.b.source.quant.act_order:
+            return self.b.source
+        return None
+
+    def pack_panel(
+        self, b: Builder, tile: Microkernel, to: Ref, at: tuple[Expr, Expr, Expr], depth: Expr
+    ) -> None:
+        """Writes a tile's weights as [depth, width] in float32, `at` a batch, column and k."""
+        if isinstance(self.b, Int4Strips):
+            self.b.decode(tile, to, at[1], at[2], depth)
+            return
+        (batch, n, k), source, simd = at, self.b, tile.simd
+        columns = extent(b, "width", self.n, n, tile.columns)
+        for half in b.loop("half", tile.halves):
+            packed = matrix_from(to.shifted(half * tile.columns), tile.width)
+            place = partial(_weight, source, (batch, n, k, half))
+            move = transpose_block if source.k_major else copy_block
+            move(b, simd, packed, place, depth, columns)
+            # Stale bits could be denormal, and slow.
+            filled = ceil_div(columns, simd.lanes) * simd.lanes
+            for column in b.loop("column", tile.columns, filled, simd.lanes):
+                for row in b.loop("row", depth):
+                    b.store(packed(row, column), simd.zero)
+
+
+def _weight(weights: Dense, corner: tuple[Expr, Expr, Expr, Expr], row: Expr, column: Expr) -> Ref:
+    batch, n, k, half = corner
+    return weights.at(batch, n + column, k + row, half)
+
+
+def prepare_operands(
+    b: Builder, simd: Vectors, workload: ProductOrConv, arguments: Arguments
+) -> Operands:
+    """Writes the launches that transpose an `nchw` image or repack a checkpoint, if any."""
+    result = result_of(workload, arguments)
+    if isinstance(workload, Conv2d):
+        p = product_of(*channels_last(b, simd, workload, arguments))
+    elif workload.quant is None:
+        p = product_of(workload, arguments)
+    else:
+        batch, m, n = arguments["out"].shape
+        strips = Int4Strips(b, simd, Checkpoint(workload, arguments))
+        a = Dense(arguments["a"], k_major=True)
+        return Operands(batch, m, n, const(workload.terms), a, strips, result)
+    return Operands(p.batch, p.m, p.n, p.k, p.a, p.b, result)

@@ -1,0 +1,104 @@
+"""Takes sums through the epilogue and stores them, in either layout of the result."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from warptune_compiler.intrinsics.cpu import prefetch_l2
+from warptune_compiler.ir.builder import Builder
+from warptune_compiler.ir.expr import Expr, bitcast, broadcast, cast, maximum, minimum
+from warptune_compiler.ir.memory import Index
+from warptune_compiler.ir.types import F32, U32
+from warptune_compiler.templates.cpu.packing import Place, cut_into_runs
+from warptune_compiler.templates.cpu.vectors import CACHE_LINE, Vectors
+from warptune_compiler.templates.epilogue import ColumnInput, ElementInput, Input, evaluate, nodes
+from warptune_compiler.templates.product import Result
+
+_ROUNDER = 1.5 * 2**23  # adding this leaves the nearest integer in the low bits
+
+
+@dataclass(frozen=True)
+class Output:
+    """One matrix of a result. `sums` has a value for each half, so two if the layer is gated."""
+
+    b: Builder
+    simd: Vectors
+    result: Result
+    batch: Index = 0
+
+    def write(self, sums: Sequence[Expr], row: Expr, column: Expr, left: Expr | None) -> None:
+        """A vector of neighbouring columns, of which only `left` may exist."""
+
+        def read(input: Input) -> Expr:
+            return self.simd.load(self.result.input_at(input, self.batch, row, column), left)
+
+        value = self._finish(sums, read)
+        self.simd.store(self.b, self.result.at(self.batch, row, column), value, left)
+
+    def write_element(self, sums: Sequence[Expr], row: Expr, column: Expr) -> None:
+        value = self._finish(sums, lambda input: self._element(input, row, column))
+        self.b.store(self.result.at(self.batch, row, column), cast(value, self.result.type))
+
+    def write_planes(self, sums: Place, row: Expr, column: Expr, rows: Expr, columns: Expr) -> None:
+        """A rectangle of an `nchw` result, from sums in whole vectors of columns."""
+        b, simd, lanes = self.b, self.simd, self.simd.lanes
+        pixels = self.result.tensor.shape[2].high
+        planes = b.local("planes", simd.type, [lanes])
+        for image, low, high in cut_into_runs(b, row, rows, pixels):
+            for j in b.loop("j", columns, step=lanes):
+                for pixel in b.loop("pixel", high, low, lanes):
+                    first = b.let("first", image * pixels + pixel)
+                    places = (sums(minimum(first - row + i, rows - 1), j) for i in range(lanes))
+                    lines = [b.let("line", simd.load(place)) for place in places]
+                    for i, line in enumerate(simd.transpose(b, lines)):
+                        b.store(planes.at(i), line)
+                    for n in b.loop("i", minimum(columns - j, lanes)):
+                        self._write_pixels(planes[n], first, column + j + n, high - pixel)
+
+    def prefetch(self, row: Expr, column: Expr, columns: int) -> None:
+        """Starts to fetch some of a row, and of the residual that goes with it."""
+        result = self.result
+        places = [result.at(self.batch, row, column)]
+        for node in nodes(result.epilogue):
+            if isinstance(node, ElementInput):
+                places.append(result.input_at(node, self.batch, row, column))
+        for place in places:
+            for line in range(0, columns * result.type.bytes, CACHE_LINE):
+                self.b.do(prefetch_l2(place, line))
+
+    def _write_pixels(self, sums: Expr, row: Expr, column: Expr, left: Expr) -> None:
+        """A vector of neighbouring pixels in one plane."""
+
+        def read(input: Input) -> Expr:
+            if isinstance(input, ColumnInput):
+                return broadcast(self._element(input, row, column), self.simd.lanes)
+            return self.simd.load(self.result.input_at(input, self.batch, row, column), left)
+
+        value = self._finish([sums], read)
+        self.simd.store(self.b, self.result.at(self.batch, row, column), value, left)
+
+    def _element(self, input: Input, row: Expr, column: Expr) -> Expr:
+        return cast(self.result.input_at(input, self.batch, row, column).load(), F32)
+
+    def _finish(self, sums: Sequence[Expr], read: Callable[[Input], Expr]) -> Expr:
+        runs, epilogue = [[half] for half in sums], self.result.epilogue
+        (value,) = evaluate(self.b, epilogue, runs, lambda input: [read(input)], _logistic)
+        return value
+
+
+def _logistic(b: Builder, x: Expr, power: Expr) -> Expr:
+    return x / (_exp2(b, power) + 1.0)
+
+
+def _exp2(b: Builder, x: Expr) -> Expr:
+    """Taylor's series around the nearest integer: within 2e-7."""
+    x = b.let("power", minimum(maximum(x, -126.0), 126.0))
+    rounded = b.let("rounded", x + _ROUNDER)
+    fraction = b.let("fraction", x - (rounded - _ROUNDER))
+    terms = [math.log(2) ** degree / math.factorial(degree) for degree in range(7)]
+    series = fraction * terms.pop() + terms.pop()
+    while terms:
+        series = series * fraction + terms.pop()
+    return series * bitcast((bitcast(rounded, U32.x(x.type.lanes)) + 127) << 23, x.type)

@@ -1,8 +1,10 @@
-"""Times one bundle beside its peers and the device's limits, in interleaved rounds.
+"""Times one kernel beside its peers and the device's limits, in interleaved rounds.
 
-It runs in a child process, so that a peer that crashes takes nothing else with it.
+The work happens in a child process, under deadlines, so that a peer that crashes or hangs loses
+only its own cell, and a kernel only its own row.
 """
 
+from contextlib import suppress
 from dataclasses import replace
 
 import limits
@@ -10,51 +12,243 @@ import numpy as np
 import peers
 
 import warptune
+from warptune.internal.bundle import Bundle
 from warptune.internal.host import host_cpu
 from warptune.internal.integers import cdiv
+from warptune_compiler.build import build
+from warptune_compiler.errors import CompileError
+from warptune_compiler.space import Schedule, ScheduleError
 from warptune_workers import timing
 from warptune_workers.backends.backend import Call
 from warptune_workers.backends.cpu import aligned_copy
 from warptune_workers.backends.opening import open_backend
+from warptune_workers.child import Child, ChildError, ChildHung, deadline
 from warptune_workers.devices import Device
 from warptune_workers.reference.inputs import draw_inputs
 
-PEER_ERROR = 3e-2  # loose: it only has to show that a peer computes the same thing
+_STAGE_LIMIT_S = 120  # for opening the device, for building and checking ours, and for the timing
+_CPU_METHOD = timing.Method(0.03, 8, 12, 8, 0.25)
+_SCREENING = timing.Method(0.01, 2, 2, 2, 0.0)
+_FAR_BEHIND = 5  # times the fastest peer
 
 
-def compare(described, data, bundle, names, with_compile):
-    """Our time, each named peer's time or failure, and the limits' rates a microsecond."""
-    device, workload = Device.from_json(described), warptune.parse_workload(data)
-    backend = open_backend(device)
-    inputs = {name: aligned_copy(each) for name, each in draw_inputs(workload, "real", 0).items()}
-    tensors = {name: backend.upload(each, skewed=False) for name, each in inputs.items()}
-    ours = backend.sampler(Call(warptune.load(bundle), workload, {}, tensors))
-    known, expected = (
-        peers.peers_for(workload, device.kind == "cuda", with_compile),
-        workload.reference(inputs),
-    )
-    samplers, failures = {}, {}
-    for name in names:
-        try:
-            samplers[name] = _peer_sampler(device, workload, inputs, expected, known[name])
-        except Exception as error:
-            failures[name] = f"{type(error).__name__}: {error}".splitlines()[0][:200]
-    probes = _probes(device, workload) if names else []
-    runners = [ours, *samplers.values(), *(sampler for _, sampler, _ in probes)]
-    method = backend.methods.final
-    if device.kind == "cpu":
-        runners, method = map(_after_quiet, runners), replace(method, round_s=0.04, most_rounds=20)
-    with backend.timing():
-        latency_us, *times = timing.time_interleaved([[each] for each in runners], method)
-    rates = {}
-    for (kind, _, amount), time in zip(probes, times[len(samplers) :], strict=True):
-        rates[kind] = max(rates.get(kind, 0), amount / time)
+def _environment():
+    """What lets the libraries run at their best."""
     return {
-        "latency_us": latency_us,
-        "peers": dict(zip(samplers, times, strict=False)),
-        "failures": failures,
-        "rates": rates,
+        "OPENBLAS_NUM_THREADS": str(host_cpu().threads),
+        "OPENBLAS_THREAD_TIMEOUT": "23",  # log2 of the cycles that its idle threads spin
+        # PyTorch allocates each result: reuse the pages, and make them large ones like NumPy's.
+        "MALLOC_MMAP_THRESHOLD_": str(32 << 20),
+        "MALLOC_TRIM_THRESHOLD_": str(1 << 30),
+        "THP_MEM_ALLOC_ENABLE": "1",
+        "TORCHINDUCTOR_COMPILE_THREADS": "1",  # a pool of them would start up during the timing
     }
+
+
+class Comparer:
+    """The parent's side. One child serves row after row, so that libraries are imported once."""
+
+    def __init__(self, device, peer_limit_s, with_compile):
+        self._device, self._peer_limit_s, self._with_compile = device, peer_limit_s, with_compile
+        self._child, self._hung = Child(_environment()), set()
+
+    def close(self):
+        self._child.close()
+
+    def open_device(self):
+        self._child.call(open_device, self._device.to_json())
+
+    def compare(self, workload, kernel):
+        """A row's times. `kernel` is a bundle's bytes, "default", or None for the peers alone."""
+        known = peers.peers_for(workload, self._device.kind == "cuda", self._with_compile)
+        failures = {name: "it hung on an earlier row" for name in known if name in self._hung}
+        try:
+            while not self._prepare(workload, kernel, known, failures):
+                pass
+            return self._child.call(time_all) | {"failures": failures}
+        except ChildError:
+            self.close()  # a GPU's context does not outlive a fault
+            raise
+
+    def _prepare(self, workload, kernel, known, failures):
+        """False if a peer took the process with it. `failures` then keeps that peer out."""
+        self.open_device()
+        self._child.call(start_row, workload.to_json(), kernel)
+        for name in [name for name in known if name not in failures]:
+            try:
+                failure = self._child.call(add_peer, name, known[name], self._peer_limit_s)
+            except ChildError as error:
+                failures[name] = summary(error)
+                if isinstance(error, ChildHung):
+                    self._hung.add(name)
+                self.close()
+                return False
+            if failure:
+                failures[name] = failure
+        return True
+
+
+def summary(error):
+    """The one line of an error that names its cause."""
+    lines = str(error).strip().splitlines() or [type(error).__name__]
+    return lines[-1 if lines[0].startswith("Traceback") else 0][:200]
+
+
+# The rest runs in the child.
+
+_device = _backend = _row = None
+
+
+def open_device(described):
+    global _device, _backend
+    if _backend is None:
+        with deadline(_STAGE_LIMIT_S):
+            _device = Device.from_json(described)
+            _backend = open_backend(_device)
+
+
+def start_row(data, kernel):
+    global _row
+    _row = None  # frees the last row's tensors first
+    with deadline(_STAGE_LIMIT_S):
+        _row = _Row(_device, _backend, warptune.parse_workload(data))
+        if kernel is not None:
+            _row.add_ours(kernel)
+
+
+def add_peer(name, peer, limit_s):
+    """None, or why the peer cannot be timed."""
+    with deadline(limit_s):
+        try:
+            _row.add_peer(name, peers.Peer(*peer))
+        except Exception as error:
+            _backend.synchronize()  # raises if the peer has broken the context
+            return f"{type(error).__name__}: {summary(error)}"
+    return None
+
+
+def time_all():
+    with deadline(_STAGE_LIMIT_S):
+        return _row.time_all()
+
+
+class _Row:
+    """One workload's inputs, and a sampler for each thing that is timed on them."""
+
+    def __init__(self, device, backend, workload):
+        self.device, self.backend, self.workload = device, backend, workload
+        drawn = draw_inputs(workload, "real", 0)
+        self.inputs = {name: aligned_copy(each) for name, each in drawn.items()}
+        self.expected = workload.reference(self.inputs)
+        self.samplers = []  # each with the field that its time goes to, and a peer's name
+        self.found = {"peers": {}, "unranked_peers": {}, "peer_errors": {}}
+
+    def add_ours(self, kernel):
+        workload, backend, target = self.workload, self.backend, self.device.target
+        bundle = build(workload, target) if kernel == "default" else Bundle.read(kernel)
+        tensors = {name: backend.upload(each, skewed=False) for name, each in self.inputs.items()}
+
+        def call(bundle, workload):
+            inputs = {spec.name: tensors[spec.name] for spec in workload.inputs}
+            return Call(warptune.load(bundle.to_bytes()), workload, {}, inputs)
+
+        ours, (schedule,) = call(bundle, workload), bundle.manifest.schedules
+        self.found |= {"schedule": schedule, "error": self._check_ours(ours)}
+        self.samplers.append(("latency_us", None, backend.sampler(ours)))
+        if serial := _without_overlap(bundle):
+            self.samplers.append(("serial_us", None, backend.sampler(call(serial, workload))))
+        if (plain := peers.unfused(workload)) != workload:
+            for each in _unfused_bundles(plain, target, Schedule.from_json(schedule)):
+                self.samplers.append(("unfused_us", None, backend.sampler(call(each, plain))))
+
+    def add_peer(self, name, peer):
+        workload, device = self.workload, self.device
+        on_gpu = device.kind == "cuda" and not device.emulated
+        if peer.uses_torch:
+            _set_up_torch(workload, device.index if on_gpu else None)
+        function, tensors = peer.prepare(workload, self.inputs, "cuda" if on_gpu else "cpu")
+        error = self._checked(self._as_array(function(*tensors)), peer.error_bound(workload))
+        if on_gpu:
+            sampler = _graph_sampler(device, workload, function, tensors)
+        else:
+            sampler = timing.wall_clock(lambda: function(*tensors))
+        if not device.emulated:  # the emulator cannot run a peer, so it is only checked
+            self.samplers.append(("peers" if peer.ranked else "unranked_peers", name, sampler))
+        self.found["peer_errors"][name] = error
+
+    def time_all(self):
+        if self.device.kind == "cpu":
+            self._drop_slow_peers()
+        samplers, method = [sampler for *_, sampler in self.samplers], self.backend.methods.final
+        probes = []
+        if self.device.kind == "cpu":
+            found = limits.cpu_probes(self.workload)
+            probes = [(kind, *calls[-1]) for kind, calls in found.items()]
+            samplers += [timing.wall_clock(call) for _, call, _ in probes]
+            samplers, method = list(map(_after_quiet, samplers)), _CPU_METHOD
+        with self.backend.timing():
+            times = timing.time_interleaved([[each] for each in samplers], method)
+        for (field, name, _), time in zip(self.samplers, times, strict=False):
+            if name:
+                self.found[field][name] = time
+            else:
+                self.found[field] = min(time, self.found.get(field, time))
+        if probes:
+            rates = {k: a / t for (k, _, a), t in zip(probes, times[-2:], strict=True)}
+            self.found["floor_us"] = max(
+                self.workload.bytes_moved / rates["bytes"], self.workload.flops / rates["flops"]
+            )
+        return self.found
+
+    def _drop_slow_peers(self):
+        """Those far behind keep the time of two short rounds: some take a second a call."""
+        ranked = [entry for entry in self.samplers if entry[0] == "peers"]
+        runners = [[_after_quiet(sampler)] for *_, sampler in ranked]
+        with self.backend.timing():
+            times = timing.time_interleaved(runners, _SCREENING)
+        for entry, time in zip(ranked, times, strict=True):
+            if time > _FAR_BEHIND * min(times):
+                self.found["peers"][entry[1]] = time
+                self.samplers.remove(entry)
+
+    def _check_ours(self, call):
+        output = self.workload.output
+        out = self.backend.scratch(output.shape, output.dtype, 0xFF).tensor
+        kernel, inputs = call.bound()
+        kernel(**inputs, out=out)
+        self.backend.synchronize()
+        return self._checked(self.backend.read(out), self.workload.error_bound)
+
+    def _checked(self, result, bound):
+        difference = result.astype(np.float64).reshape(self.expected.shape) - self.expected
+        error = float(np.linalg.norm(difference) / np.linalg.norm(self.expected))
+        if not error <= bound:
+            raise ArithmeticError(f"its result is off by {error:.2g}, and the bound is {bound:.2g}")
+        return error
+
+    def _as_array(self, result):
+        if isinstance(result, np.ndarray):
+            return result
+        if self.workload.layout == "nhwc":
+            result = result.permute(0, 2, 3, 1)
+        return result.float().cpu().numpy()
+
+
+def _without_overlap(bundle):
+    """The same kernels, each launched once the last has ended. None if they are already."""
+    plans = tuple(plan.without_overlap() for plan in bundle.manifest.plans)
+    if plans == tuple(bundle.manifest.plans):
+        return None
+    return replace(bundle, manifest=bundle.manifest.model_copy(update={"plans": plans}))
+
+
+def _unfused_bundles(plain, target, schedule):
+    """The plain product at its default schedule, and at the fused layer's where that fits."""
+    bundles = [build(plain, target)]
+    if bundles[0].manifest.schedules[0] != schedule.to_json():
+        with suppress(ScheduleError, CompileError):
+            bundles.append(build(plain, target, schedule))
+    return bundles
 
 
 def _after_quiet(sampler):
@@ -65,27 +259,6 @@ def _after_quiet(sampler):
         return sampler(seconds)
 
     return sample
-
-
-def _peer_sampler(device, workload, inputs, expected, peer):
-    on_gpu = device.kind == "cuda" and not device.emulated
-    if peer is not peers.numpy_product:
-        _set_up_torch(workload, device.index if on_gpu else None)
-    call = peer(workload, inputs, "cuda" if on_gpu else "cpu")
-    result = call()
-    result = result if isinstance(result, np.ndarray) else result.float().cpu().numpy()
-    error = np.linalg.norm(result.reshape(expected.shape) - expected) / np.linalg.norm(expected)
-    if not error < PEER_ERROR:
-        raise ArithmeticError(f"its result is off by {error:.2g}")
-    if device.emulated:
-        raise NotImplementedError("right on the CPU, and not timed: the emulator cannot run it")
-    if not on_gpu:
-        return timing.wall_clock(call)
-    from warptune_workers.backends import graphs
-
-    count = graphs.set_count(workload.bytes_moved, device.target.l2_bytes)
-    calls = [call, *(peer(workload, inputs, "cuda") for _ in range(count - 1))]
-    return _graph_sampler(device, calls * cdiv(graphs.least_calls(workload), count))
 
 
 def _set_up_torch(workload, gpu):
@@ -99,39 +272,28 @@ def _set_up_torch(workload, gpu):
         torch.cuda.set_device(gpu)
 
 
-def _graph_sampler(device, calls):
+def _graph_sampler(device, workload, function, tensors):
+    """Over as many sets of tensors as ours rotates through, in as long a graph."""
     import torch
 
     from warptune_workers.backends import graphs
 
-    stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
+    count = graphs.set_count(workload.bytes_moved, device.target.l2_bytes)
+    sets = [[None if each is None else each.clone() for each in tensors] for _ in range(count)]
+    repeats = cdiv(graphs.least_calls(workload), count)
+    stream, graph, results = torch.cuda.Stream(), torch.cuda.CUDAGraph(), [None] * count
     torch.cuda.synchronize()
     with torch.cuda.stream(stream):
-        for call in calls:  # lets cuDNN choose its algorithm
-            call()
+        function(*sets[0])  # the libraries set up a workspace for each stream
     with torch.cuda.graph(graph, stream=stream):
-        results = [call() for call in calls]  # held, so that they too rotate
+        for index in list(range(count)) * repeats:
+            results[index] = None  # each set reuses its own result's memory, as ours does
+            results[index] = function(*sets[index])
 
-    def replay(held=(calls, results)):
+    def replay(held=(function, sets, results)):
         with torch.cuda.stream(stream):
             graph.replay()
 
-    return graphs.replay_sampler(device.index, stream.cuda_stream, replay, len(calls))
-
-
-def _probes(device, workload):
-    if device.emulated:
-        return []
-    if device.kind == "cpu":
-        found, sampler = limits.cpu_probes(workload), timing.wall_clock
-    else:
-        try:
-            found, sampler = (
-                limits.gpu_probes(workload),
-                lambda call: _graph_sampler(device, [call]),
-            )
-        except ImportError:
-            return []
-    return [
-        (kind, sampler(call), amount) for kind, calls in found.items() for call, amount in calls
-    ]
+    replay()
+    stream.synchronize()  # so that a fault or a hang is this peer's
+    return graphs.replay_sampler(device.index, stream.cuda_stream, replay, count * repeats)

@@ -1,26 +1,27 @@
-"""Tunes a suite of workloads, and times each winner beside the peers in the same run."""
+"""Tunes a suite of workloads, and times each winner beside the peers in the same run.
+
+It ends with status 1 if the device or a row failed, or every peer did, and 2 on bad input.
+"""
 
 import argparse
 import json
+import math
 import os
-import statistics
 import sys
 import tempfile
 import time
 from contextlib import closing
 from pathlib import Path
 
-import comparison
-import peers
+import results
+from comparison import Comparer, summary
 
 import warptune
-from warptune.internal.files import replacing
 from warptune_service.cli.embedded import connect
-from warptune_service.cli.output import print_table
-from warptune_workers.child import Child, ChildError
+from warptune_workers.child import ChildError
 from warptune_workers.devices import find_device
 
-COMPARING_S = 15  # kept back from each workload's share of a time limit
+COMPARING_S = 8  # kept back from each workload's share of a time limit
 
 
 def parse_options():
@@ -28,7 +29,12 @@ def parse_options():
     add = parser.add_argument
     add("suite", type=Path)
     add("--target", help="by default the GPU, else the CPU")
-    add("--trials", type=int, help="for each workload; by default 256 on a GPU, else 128")
+    add(
+        "--trials",
+        type=int,
+        help="for each workload; by default 256 on a GPU, else 128; 0 times the default schedule",
+    )
+    add("--peers-only", action="store_true", help="time no kernel of ours")
     add("--seed", type=int, default=0)
     add(
         "--subset",
@@ -39,11 +45,13 @@ def parse_options():
         type=float,
         help="seconds for the whole run; by default 540 for a GPU's quick subset",
     )
+    add("--row-limit", type=float, help="seconds for each search, in place of an equal share")
+    add("--peer-limit", type=float, default=300, help="seconds for a peer to prepare and run once")
     add(
         "--output",
         "-o",
         type=Path,
-        help="JSON, saved after each workload; a later run resumes from it",
+        help="JSON, saved after each workload; a later run resumes from it, worst speedup first",
     )
     add("--compile", action="store_true", help="add torch.compile with max-autotune")
     add("--json", action="store_true", help="print the JSON in place of the table")
@@ -54,25 +62,45 @@ def choose(suite, subset):
     if subset == "all":
         return suite
     if subset == "quick":  # of each operator, the first and the one with the most work
-        groups = [
-            [each for each in suite if each.op == op] for op in dict.fromkeys(w.op for w in suite)
-        ]
-        return list(
-            dict.fromkeys(w for g in groups for w in (g[0], max(g[1:] or g, key=lambda w: w.flops)))
-        )
-    parts = subset.split(",")
-    chosen = [each for i, each in enumerate(suite) if str(i) in parts or each.op in parts]
-    if not chosen:
-        raise warptune.InputError(
-            "subset", f"{subset!r} chooses none of the {len(suite)} workloads"
-        )
-    return chosen
+        chosen = []
+        for op in dict.fromkeys(each.op for each in suite):
+            first, *rest = (each for each in suite if each.op == op)
+            chosen += [first, max(rest, key=lambda each: each.flops)] if rest else [first]
+        return chosen
+    parts = [part.strip() for part in subset.split(",")]
+    known = {*map(str, range(len(suite))), *(each.op for each in suite)}
+    for part in parts:
+        if part not in known:
+            cause = f"{part!r} is neither an operator nor a place among the {len(suite)} workloads"
+            raise warptune.InputError("subset", cause)
+    return [each for i, each in enumerate(suite) if str(i) in parts or each.op in parts]
+
+
+def still_to_do(workloads, rows, options):
+    """Those that the saved rows do not answer: the worst speedup first, and failures last."""
+
+    def is_done(row):
+        if options.peers_only:
+            return "peers" in row
+        is_tuned = row.get("trials") or not options.trials
+        return "latency_us" in row and "failure" not in row and is_tuned
+
+    def urgency(workload):
+        row = rows.get(workload.key, {})
+        return "failure" in row, row.get("speedup", math.inf)
+
+    for workload in workloads:
+        if workload.dynamic:
+            cause = f"{workload.describe()} has a range, and peers need one size"
+            raise warptune.InputError("suite", cause)
+    waiting = (each for each in dict.fromkeys(workloads) if not is_done(rows.get(each.key, {})))
+    return sorted(waiting, key=urgency)
 
 
 def tune(service, workload, **budget):
     start, task = time.monotonic(), service.submit(workload, **budget)
     while not task.finished:
-        time.sleep(0.5)
+        time.sleep(0.2)
         task = service.refresh(task)
     trials = [
         each.model_dump(mode="json", include={"schedule", "status", "latency_us", "message"})
@@ -81,152 +109,77 @@ def tune(service, workload, **budget):
     return task, {"tuning_s": time.monotonic() - start, "trials": trials}
 
 
-def time_beside_peers(device, workload, bundle, with_compile):
-    names = list(peers.peers_for(workload, device.kind == "cuda", with_compile))
-
-    def run(chosen):
-        with closing(Child()) as child:
-            return child.call(
-                comparison.compare,
-                device.to_json(),
-                workload.to_json(),
-                bundle,
-                chosen,
-                with_compile,
-            )
-
+def measure(service, comparer, workload, options, time_limit_s):
+    """A row's times, or its failure."""
+    kernel, row = None if options.peers_only else "default", {}
+    if options.trials and not options.peers_only:
+        budget = {"trials": options.trials, "seed": options.seed, "time_limit_s": time_limit_s}
+        task, row = tune(service, workload, target=options.target, **budget)
+        if task.best is None:
+            return row | {"failure": task.reason}
+        kernel = service.download(task.best)
     try:
-        return run(names)
-    except ChildError:
-        result = run([])
-    for name in names:  # one of them crashed, so each gets a process of its own
-        try:
-            alone = run([name])
-        except ChildError as error:
-            alone = {
-                "peers": {},
-                "failures": {name: str(error).splitlines()[0]},
-                "rates": result["rates"],
-            }
-        result |= {key: result[key] | alone[key] for key in ("peers", "failures", "rates")}
-    return result
+        row |= comparer.compare(workload, kernel)
+    except ChildError as error:
+        return row | {"failure": summary(error)}
+    if kernel is not None:
+        per_ns = 1 / row["latency_us"] / 1e3
+        row |= {"gb_s": workload.bytes_moved * per_ns, "gflop_s": workload.flops * per_ns}
+        if row["peers"]:
+            row["speedup"] = min(row["peers"].values()) / row["latency_us"]
+    return row
 
 
-def measure(service, device, workload, options, time_limit_s):
-    budget = {
-        "target": device.key,
-        "trials": options.trials,
-        "seed": options.seed,
-        "time_limit_s": time_limit_s,
-    }
-    task, row = tune(service, workload, **budget)
-    row |= {"workload": workload.to_json(), "description": workload.describe()}
-    if task.best is None:
-        return row | {"failure": task.reason}
-    row |= {"schedule": task.best.schedule, "error": task.best.error}
-    row |= time_beside_peers(device, workload, service.download(task.best), options.compile)
-    if row["peers"]:
-        row["speedup"] = min(row["peers"].values()) / row["latency_us"]
-    if rates := row.pop("rates"):
-        row["floor_us"] = max(
-            workload.bytes_moved / rates["bytes"], workload.flops / rates["flops"]
-        )
-        row |= {"limit_gb_s": rates["bytes"] / 1e3, "limit_gflop_s": rates["flops"] / 1e3}
-    return row | {
-        "gb_s": workload.bytes_moved / row["latency_us"] / 1e3,
-        "gflop_s": workload.flops / row["latency_us"] / 1e3,
-    }
+def search_limit_s(options, left_s, rows_left):
+    if left_s == math.inf:
+        return options.row_limit
+    share_s = options.row_limit or left_s / rows_left - COMPARING_S
+    return max(1.0, min(share_s, left_s - COMPARING_S))
 
 
-def summarise(report):
-    speedups = {key: row for key, row in report["workloads"].items() if "speedup" in row}
-    groups = {"all": list(speedups.values())}
-    for row in speedups.values():
-        groups.setdefault(row["workload"]["op"], []).append(row)
-    report["geometric_mean"] = {
-        op: statistics.geometric_mean(r["speedup"] for r in rows)
-        for op, rows in groups.items()
-        if rows
-    }
-    report["least"] = min((row["speedup"] for row in speedups.values()), default=None)
-
-
-def print_report(report):
-    def cells(row):
-        if "failure" in row:
-            return [row["description"], f"failed: {row['failure']}"]
-        others = [f"{name} {time:.1f}" for name, time in row["peers"].items()] + [
-            f"{name} -" for name in row["failures"]
-        ]
-        rates = [
-            f"{row[x]:.0f} of {row[f'limit_{x}']:.0f}" if "floor_us" in row else "-"
-            for x in ("gflop_s", "gb_s")
-        ]
-        figures = [
-            f"{row[x]:.{digits}f}" if x in row else "-"
-            for x, digits in (("speedup", 2), ("floor_us", 1))
-        ]
-        return [row["description"], f"{row['latency_us']:.1f}", ", ".join(others), *figures, *rates]
-
-    rows = report["workloads"].values()
-    device = report["device"]
-    print(device["name"] + " (emulated: these are not times)" * device["emulated"])
-    print_table(
-        ["workload", "ours, us", "peers, us", "speedup", "floor, us", "GFLOP/s", "GB/s"],
-        [cells(row) for row in rows],
-    )
-    for row in rows:
-        for name, why in row.get("failures", {}).items():
-            print(f"{name} on {row['description']}: {why}")
-    for op, mean in report["geometric_mean"].items():
-        print(f"geometric mean of the speedups, {op}: {mean:.2f}")
-
-
-def resume(path, device):
-    fresh = {"device": device.to_json(), "version": warptune.__version__, "workloads": {}}
-    report = json.loads(path.read_text()) if path and path.exists() else fresh
-    if report["device"]["key"] != device.key:
-        raise warptune.InputError("output", f"{path} has the results of {report['device']['key']}")
-    return report
+def settle_defaults(options, device):
+    on_gpu = device.kind == "cuda" and not device.emulated
+    options.target = device.key
+    options.subset = options.subset or ("quick" if on_gpu else "all")
+    if options.trials is None:
+        options.trials = 256 if on_gpu else 128
+    if options.trials < 0:
+        raise warptune.InputError("trials", "must not be negative")
+    if options.time_limit is None:
+        options.time_limit = 540 if on_gpu and options.subset == "quick" else math.inf
 
 
 def run(options):
-    device, suite = find_device(options.target), warptune.read_workloads(options.suite)
-    on_gpu = device.kind == "cuda" and not device.emulated
-    subset, report = (
-        options.subset or ("quick" if on_gpu else "all"),
-        resume(options.output, device),
-    )
-    options.trials = options.trials or (256 if on_gpu else 128)
-    limit_s = options.time_limit or (540 if on_gpu and subset == "quick" else None)
-    waiting = [
-        each
-        for each in choose(suite, subset)
-        if "latency_us" not in report["workloads"].get(each.key, {})
-    ]
-    if ranged := [each for each in waiting if each.dynamic]:
-        raise warptune.InputError(
-            "suite", f"{ranged[0].describe()} has a range, and peers need one size"
-        )
+    """The report, and the rows that this run added to it."""
     start = time.monotonic()
+    device, suite = find_device(options.target), warptune.read_workloads(options.suite)
+    settle_defaults(options, device)
+    report, added = results.load(options.output, device), []
+    rows = report["workloads"]
+    waiting = still_to_do(choose(suite, options.subset), rows, options)
     with (
         tempfile.TemporaryDirectory() as folder,
         connect(None, f"{folder}/benchmark.db") as service,
+        closing(Comparer(device, options.peer_limit, options.compile)) as comparer,
     ):
+        comparer.open_device()
         for done, workload in enumerate(waiting):
-            left_s = limit_s and limit_s - (time.monotonic() - start)
-            if done and left_s is not None and left_s < COMPARING_S:
-                print(f"out of time, with {len(waiting) - done} workloads left", file=sys.stderr)
+            left_s, rows_left = start + options.time_limit - time.monotonic(), len(waiting) - done
+            if done and left_s < COMPARING_S + (options.row_limit or 0) / 2:
+                print(f"out of time, with {rows_left} workloads left", file=sys.stderr)
                 break
-            print(f"tuning {workload.describe()}", file=sys.stderr)
-            share_s = left_s and max(1.0, left_s / (len(waiting) - done) - COMPARING_S)
-            report["workloads"][workload.key] = measure(service, device, workload, options, share_s)
-            summarise(report)
+            limit_s = search_limit_s(options, left_s, rows_left)
+            row = measure(service, comparer, workload, options, limit_s)
+            if "failure" in row:  # the default schedule's times are still worth having
+                row = rows.get(workload.key, {}) | row
+            row |= {"workload": workload.to_json(), "description": workload.describe()}
+            rows[workload.key] = row = row | {"place": suite.index(workload)}
+            added.append(row)
+            results.summarise(report)
             if options.output:
-                options.output.parent.mkdir(parents=True, exist_ok=True)
-                with replacing(options.output) as file:
-                    file.write(json.dumps(report).encode())
-    return report
+                results.save(options.output, report)
+            print(results.progress_line(row), file=sys.stderr, flush=True)
+    return report | {"workloads_left": len(waiting) - len(added)}, added
 
 
 def main():
@@ -234,11 +187,19 @@ def main():
         os.environ.pop(name, None)
     options = parse_options()
     try:
-        report = run(options)
+        report, added = run(options)
     except warptune.InputError as error:
         print(f"error: {error}", file=sys.stderr)
         sys.exit(2)
-    print(json.dumps(report)) if options.json else print_report(report)
+    except ChildError as error:
+        sys.exit(f"error: the device could not be set up: {summary(error)}")
+    if options.output:
+        results.save(options.output, report)
+    print(json.dumps(report) if options.json else results.markdown(report))
+    if failed := sum("failure" in row for row in added):
+        sys.exit(f"error: {failed} of {len(added)} workloads failed")
+    if added and not any(row["peer_errors"] for row in added):
+        sys.exit("error: every peer failed")
 
 
 if __name__ == "__main__":

@@ -57,7 +57,7 @@ class Table:
 
 
 class MatmulTable(Table):
-    """One matmul's rows. Their features are those of the most similar schedules of our templates."""
+    """One matmul's rows. Their features are those of our templates' most similar schedules."""
 
     def __init__(self, workload, target, times):
         super().__init__(KNOB_COLUMNS, times)

@@ -1,0 +1,117 @@
+"""The libraries that a tuned kernel is timed beside. Constants are packed beforehand, as ours are.
+
+A peer is a function from a workload, its inputs and a PyTorch device's name to a `PeerCall`.
+"""
+
+from importlib import import_module
+from importlib.util import find_spec
+from typing import NamedTuple
+
+_LOOSE_ERROR = 3e-2  # enough to show that a peer computes the same thing
+
+
+class Peer(NamedTuple):
+    function: str  # as module.name, imported late so that a missing library fails only its peers
+    ranked: bool = True  # false for one in another type, whose time is only shown
+
+    @property
+    def uses_torch(self):
+        return not self.function.startswith(("arrays.", "onnx_runtime."))
+
+    def prepare(self, workload, inputs, device):
+        module, name = self.function.split(".")
+        return getattr(import_module(f"peers.{module}"), name)(workload, inputs, device)
+
+    def error_bound(self, workload):
+        """In 16 bits, libraries round between the steps that we fuse."""
+        if self.ranked and workload.dtype == "float32" and not workload.allow_tf32:
+            return workload.default_error_bound
+        return _LOOSE_ERROR
+
+
+def peers_for(workload, on_gpu, with_compile=False):
+    """The peers that apply, by the names that the table shows."""
+    quantized = getattr(workload, "quant", None) is not None
+    if workload.op == "conv2d":
+        found = _gpu_convolutions(workload) if on_gpu else _cpu_convolutions(workload)
+    elif quantized:
+        found = _gpu_int4() if on_gpu else _cpu_int4()
+    else:
+        found = _gpu_products(workload) if on_gpu else _cpu_products(workload)
+    if not on_gpu and not quantized and unfused(workload) != workload:
+        found["Inductor"] = Peer("pytorch.inductor")
+    if with_compile:
+        found["torch.compile"] = Peer("pytorch.max_autotune", ranked=not quantized)
+    return found
+
+
+def unfused(workload):
+    """The same product with no epilogue. A gated layer keeps both halves of its columns."""
+    fields = {"bias": False, "activation": "none", "alpha": 1, "residual": "none"}
+    fields["constants"] = [name for name in workload.constants if name not in ("bias", "residual")]
+    if getattr(workload, "gated", False):
+        fields |= {"gated": False, "n": workload.columns}
+    return type(workload).model_validate(workload.to_json() | fields)
+
+
+def _cpu_convolutions(workload):
+    found = {
+        "PyTorch": Peer("pytorch.eager"),
+        "oneDNN": Peer("intel.onednn_convolution"),
+        "ONNX Runtime": Peer("onnx_runtime.session"),
+    }
+    if workload.residual != "none" and workload.activation in ("none", "relu"):
+        found["oneDNN in place"] = Peer("intel.onednn_convolution_in_place")
+    return found
+
+
+def _gpu_convolutions(workload):
+    found = {"cuDNN": Peer("pytorch.eager")}
+    fusable = workload.residual != "after_activation" and not workload.out_dtype
+    if workload.activation == "relu" and fusable:
+        found["cuDNN fused"] = Peer("pytorch.cudnn_fused")
+    return found
+
+
+def _cpu_products(workload):
+    found = {"PyTorch": Peer("pytorch.eager"), "ONNX Runtime": Peer("onnx_runtime.session")}
+    if workload.dtype == "float32" and workload.activation == "none" and not workload.gated:
+        found["NumPy"] = Peer("arrays.numpy_product")
+    if workload.batch == 1 and "b" in workload.constants:
+        found["oneDNN"] = Peer("intel.onednn_linear")
+        if workload.dtype == "float32":
+            found["MKL packed"] = Peer("intel.mkl_linear")
+    return found
+
+
+def _gpu_products(workload):
+    found = {"cuBLAS": Peer("pytorch.eager")}
+    fusable = workload.residual != "before_activation" and not workload.gated
+    if (
+        workload.batch == 1
+        and workload.bias
+        and workload.activation in ("relu", "gelu")
+        and fusable
+    ):
+        found["cuBLASLt fused"] = Peer("pytorch.cublas_fused")
+    return found
+
+
+def _cpu_int4():
+    return {
+        "PyTorch int4": Peer("int4.pytorch"),
+        "ONNX Runtime": Peer("onnx_runtime.session"),
+        "PyTorch int4, bfloat16 inputs": Peer("int4.pytorch_bfloat16", ranked=False),
+        "ONNX Runtime, int8 inputs": Peer("onnx_runtime.int8_session", ranked=False),
+        "oneDNN, dense weights": Peer("intel.onednn_linear", ranked=False),
+    }
+
+
+def _gpu_int4():
+    found = {
+        "PyTorch int4": Peer("int4.pytorch_bfloat16"),  # on a GPU it takes no other type
+        "cuBLAS, dense weights": Peer("pytorch.eager", ranked=False),
+    }
+    if find_spec("vllm"):
+        found["Marlin"] = Peer("int4.marlin")
+    return found

@@ -39,8 +39,8 @@ def _erf(x: Exact) -> Exact:
     return np.fromiter(map(math.erf, x.tolist()), np.float64, x.size)  # NumPy has none
 
 
-# The compiler has its own, so that the two can disagree.
-_ACTIVATIONS: dict[Activation, Callable[[Exact], Exact]] = {
+# In float64. The compiler has its own, so that the two can disagree.
+ACTIVATIONS: dict[Activation, Callable[[Exact], Exact]] = {
     "none": lambda x: x,
     "relu": lambda x: np.maximum(x, 0),
     "silu": lambda x: 0.5 * x * (1 + np.tanh(x / 2)),
@@ -169,7 +169,7 @@ class FusedWorkload(Workload):
         result = np.ascontiguousarray(values)
         flat = result.reshape(-1)
         for piece in pieces(flat.size, 1):
-            flat[piece] = _ACTIVATIONS[self.activation](flat[piece])
+            flat[piece] = ACTIVATIONS[self.activation](flat[piece])
         return result
 
     def _extras(self) -> list[str]:

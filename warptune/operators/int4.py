@@ -94,13 +94,13 @@ class Int4Matrix:
 
     def dequantize(self, tensors: Tensors, columns: slice) -> Exact:
         """The weights of some columns, as [column, k]. The first is at a multiple of 8."""
-        codes, zeros, scales = self._decode(tensors, columns)
+        codes, zeros, scales = self.decode(tensors, columns)
         group = tensors["g_idx"] if self.quant.act_order else np.arange(self.k) // self.group_size
         weights: Exact = scales.astype(np.float64).take(group, axis=1)
         weights *= codes - zeros.take(group, axis=1)
         return weights
 
-    def _decode(
+    def decode(
         self, tensors: Tensors, columns: slice
     ) -> tuple[NDArray[np.int8], NDArray[np.int8], NDArray[Any]]:
         """Codes as [column, k]; zero points and scales as [column, group]."""

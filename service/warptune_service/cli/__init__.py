@@ -13,7 +13,7 @@ from warptune import __version__
 from warptune.errors import InputError, WarptuneError
 from warptune.internal.normalize import first_problem
 from warptune_compiler.space import ScheduleError
-from warptune_service.cli import compiling, doctor, fleet, lookup, tuning
+from warptune_service.cli import compiling, doctor, extracting, fleet, lookup, tuning
 
 app = typer.Typer(
     help="Find the fastest correct kernel for an operator, a shape and a device.",
@@ -26,7 +26,7 @@ for command in (
     lookup.best,
     compiling.build,
     compiling.check,
-    tuning.extract,
+    extracting.extract,
     fleet.serve,
     fleet.worker,
     doctor.doctor,

@@ -18,6 +18,7 @@ from warptune_compiler.space import Schedule, ScheduleError
 from warptune_compiler.targets import Target, parse_target
 from warptune_service.cli import options as o
 from warptune_service.cli.output import Destination, notes, print_json
+from warptune_service.importers.options import ModelOptions
 
 if TYPE_CHECKING:
     from warptune_workers.building import Candidate, Choice
@@ -41,6 +42,9 @@ def build(
     dump_ir: DumpIr = False,
     dtype: o.Dtype = None,
     batch: o.Batch = None,
+    dim: o.Dim = None,
+    fuse: o.Fuse = False,
+    tensor_parallel: o.TensorParallel = None,
     json: o.Json = False,
 ) -> None:
     """Build a kernel without tuning: the default schedule, a given one, or a random one."""
@@ -48,7 +52,8 @@ def build(
 
     if schedule is not None and sample is not None:
         raise InputError("schedule", "cannot be given together with --sample")
-    (workloads, is_model), described = o.workloads_in(file, dtype, batch), _target(target)
+    model_options = ModelOptions.parse(dtype, batch, dim, fuse, tensor_parallel)
+    (workloads, is_model), described = o.workloads_in(file, model_options), _target(target)
     destination = Destination.checked(output, is_model or len(workloads) > 1, format)
     dump = _dumper() if dump_ir else None
     made = [
@@ -82,12 +87,16 @@ def check(
     dump_ir: DumpIr = False,
     dtype: o.Dtype = None,
     batch: o.Batch = None,
+    dim: o.Dim = None,
+    fuse: o.Fuse = False,
+    tensor_parallel: o.TensorParallel = None,
     json: o.Json = False,
 ) -> None:
     """Build, verify and run schedules, CUDA ones on the emulator; print each kernel's launch."""
     from warptune_workers.sampling import Checker, sample_choices
 
-    (workloads, _), described = o.workloads_in(file, dtype, batch), _target(target)
+    model_options = ModelOptions.parse(dtype, batch, dim, fuse, tensor_parallel)
+    (workloads, _), described = o.workloads_in(file, model_options), _target(target)
     results = []
     with Checker(described) as checker:
         for workload in workloads:
@@ -183,7 +192,7 @@ def _print_sample(workload: Workload, sample: dict[str, Any]) -> None:
     if sample["message"]:
         print(f"  {sample['message']}")
     for kernel in sample["kernels"]:
-        name = f"{kernel['module']}." * (kernel["module"] != "kernel") + kernel["kernel"]
+        name = f"{kernel['module']}.{kernel['kernel']}".removeprefix("kernel.")
         registers = f", {kernel['registers']} registers" if kernel["registers"] else ""
         shape = f"{kernel['blocks']} blocks of {kernel['threads']} threads"
         print(f"  kernel {name}: {shape}, {kernel['shared_bytes']} shared bytes{registers}")

@@ -9,6 +9,7 @@ import typer
 from warptune.api import Lookup
 from warptune_service.cli import options as o
 from warptune_service.cli.output import Destination, notes, print_json, summary
+from warptune_service.importers.options import ModelOptions
 
 
 def best(
@@ -22,6 +23,9 @@ def best(
     format: o.AsFormat = o.Format.WTK,
     dtype: o.Dtype = None,
     batch: o.Batch = None,
+    dim: o.Dim = None,
+    fuse: o.Fuse = False,
+    tensor_parallel: o.TensorParallel = None,
     server: o.Server = None,
     db: o.Db = None,
     json: o.Json = False,
@@ -29,7 +33,8 @@ def best(
     """Look up the best kernel for each workload, and write it."""
     from warptune_service.cli.embedded import connect
 
-    workloads, is_model = o.workloads_in(file, dtype, batch)
+    model_options = ModelOptions.parse(dtype, batch, dim, fuse, tensor_parallel)
+    workloads, is_model = o.workloads_in(file, model_options)
     destination = output and Destination.checked(output, is_model or len(workloads) > 1, format)
     results = []
     with connect(server, db) as service:

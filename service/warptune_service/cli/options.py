@@ -9,6 +9,9 @@ from typing import Annotated, Any
 import typer
 
 from warptune.workloads import Workload, read_workloads
+from warptune_service.cli.output import notes
+from warptune_service.importers.options import ModelOptions
+from warptune_service.importers.reading import extract
 
 
 def option(name: str, help: str, *aliases: str, **settings: Any) -> Any:
@@ -22,7 +25,7 @@ class Format(StrEnum):
 
 
 File = Annotated[
-    Path, typer.Argument(help="Workloads as JSON, an ONNX model, or a config.json.", metavar="FILE")
+    Path, typer.Argument(help="Workloads as JSON, an ONNX model, or a checkpoint.", metavar="FILE")
 ]
 Json = Annotated[bool, option("json", "Print only JSON on standard output.")]
 Device = Annotated[
@@ -48,11 +51,19 @@ Dtype = Annotated[str | None, option("dtype", "For a model: the type to run it i
 Batch = Annotated[
     str | None, option("batch", "For a model: a batch size, or a range such as 1..16.")
 ]
+Dim = Annotated[
+    list[str] | None, option("dim", "For an ONNX model: a named axis, as NAME=128 or NAME=1..512.")
+]
+Fuse = Annotated[bool, option("fuse", "For a config: join q, k and v, and gate and up.")]
+TensorParallel = Annotated[
+    int | None, option("tensor-parallel", "For a config: one of this many shards.", min=1)
+]
 
 
-def workloads_in(file: Path, dtype: str | None, batch: str | None) -> tuple[list[Workload], bool]:
-    """Also says whether they are a model's."""
-    from warptune_service.importers.reading import extract
-
-    model = extract(file, dtype, batch)
-    return (read_workloads(file), False) if model is None else (list(model.counts), True)
+def workloads_in(file: Path, options: ModelOptions) -> tuple[list[Workload], bool]:
+    """Also says whether they are a model's, of which it notes what is left out."""
+    model = extract(file, options)
+    if model is None:
+        return read_workloads(file), False
+    notes.print("\n".join(model.notes()))
+    return list(model.counts), True

@@ -11,7 +11,6 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from warptune import api, read_workloads
-from warptune.errors import InputError
 from warptune_service.cli import options as o
 from warptune_service.cli.output import (
     Destination,
@@ -24,6 +23,7 @@ from warptune_service.cli.output import (
 )
 from warptune_service.cli.watching import Work, watch
 from warptune_service.importers import reading
+from warptune_service.importers.options import ModelOptions
 
 if TYPE_CHECKING:
     from warptune import Client
@@ -46,6 +46,9 @@ def tune(
     output: o.Output = None,
     dtype: o.Dtype = None,
     batch: o.Batch = None,
+    dim: o.Dim = None,
+    fuse: o.Fuse = False,
+    tensor_parallel: o.TensorParallel = None,
     server: o.Server = None,
     db: o.Db = None,
     json: o.Json = False,
@@ -53,10 +56,8 @@ def tune(
     """Search for the fastest correct kernels, and keep them. Ctrl-C keeps what was measured."""
     from warptune_service.cli.embedded import connect
 
-    model = reading.extract(file, dtype, batch)
+    model = reading.extract(file, ModelOptions.parse(dtype, batch, dim, fuse, tensor_parallel))
     workloads = list(model.counts) if model else list(dict.fromkeys(read_workloads(file)))
-    if not workloads:
-        raise InputError(str(file), "has nothing to tune; `warptune extract` says what was skipped")
     budget: dict[str, Any] = {
         "target": target,
         "trials": trials,
@@ -68,8 +69,7 @@ def tune(
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     with connect(server, db) as service:
         if model:
-            for (op, reason), count in model.skipped.items():
-                notes.print(f"skipped {count} x {op}: {reason}")
+            notes.print("\n".join(model.notes()))
             (job,) = _run(
                 service,
                 [lambda: service.submit_job(model.counts.items(), name=file.name[:200], **budget)],
@@ -89,7 +89,7 @@ def tune(
             for task, own in zip(tasks, files, strict=True)
         ]
         print_json(
-            [{**job.model_dump(mode="json"), "tasks": shown, "skipped": model.to_json()["skipped"]}]
+            [{**job.model_dump(mode="json"), "tasks": shown, **model.notes_json()}]
             if model
             else shown
         )
@@ -157,23 +157,3 @@ def _print_job(job: api.Job, output: Path | None) -> None:
     print(f"on {job.device}{' (emulated, so these are not real times)' * job.emulated}")
     if output:
         print(f"wrote the bundles to {output}")
-
-
-def extract(
-    model: Annotated[Path, typer.Argument(help="An ONNX model, or a Llama-style config.json.")],
-    dtype: o.Dtype = None,
-    batch: o.Batch = None,
-    json: o.Json = False,
-) -> None:
-    """Print a model's workloads, how often each occurs, and what was skipped."""
-    found = reading.extract(model, dtype, batch)
-    if found is None:
-        raise InputError(str(model), "is not an ONNX model or a Hugging Face config")
-    if json:
-        print_json([found.to_json()])
-        return
-    print_table(
-        ["count", "workload"], [[count, each.describe()] for each, count in found.counts.items()]
-    )
-    for (op, reason), count in found.skipped.items():
-        print(f"skipped {count} x {op}: {reason}")

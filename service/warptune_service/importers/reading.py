@@ -2,55 +2,74 @@
 
 from __future__ import annotations
 
-import re
 from pathlib import Path
 from typing import Any
+
+from pydantic import BaseModel
 
 from warptune.api import JobItem
 from warptune.errors import InputError, WarptuneError
 from warptune.internal.files import read_json
-from warptune.workloads import parse_workload
-from warptune_service.importers.extraction import Batch, Extraction
-from warptune_service.importers.llama import extract_llama
+from warptune_service.importers.extraction import Extraction
+from warptune_service.importers.huggingface.checkpoint import extract_checkpoint
+from warptune_service.importers.options import ModelOptions
+
+_CONFIG_FIELDS = {"hidden_size", "model_type", "architectures", "text_config"}
 
 
-def extract(path: Path, dtype: str | None = None, batch: str | None = None) -> Extraction | None:
-    """None if the file is no model."""
-    sizes = _batch(batch)
-    dtype = dtype and parse_workload({"op": "gemv", "n": 1, "k": 1, "dtype": dtype}).dtype
-    if path.suffix.lower() == ".onnx":
-        try:
-            from warptune_service.importers.onnx_graph import extract_onnx
-        except ImportError:
-            raise WarptuneError("ONNX models need onnx: pip install 'warptune[onnx]'") from None
-        return extract_onnx(path, dtype, sizes)
-    data = read_json(path)
-    if isinstance(data, dict) and "op" not in data:
-        if data.keys() & {"hidden_size", "model_type", "architectures", "text_config"}:
-            return extract_llama(data, dtype, sizes)
-        if "items" in data and not (dtype or batch):
-            return _extracted(data["items"])
-    if dtype or batch:
-        raise InputError(
-            "dtype" if dtype else "batch", "applies only to a model; a workload states its own"
-        )
-    return None
-
-
-def _extracted(items: Any) -> Extraction:
+class _Listing(BaseModel):
     """What `extract --json` printed, perhaps edited since."""
-    if not isinstance(items, list):
-        raise InputError("items", "must be a list")
-    found = Extraction()
-    for item in map(JobItem.model_validate, items):
-        found.counts[item.workload] += item.weight  # type: ignore[assignment]
+
+    items: list[JobItem]
+    multiply_adds: float = 0
+    uncounted: set[str] = set()
+
+
+def extract(path: Path, options: ModelOptions) -> Extraction | None:
+    """None if the file is no model. A model without a workload is an error."""
+    found = _read(_model_in(path) if path.is_dir() else path, options)
+    if found is not None and not found.counts:
+        raise InputError(str(path), "; ".join(["has no workload", *found.notes()[:-1]]))
     return found
 
 
-def _batch(text: str | None) -> Batch | None:
-    if text is None:
-        return None
-    match = re.fullmatch(r"\s*(\d{1,9})(?:(?:\.\.|-|:)(\d{1,9}))?\s*", text)
-    if match is None or not 1 <= int(match[1]) <= int(match[2] or match[1]):
-        raise InputError("batch", f"{text!r} is not a size such as 4, or a range such as 1..16")
-    return {"min": int(match[1]), "max": int(match[2])} if match[2] else int(match[1])
+def _model_in(folder: Path) -> Path:
+    if (folder / "config.json").is_file():
+        return folder / "config.json"
+    graphs = sorted(folder.glob("*.onnx"))
+    if len(graphs) != 1:
+        cause = "several ONNX models: name one" if graphs else "no config.json and no ONNX model"
+        raise InputError(str(folder), f"is a folder with {cause}")
+    return graphs[0]
+
+
+def _read(path: Path, options: ModelOptions) -> Extraction | None:
+    if path.suffix.lower() == ".onnx":
+        options.refuse_all_but("dtype", "batch", "dim", because="applies only to a config.json")
+        return _read_onnx(path, options)
+    data = read_json(path)
+    is_object = isinstance(data, dict) and "op" not in data
+    if is_object and data.keys() & _CONFIG_FIELDS:
+        if options.dim:
+            raise InputError("dim", "applies only to an ONNX model; --batch sets a config's rows")
+        return extract_checkpoint(path, data, options)
+    options.refuse_all_but(because="applies only to a model; a workload states its own")
+    return _read_listing(data) if is_object and "items" in data else None
+
+
+def _read_onnx(path: Path, options: ModelOptions) -> Extraction:
+    try:
+        from warptune_service.importers.onnx_model.extracting import extract_onnx
+    except ImportError as error:
+        raise WarptuneError(
+            f"ONNX models need {error.name}: pip install 'warptune[onnx]'"
+        ) from None
+    return extract_onnx(path, options)
+
+
+def _read_listing(data: Any) -> Extraction:
+    listing = _Listing.model_validate(data)
+    found = Extraction(multiply_adds=listing.multiply_adds, uncounted=listing.uncounted)
+    for item in listing.items:
+        found.counts[item.workload] += item.weight  # type: ignore[assignment]
+    return found

@@ -1,0 +1,1 @@
+"""The linear layers of a Hugging Face checkpoint, from its config."""

@@ -1,0 +1,46 @@
+"""A model as a list of linear layers, whichever way they were found."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+Config = Mapping[str, Any]
+
+
+@dataclass(frozen=True)
+class Layer:
+    name: str  # such as model.layers.0.mlp.down_proj
+    n: int
+    k: int
+    bias: bool = False
+    kind: Literal["linear", "router", "head"] = "linear"
+    layout: Literal["nt", "nn"] = "nt"
+    quant: Mapping[str, Any] | None = None
+    why_not: str | None = None  # why it has no workload
+
+    @property
+    def parent(self) -> str:
+        return self.name.rpartition(".")[0]
+
+    @property
+    def leaf(self) -> str:
+        return self.name.rpartition(".")[2]
+
+
+@dataclass
+class Architecture:
+    """Of a mixture's experts, `layers` has as many as one token goes through."""
+
+    layers: list[Layer] = field(default_factory=list)
+    heads: int | None = None
+    head_size: int | None = None
+    attentions: int = 0
+    unread: list[tuple[str, str]] = field(default_factory=list)  # each part's name, and why
+
+
+# What the families call their projections.
+QUERIES = ("q_proj", "query", "q", "q_lin", "wq")
+KEYS_AND_VALUES = ("k_proj", "v_proj", "key", "value", "k", "v", "k_lin", "v_lin", "wk", "wv")
+GATES_AND_UPS = ("gate_proj", "up_proj", "wi_0", "wi_1", "w1", "w3")

@@ -1,0 +1,121 @@
+"""Follows a checkpoint's `quantization_config`, layer by layer."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import replace
+from typing import Any
+
+from pydantic import AliasChoices, BaseModel, Field, ValidationError
+
+from warptune.errors import InputError
+from warptune.internal.normalize import first_problem
+from warptune_service.importers.extraction import Unsupported
+from warptune_service.importers.huggingface.layers import Layer
+
+_EXCLUSIONS = ("modules_to_not_convert", "ignore", "ignored_layers", "llm_int8_skip_modules")
+
+
+class Quantization(BaseModel):
+    """The fields of GPTQ and AWQ. Of another method, only the name and the exclusions are read."""
+
+    quant_method: str = "an unnamed method"
+    bits: Any = Field(4, validation_alias=AliasChoices("bits", "w_bit"))
+    group_size: Any = Field(128, validation_alias=AliasChoices("group_size", "q_group_size"))
+    desc_act: bool | None = False
+    zero_point: bool = True
+    stored_as: str | None = Field(
+        None, validation_alias=AliasChoices("checkpoint_format", "format")
+    )
+    version: Any = "gemm"
+    lm_head: bool | None = False
+    excluded: list[str] | None = Field(None, validation_alias=AliasChoices(*_EXCLUSIONS))
+    modules_in_block_to_quantize: list[list[str]] | None = None
+    dynamic: dict[str, dict[str, Any] | None] | None = None
+
+    @staticmethod
+    def read(data: object) -> Quantization:
+        if not isinstance(data, dict):
+            raise InputError("quantization_config", "must be an object")
+        try:
+            return Quantization.model_validate(data)
+        except ValidationError as error:
+            problem = first_problem(error)
+            raise InputError(f"quantization_config.{problem.field}", problem.cause) from None
+
+    def apply(self, layer: Layer) -> Layer:
+        if not self._covers(layer):
+            return layer
+        try:
+            return replace(layer, quant=self._for(layer)._quant(layer.k))
+        except Unsupported as reason:
+            return replace(layer, why_not=str(reason))
+
+    def _covers(self, layer: Layer) -> bool:
+        """Quantizers take the layers inside the blocks, and leave a mixture's router."""
+        if any(_names_part_of(each, layer.name) for each in self.excluded or ()):
+            return False
+        if any(rule.startswith("-:") for rule in self._rules_for(layer)):
+            return False
+        if layer.kind == "head":
+            return bool(self.lm_head)
+        if (chosen := self.modules_in_block_to_quantize) is not None:
+            return any(layer.name.endswith(f".{each}") for group in chosen for each in group)
+        return layer.kind != "router" and re.search(r"\.\d+\.", layer.name) is not None
+
+    def _rules_for(self, layer: Layer) -> list[str]:
+        """GPTQModel's `dynamic`: a pattern after `-:` spares layers, and any other overrides."""
+        return [
+            rule
+            for rule in self.dynamic or {}
+            for pattern in [_compiled("dynamic", re.sub(r"^[+-]:", "", rule))]
+            if any(map(pattern.match, _spellings(layer.name)))
+        ]
+
+    def _for(self, layer: Layer) -> Quantization:
+        rules = self._rules_for(layer)
+        return self.model_copy(update=self.dynamic[rules[0]]) if self.dynamic and rules else self
+
+    def _quant(self, k: int) -> dict[str, Any]:
+        method = self.quant_method.lower()
+        if method not in ("gptq", "awq"):
+            raise Unsupported(f"it is quantized by {method}, and warptune runs gptq and awq")
+        if self.bits != 4:
+            raise Unsupported(f"its weights have {self.bits} bits, and warptune runs 4")
+        if method == "awq":
+            self._check_awq()
+            return {"format": "awq", "group_size": self.group_size}
+        if (stored := (self.stored_as or "gptq").lower()) not in ("gptq", "gptq_v2"):
+            raise Unsupported(f"it is stored as {stored}, and warptune reads gptq and gptq_v2")
+        # One group cannot be reordered.
+        is_grouped = isinstance(self.group_size, int) and 0 < self.group_size < k
+        act_order = bool(self.desc_act) and is_grouped
+        return {"format": stored, "group_size": self.group_size, "act_order": act_order}
+
+    def _check_awq(self) -> None:
+        if (stored := str(self.stored_as or self.version).lower()) != "gemm":
+            raise Unsupported(f"it is stored as AWQ's {stored}, and warptune reads gemm")
+        if not self.zero_point:
+            raise Unsupported("it has no zero points, which AWQ's gemm format needs")
+
+
+def _names_part_of(exclusion: str, name: str) -> bool:
+    """Whether it is the layer, or a module that holds it. `mlp.gate` is not `mlp.gate_proj`."""
+    pattern = exclusion.removeprefix("re:").strip(".")
+    if pattern == exclusion.strip(".") and "\\" not in pattern:  # a name, perhaps with wildcards
+        pattern = re.escape(pattern).replace(r"\.\*", r"\*").replace(r"\*", ".*")
+    within = _compiled("modules_to_not_convert", rf"(^|\.)(?:{pattern})(\.|$)")
+    return any(map(within.search, _spellings(name)))
+
+
+def _spellings(name: str) -> tuple[str, ...]:
+    """A language model's layer, as checkpoints name it on its own and inside a larger model."""
+    return name, f"language_model.{name}", name.replace("model.", "model.language_model.", 1)
+
+
+def _compiled(field: str, pattern: str) -> re.Pattern[str]:
+    try:
+        return re.compile(pattern)
+    except re.error as error:
+        cause = f"{pattern!r} is not a regular expression: {error}"
+        raise InputError(f"quantization_config.{field}", cause) from None

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from enum import StrEnum
 from pathlib import Path
 from typing import Annotated, Any
@@ -9,7 +10,6 @@ from typing import Annotated, Any
 import typer
 
 from warptune.workloads import Workload, read_workloads
-from warptune_service.cli.output import notes
 from warptune_service.importers.options import ModelOptions
 from warptune_service.importers.reading import extract
 
@@ -65,5 +65,5 @@ def workloads_in(file: Path, options: ModelOptions) -> tuple[list[Workload], boo
     model = extract(file, options)
     if model is None:
         return read_workloads(file), False
-    notes.print("\n".join(model.notes()))
+    print(*model.notes(), sep="\n", file=sys.stderr)
     return list(model.counts), True

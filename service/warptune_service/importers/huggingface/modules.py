@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import re
 from collections.abc import Iterator
 from dataclasses import replace
@@ -94,16 +95,15 @@ def _stacked_experts(name: str, module: Any, active: int, hidden: int) -> Iterat
     """transformers stacks a mixture's weights. Checkpoints have a layer for each, as here."""
     # Where the module does not say, its last product's result has the hidden size.
     transposed = getattr(module, "is_transposed", module.down_proj.shape[1] != hidden)
-    for stacked in _EXPERT_WEIGHTS:
-        if (weight := getattr(module, stacked, None)) is None:
-            continue
+    present = [each for each in _EXPERT_WEIGHTS if hasattr(module, each)]
+    for i, stacked in itertools.product(range(active), present):
+        weight = getattr(module, stacked)
         n, k = weight.shape[:0:-1] if transposed else weight.shape[1:]
         bias = getattr(module, f"{stacked}_bias", None) is not None
         leaves = ("gate_proj", "up_proj") if stacked == "gate_up_proj" else (stacked,)
-        for i in range(active):
-            for leaf in leaves:
-                layer = Layer(f"{name}.{i}.{leaf}", n // len(leaves), k, bias)
-                yield replace(layer, layout="nn") if transposed else layer
+        for leaf in leaves:
+            layer = Layer(f"{name}.{i}.{leaf}", n // len(leaves), k, bias)
+            yield replace(layer, layout="nn") if transposed else layer
 
 
 def _is_idle_expert(name: str, modules: dict[str, Any], config: Any) -> bool:

@@ -12,12 +12,11 @@ from pathlib import Path
 from unittest import mock
 
 import numpy as np
-from measured import read_matmuls
+from measured import cuda_target, read_matmuls
 from scipy.optimize import least_squares
 from scipy.stats import spearmanr
 
 from warptune_compiler.space import ESTIMATE
-from warptune_compiler.targets import parse_target
 from warptune_compiler.templates.cuda import cost
 
 LARGE = 1024  # in each of m, n and k
@@ -93,7 +92,7 @@ def main():
     parser.add_argument("--json", action="store_true")
     options = parser.parse_args()
     try:
-        target = parse_target(options.target)
+        target = cuda_target(options.target)
         tables = read_matmuls(options.table, target)
     except (OSError, ValueError) as error:
         parser.error(f"{options.table}: {error}")

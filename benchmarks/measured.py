@@ -16,6 +16,7 @@ from functools import cached_property
 
 from warptune import parse_workload
 from warptune_compiler.space import Knob
+from warptune_compiler.targets import CudaTarget, parse_target
 from warptune_compiler.templates.registry import templates
 
 WORKLOAD_COLUMNS = ("m", "n", "k", "dtype", "layout")
@@ -57,7 +58,7 @@ class Table:
 
 
 class MatmulTable(Table):
-    """One matmul's rows. Their features are those of our templates' most similar schedules."""
+    """One matmul's rows, each with the features of the most similar schedule of our own."""
 
     def __init__(self, workload, target, times):
         super().__init__(KNOB_COLUMNS, times)
@@ -85,6 +86,13 @@ class MatmulTable(Table):
     @cached_property
     def _templates(self):
         return {template.name: template for template in templates(self.workload, self.target)}
+
+
+def cuda_target(name):
+    target = parse_target(name)
+    if not isinstance(target, CudaTarget):
+        raise ValueError("the target must be a GPU's architecture, such as sm_90")
+    return target
 
 
 def read_space(path):

@@ -29,6 +29,10 @@ class Knob:
     name: str
     values: tuple[Value, ...]
 
+    @cached_property
+    def is_size(self) -> bool:
+        return all(type(value) is int and value > 0 for value in self.values)
+
     def nearest(self, wanted: object) -> Value:
         """The value on offer that is most like another workload's; else the first."""
         alike = [value for value in self.values if type(value) is type(wanted)]
@@ -118,7 +122,11 @@ class Space:
             _check_choice(family.name, choices, name, value)
         config = {**family.default(), **schedule.knobs}
         if reason := family.why_invalid(config):
-            raise ScheduleError(f"{family.name}: {reason}")
+            # A schedule that is older than a knob may not suit the default's value for it.
+            # The knob's first value is what kernels did before it existed.
+            config = {**{name: values[0] for name, values in choices.items()}, **schedule.knobs}
+            if family.why_invalid(config):
+                raise ScheduleError(f"{family.name}: {reason}")
         return Schedule(family.name, config)
 
     def sample(self, rng: Random, template: str | None = None) -> Schedule:

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
+from functools import cache
 from typing import Any
 
 import sqlalchemy as sa
@@ -14,15 +15,17 @@ from warptune.errors import InputError, ServiceError
 from warptune.workloads import Workload, parse_workload
 from warptune_compiler.buckets import buckets
 from warptune_compiler.errors import CompileError, VerifyError
-from warptune_compiler.space import Schedule, ScheduleError, nearest_schedule
+from warptune_compiler.space import Schedule, ScheduleError, Space
 from warptune_compiler.targets import Target, parse_target
 from warptune_service.errors import QueueFull
-from warptune_service.store import keys, records
-from warptune_service.store.database import Database, upsert
-from warptune_service.store.tables import fallbacks
+from warptune_service.store import fallbacks, keys, records
+from warptune_service.store.database import Database
 from warptune_workers.child import Child, ChildError, deadline
 
-_NEIGHBOURS = 4
+Tuned = tuple[dict[str, Any], dict[str, Any]]
+"""A record's workload and schedule, as JSON."""
+
+_MOST_RECORDS = 64
 _MOST_WAITING = 8
 _LIMIT_S = 300
 
@@ -32,39 +35,39 @@ class Fallbacks:
 
     def __init__(self, database: Database) -> None:
         self._database, self._child = database, Child({"OPENBLAS_NUM_THREADS": "1"})
-        self._turn, self._queue = threading.Lock(), threading.BoundedSemaphore(_MOST_WAITING)
+        self._building, self._queue = threading.Lock(), threading.BoundedSemaphore(_MOST_WAITING)
 
     def close(self) -> None:
         self._child.interrupt()
-        with self._turn:
+        with self._building:
             self._child.close()
 
     def get(self, workload: Workload, device: str, target: Target) -> api.Lookup:
         with self._database.reading() as connection:
-            near = records.nearest(connection, workload, device, _NEIGHBOURS)
-        tuned = [[row.workload, row.schedule] for row in near]
-        request = (workload.to_json(), target.to_json(), tuned)
+            tuned = nearest_records(connection, workload, device)
+        request = (device, workload.to_json(), target.to_json(), tuned)
         key = keys.digest([__version__, *request])
         return self._cached(key) or self._build(key, request)
 
     def _cached(self, key: str) -> api.Lookup | None:
         with self._database.reading() as connection:
-            row = connection.execute(sa.select(fallbacks).where(fallbacks.c.key == key)).first()
+            row = fallbacks.find(connection, key)
         return _answer(row.match, row.bundle) if row else None
 
     def _build(self, key: str, request: tuple[Any, ...]) -> api.Lookup:
         if not self._queue.acquire(blocking=False):
             raise QueueFull(f"{_MOST_WAITING} fallback builds are waiting; try again shortly")
         try:
-            with self._turn:
+            with self._building:
                 return self._cached(key) or self._keep(key, *self._call(request))
         finally:
             self._queue.release()
 
     def _call(self, request: tuple[Any, ...]) -> tuple[str, bytes]:
         self._child.renew_if_worn()
+        location = self._database.url.render_as_string(hide_password=False)
         try:
-            match, made = self._child.call(build_fallback, *request)
+            match, made = self._child.call(build_fallback, location, *request)
         except ChildError as error:
             raise ServiceError(f"the fallback could not be built: {error}", 503) from None
         if match is None:
@@ -73,27 +76,37 @@ class Fallbacks:
 
     def _keep(self, key: str, match: str, bundle: bytes) -> api.Lookup:
         with self._database.writing() as connection:
-            name = records.keep_bundle(connection, bundle)
-            insert = upsert(connection, fallbacks).values(key=key, match=match, bundle=name)
-            connection.execute(insert.on_conflict_do_nothing())
-        return _answer(match, name)
+            return _answer(match, fallbacks.add(connection, key, match, bundle))
 
 
 def _answer(match: Any, bundle: str) -> api.Lookup:
     return api.Lookup(match=match, verified=False, record=None, bundle_url=f"/v1/bundles/{bundle}")
 
 
+def nearest_records(connection: sa.Connection, workload: Workload, device: str) -> list[Tuned]:
+    rows = records.nearest(connection, workload, device, _MOST_RECORDS)
+    return [(row.workload, row.schedule) for row in rows if not row.disturbed]
+
+
+def winners_of(tuned: Iterable[Tuned]) -> list[tuple[Workload, Schedule]]:
+    """The schedules of records, each with its bucket's workload."""
+    winners: list[tuple[Workload, Schedule]] = []
+    for data, schedule in tuned:
+        parts = (each.workload for each in buckets(parse_workload(data)))
+        with suppress(ScheduleError):
+            schedules = [Schedule.from_json(each) for each in schedule.get("buckets", [schedule])]
+            winners += zip(parts, schedules, strict=False)
+    return winners
+
+
 def build_fallback(
-    data: object, described: dict[str, Any], tuned: Sequence[Sequence[Any]]
+    location: str, device: str, data: object, described: dict[str, Any], tuned: Sequence[Tuned]
 ) -> tuple[str | None, bytes | str]:
-    """In a child. `tuned` has the workloads and schedules of records, nearest first."""
+    """In a child. Returns the kind of match and the bundle, or None and why there is none."""
     from warptune_compiler.build import build
     from warptune_compiler.templates.registry import search_space
 
     workload, target = parse_workload(data), parse_target(described)
-    known = [
-        pair for other, schedule in tuned for pair in schedules_of(parse_workload(other), schedule)
-    ]
     with deadline(_LIMIT_S):
         try:
             spaces = {
@@ -102,24 +115,31 @@ def build_fallback(
             defaults = [space.default for space in spaces.values()]
         except ScheduleError as error:
             return None, str(error)
-        borrowed = []
-        for part, space in spaces.items():
-            ranked = sorted(known, key=lambda pair: keys.distance(part, pair[0]))
-            borrowed.append(
-                next(filter(None, (nearest_schedule(space, s) for _, s in ranked)), None)
-            )
-        if any(borrowed):
+        picks = _first_picks(location, device, target, spaces, tuned) if tuned else []
+        if any(picks):
             with suppress(VerifyError, CompileError):
-                chosen = [ours or default for ours, default in zip(borrowed, defaults, strict=True)]
+                chosen = [pick or default for pick, default in zip(picks, defaults, strict=True)]
                 return "nearest", build(workload, target, chosen).to_bytes()
         return "default", build(workload, target, defaults).to_bytes()
 
 
-def schedules_of(workload: Workload, schedule: dict[str, Any]) -> list[tuple[Workload, Schedule]]:
-    """A record's schedules, each with its bucket's workload."""
-    parts = (each.workload for each in buckets(workload))
-    with suppress(ScheduleError):
-        return list(
-            zip(parts, map(Schedule.from_json, schedule.get("buckets", [schedule])), strict=False)
-        )
-    return []
+def _first_picks(
+    location: str,
+    device: str,
+    target: Target,
+    spaces: Mapping[Workload, Space],
+    tuned: Sequence[Tuned],
+) -> list[Schedule | None]:
+    """For each bucket, the record's schedule, or the default, that the device's model prefers."""
+    from warptune_service import learning
+    from warptune_tuner.prior import first_pick
+
+    with _open_database(location).reading() as connection:
+        model = learning.of_device(connection, device, target).model
+    winners = winners_of(tuned)
+    return [
+        first_pick(space, learning.related(part, winners, model)) for part, space in spaces.items()
+    ]
+
+
+_open_database = cache(Database)  # a child keeps it, and so keeps the models learned from it

@@ -7,7 +7,9 @@ import pytest
 
 from warptune_compiler.space import ESTIMATE, Knob, Schedule, Space
 from warptune_tuner.budget import Progress, next_search
+from warptune_tuner.device_model import learn
 from warptune_tuner.search import Observation, Related, Search, batch_size
+from warptune_tuner.trials import PastSearch, thinned
 
 
 @dataclass(frozen=True)
@@ -98,7 +100,8 @@ def test_an_estimate_orders_the_first_batch():
 def test_neighbours_help_and_misleading_ones_do_little_harm():
     def after(centre, trials):
         other = Bowl(centre)
-        related = [Related(Space((other,)), run(other, 64)[1])]
+        seen = sorted(run(other, 64)[1], key=lambda each: each.latency_us)
+        related = Related([seen[0].schedule], learn([PastSearch(Space((other,)), {}, seen)]))
         return statistics.mean(
             best(run(Bowl(), trials, seed, related=related)[1]) for seed in range(3)
         )
@@ -125,3 +128,9 @@ def test_the_budget_goes_where_the_total_will_fall_most():
     assert next_search([heavy, Progress(1, [])]) == 1
     assert next_search([Progress(2, [10.0] * 200), light]) == 1
     assert next_search([Progress(1, [10.0] * 32), Progress(1, [20.0] * 16 + [10.0] * 16)]) == 1
+
+
+def test_thinning_keeps_the_first_and_spans_the_rest():
+    assert thinned(range(100), 6) == [0, 1, 2, 3, 51, 99]
+    assert thinned(range(6), 6) == list(range(6))
+    assert all(len(set(thinned(range(size), 9))) == min(size, 9) for size in range(30))

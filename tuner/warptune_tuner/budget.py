@@ -11,8 +11,8 @@ _USUAL_GAIN = 0.5
 """After n trials, the next is expected to take this fraction, over n, off the best time."""
 
 _RECENT = 16
-_TRUST_IN_RECENT = 0.3
-_HOPELESS = 64
+_RECENT_WEIGHT = 0.3
+_MOST_FAILURES = 64
 """Trials without one success after which a search goes to the back of the queue."""
 
 
@@ -42,7 +42,7 @@ def _priority(search: Progress) -> tuple[int, float]:
     if best is not None:
         return 1, search.weight * best * _gain_per_trial(search, best, spent)
     # The total is unknown until this one has a time, but a batch in flight may bring that.
-    urgent = search.outstanding == 0 and spent < _HOPELESS
+    urgent = search.outstanding == 0 and spent < _MOST_FAILURES
     return 2 if urgent else 0, -spent
 
 
@@ -52,4 +52,4 @@ def _gain_per_trial(search: Progress, best: float, spent: int) -> float:
     if not earlier:
         return _USUAL_GAIN / spent
     recent = (1 - best / earlier) * len(search.latencies_us) / _RECENT
-    return ((1 - _TRUST_IN_RECENT) * _USUAL_GAIN + _TRUST_IN_RECENT * recent) / spent
+    return ((1 - _RECENT_WEIGHT) * _USUAL_GAIN + _RECENT_WEIGHT * recent) / spent

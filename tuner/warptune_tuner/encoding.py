@@ -1,73 +1,68 @@
-"""Schedules as rows of numbers for the cost model."""
+"""Schedules as rows of numbers for the models."""
 
 from __future__ import annotations
 
 import itertools
 import math
 import zlib
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
 
-from warptune_compiler.space import ESTIMATE, Config, Family, Space, Value
-from warptune_tuner.genes import MOST_REMEMBERED, Gene, Genes
+from warptune_compiler.space import ESTIMATE, Config, Family, Value
+from warptune_tuner.genes import MOST_CACHED, Gene, Genes
 
 Matrix = NDArray[np.float32]
 
-_RELATIVE = (ESTIMATE, "roofline_us", "traffic_bytes")  # these grow with the workload
+_ROOFLINE = "roofline_us"
 
 
 class Encoder:
-    """Columns are named, so another workload's schedules can be laid out like this one's."""
+    """The rows of one space's schedules, with a column for each name that `describe` gives."""
 
-    def __init__(self, genes: Genes, columns: Sequence[str] | None = None) -> None:
-        self._genes, space = genes, genes.space
-        self._scale = space.families[0].features(space.default.knobs)
-        self.columns = list(columns or self._all_columns(space))
+    def __init__(self, genes: Genes) -> None:
+        self._genes = genes
+        families = genes.space.families
+        described = [describe(family, family.default()) for family in families]
+        self.columns = list(dict.fromkeys(name for named in described for name in named))
+        self.feature_columns = [
+            i for i, name in enumerate(self.columns) if not name.startswith(("knob ", "template"))
+        ]
         self._rows: dict[Gene, list[float]] = {}
 
     def rows(self, genes: Sequence[Gene]) -> Matrix:
-        if len(self._rows) > MOST_REMEMBERED:
+        if len(self._rows) > MOST_CACHED:
             self._rows.clear()
         for gene in genes:
             if gene not in self._rows:
-                named = self._describe(
-                    self._genes.space.families[gene[0]], self._genes.config(gene)
-                )
-                self._rows[gene] = [named.get(name, math.nan) for name in self.columns]
+                named = describe(self._genes.space.families[gene[0]], self._genes.config(gene))
+                self._rows[gene] = row(named, self.columns)
         return np.array([self._rows[g] for g in genes], np.float32).reshape(-1, len(self.columns))
 
-    def estimates(self, rows: Matrix) -> Matrix | None:
-        """The templates' own guesses of the times, if they make any."""
-        return rows[:, self.columns.index(ESTIMATE)] if ESTIMATE in self.columns else None
 
-    def _all_columns(self, space: Space) -> dict[str, None]:
-        described = (self._describe(family, family.default()) for family in space.families)
-        return dict.fromkeys(name for named in described for name in named)
-
-    def _describe(self, family: Family, config: Config) -> dict[str, float]:
-        features = family.features(config)
-        named = {"template": _number(family.name), **features}
-        for name in _RELATIVE:
-            if name in features:
-                named[name] /= self._scale.get(name) or 1
-        named |= {f"knob {name}": _number(value) for name, value in config.items()}
-        return named if features else named | _guesses(family, config)
+def describe(family: Family, config: Config) -> dict[str, float]:
+    """A schedule's template, knobs and features."""
+    features = family.features(config)
+    named = {"template": number(family.name), **(features or _size_features(family, config))}
+    if ESTIMATE in features and features.get(_ROOFLINE):
+        named["over_roofline"] = features[ESTIMATE] / features[_ROOFLINE]
+    return named | {f"knob {name}": number(value) for name, value in config.items()}
 
 
-def _number(value: Value) -> float:
+def row(named: Mapping[str, float], columns: Sequence[str]) -> list[float]:
+    return [named.get(name, math.nan) for name in columns]
+
+
+def number(value: Value) -> float:
+    """Text becomes a code that is the same in every process."""
     return zlib.crc32(value.encode()) % 4096 if isinstance(value, str) else float(value)
 
 
-def _guesses(family: Family, config: Config) -> dict[str, float]:
-    """For a family that explains nothing: sizes tend to matter in pairs, and as powers of two."""
-    sizes = {
-        knob.name: int(config[knob.name])
-        for knob in family.knobs
-        if all(type(value) is int and value > 0 for value in knob.values)
-    }
-    named = {f"{name} odd part": size / (size & -size) for name, size in sizes.items()}
+def _size_features(family: Family, config: Config) -> dict[str, float]:
+    """For a family with no features: sizes tend to matter in pairs, and as powers of two."""
+    sizes = {knob.name: int(config[knob.name]) for knob in family.knobs if knob.is_size}
+    named = {f"odd part {name}": size / (size & -size) for name, size in sizes.items()}
     for (first, a), (second, b) in itertools.combinations(sizes.items(), 2):
         named[f"{first} x {second}"] = a * b
     return named

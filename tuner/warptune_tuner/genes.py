@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from random import Random
 
 from warptune_compiler.space import Config, Schedule, ScheduleError, Space
@@ -11,18 +11,20 @@ from warptune_compiler.space import Config, Schedule, ScheduleError, Space
 Gene = tuple[int, ...]
 """A family's position in its space, then the position of each knob's value."""
 
-MOST_REMEMBERED = 8192  # in a cache, so that a long search stays small
+MOST_CACHED = 8192  # so that a long search stays small
 _ATTEMPTS = 200
 _NEARBY = 0.6  # how often a mutation takes an adjacent value rather than any
 
 
 class Genes:
+    """The genes of one space."""
+
     def __init__(self, space: Space) -> None:
         self.space = space
         self.sizes = [[len(knob.values) for knob in family.knobs] for family in space.families]
         self._free = [[i + 1 for i, size in enumerate(row) if size > 1] for row in self.sizes]
         self._valid: dict[Gene, bool] = {}
-        self._expressed: dict[str, Gene] = {}  # these come back with their times
+        self._by_key: dict[str, Gene] = {}  # these come back with their times
 
     def config(self, gene: Gene) -> Config:
         knobs = self.space.families[gene[0]].knobs
@@ -30,14 +32,14 @@ class Genes:
 
     def schedule(self, gene: Gene) -> Schedule:
         schedule = Schedule(self.space.families[gene[0]].name, self.config(gene))
-        if len(self._expressed) > MOST_REMEMBERED // 4:
-            self._expressed.clear()
-        self._expressed[schedule.key] = gene
+        if len(self._by_key) > MOST_CACHED // 4:
+            self._by_key.clear()
+        self._by_key[schedule.key] = gene
         return schedule
 
     def of(self, schedule: Schedule) -> Gene | None:
         """None if this space has no such schedule."""
-        if (gene := self._expressed.get(schedule.key)) and self.valid(gene):
+        if (gene := self._by_key.get(schedule.key)) and self.valid(gene):
             return gene
         try:
             knobs = self.space.complete(schedule).knobs
@@ -47,9 +49,13 @@ class Genes:
         places = (knob.values.index(knobs[knob.name]) for knob in family.knobs)
         return (self.space.families.index(family), *places)
 
+    def of_all(self, schedules: Iterable[Schedule]) -> list[Gene]:
+        """The distinct genes of those schedules that this space has, in order."""
+        return list(dict.fromkeys(gene for each in schedules if (gene := self.of(each))))
+
     def valid(self, gene: Gene) -> bool:
         if gene not in self._valid:
-            if len(self._valid) > MOST_REMEMBERED:
+            if len(self._valid) > MOST_CACHED:
                 self._valid.clear()
             self._valid[gene] = self.space.families[gene[0]].why_invalid(self.config(gene)) is None
         return self._valid[gene]

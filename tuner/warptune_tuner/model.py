@@ -1,4 +1,4 @@
-"""The cost model: boosted trees that score schedules, higher for faster."""
+"""One search's cost model: boosted trees that score schedules, higher for faster."""
 
 from __future__ import annotations
 
@@ -28,32 +28,30 @@ PARAMETERS = {
 }
 
 
-def merits(latencies_us: Sequence[float | None]) -> Scores:
+def rank_scores(latencies_us: Sequence[float | None]) -> Scores:
     """From 0 for a failure to 1 for the best, by rank, and stretched among the best.
 
-    Ranks need no scale, so they survive zeros and outliers and carry over between workloads.
+    Ranks need no scale, so they survive zeros and outliers.
     """
     times = np.array([np.inf if time is None else time for time in latencies_us])
     slower = len(times) - np.searchsorted(np.sort(times), times, side="left")
     return np.where(np.isfinite(times), (slower / len(times)) ** SHARPNESS, 0.0)
 
 
-def ranked(values: NDArray[np.floating]) -> Scores:
+def _ranks(values: NDArray[np.floating]) -> Scores:
     """From 0 for the least to 1 for the greatest."""
     return np.searchsorted(np.sort(values), values) / max(len(values) - 1, 1)
 
 
-def agreement(first: NDArray[np.floating], second: NDArray[np.floating]) -> float:
-    """Rank correlation; 0 where either side is constant."""
-    a, b = ranked(first), ranked(second)
+def rank_correlation(first: NDArray[np.floating], second: NDArray[np.floating]) -> float:
+    """0 where either side is constant."""
+    a, b = _ranks(first), _ranks(second)
     return float(np.corrcoef(a, b)[0, 1]) if a.std() and b.std() else 0.0
 
 
 class CostModel:
-    def __init__(
-        self, rows: Matrix, scores: Scores, seed: int, weights: Scores | None = None
-    ) -> None:
-        data = xgboost.DMatrix(rows, scores, weight=weights, nthread=1)
+    def __init__(self, rows: Matrix, scores: Scores, seed: int) -> None:
+        data = xgboost.DMatrix(rows, scores, nthread=1)
         self._trees = xgboost.train({**PARAMETERS, "seed": seed}, data, ROUNDS)
 
     def score(self, rows: Matrix) -> Scores:

@@ -1,41 +1,48 @@
-"""What is believed of a space before, and apart from, its own trials."""
+"""What is expected of a space's schedules before, and apart from, its own trials."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import dataclass, field
 
 import numpy as np
 
-from warptune_compiler.space import ESTIMATE, nearest_schedule
+from warptune_compiler.space import ESTIMATE, Schedule, Space, nearest_schedule
+from warptune_tuner.device_model import DeviceModel, log_estimates
 from warptune_tuner.encoding import Encoder, Matrix
-from warptune_tuner.genes import Gene, Genes
-from warptune_tuner.model import CostModel, Scores, merits
-from warptune_tuner.trials import Observation, Related
+from warptune_tuner.genes import Genes
+from warptune_tuner.model import Scores
+from warptune_tuner.trials import Traits
 
-_ROWS_EACH = 192
-_WINNERS_EACH = 3
-_FADING = 0.75  # of the weight, from one neighbour to the next
-_LEARNED_SHARE = 0.8
+NEIGHBOURS = 64
+"""How many workloads' winners are worth ranking."""
+
+
+@dataclass(frozen=True)
+class Related:
+    """What a device's earlier searches offer to one workload."""
+
+    winners: Sequence[Schedule] = ()  # of similar workloads, nearest first
+    model: DeviceModel | None = None
+    traits: Traits = field(default_factory=dict)  # of the workload itself
 
 
 class Prior:
-    """The templates' estimates, and a model of the related workloads' trials, nearest first."""
+    """The templates' estimates, corrected by the device's model if it knows these templates."""
 
-    def __init__(
-        self, genes: Genes, encoder: Encoder, related: Sequence[Related], seed: int
-    ) -> None:
-        self._encoder = encoder
-        names = {family.name for family in genes.space.families}
-        lessons = [(each, usable) for each in related if (usable := _usable(each, names))]
-        self.winners = _winners(genes, [trials for _, trials in lessons])
-        parts = [_encoded(each, trials, encoder) for each, trials in lessons]
-        self._model = None
-        if any(len(rows) for rows, _ in parts):
-            rows, scores = (np.concatenate(column) for column in zip(*parts, strict=True))
-            weights = np.concatenate(
-                [np.full(len(s), _FADING**i) for i, (_, s) in enumerate(parts)]
-            )
-            self._model = CostModel(rows, scores, seed, weights)
+    def __init__(self, genes: Genes, encoder: Encoder, related: Related) -> None:
+        space, self._encoder, self._traits = genes.space, encoder, related.traits
+        names = {family.name for family in space.families}
+        self._model = related.model if related.model and related.model.templates & names else None
+        moved = (nearest_schedule(space, each) for each in dict.fromkeys(related.winners))
+        self.winners = genes.of_all(each for each in moved if each)
+        self.picks = self.winners  # the best to try first
+        default = genes.of_all([space.default])
+        if self.learned:
+            candidates = list(dict.fromkeys(self.winners + default))
+            order = np.argsort(self._log_times(encoder.rows(candidates)), kind="stable")
+            self.picks = [candidates[i] for i in order]
+        self._reference = self._log_times(encoder.rows(self.picks if self.learned else default))[0]
 
     @property
     def learned(self) -> bool:
@@ -47,37 +54,22 @@ class Prior:
 
     def score(self, rows: Matrix) -> Scores | None:
         """About 1 for the promising and 0 for the hopeless; None if there is nothing to go by."""
-        estimates = self._encoder.estimates(rows)
-        # Estimates are relative to the default's.
-        analytic = None if estimates is None else 1 / (1 + estimates.astype(np.float64) ** 3)
+        if not self.informed:
+            return None
+        slowdowns = np.exp(self._log_times(rows) - self._reference)
+        # The reference is a likely winner if learned, and otherwise only the default.
+        return 2 / (1 + slowdowns**6) if self.learned else 1 / (1 + slowdowns**3)
+
+    def _log_times(self, rows: Matrix) -> Scores:
+        columns = self._encoder.columns
+        estimates = log_estimates(columns, rows)
         if self._model is None:
-            return analytic
-        learned = self._model.score(rows)
-        return learned if analytic is None else analytic + _LEARNED_SHARE * (learned - analytic)
+            return estimates
+        return estimates + self._model.corrections(columns, rows, self._traits)
 
 
-def _usable(related: Related, templates: set[str]) -> list[Observation]:
-    """The best and a spread of the rest, fastest first."""
-    trials = [each for each in related.observations if each.schedule.template in templates]
-    trials.sort(key=lambda each: np.inf if each.latency_us is None else each.latency_us)
-    half = _ROWS_EACH // 2
-    return trials[:half] + trials[half :: max(1, -(-(len(trials) - half) // half))]
-
-
-def _encoded(
-    related: Related, trials: Sequence[Observation], like: Encoder
-) -> tuple[Matrix, Scores]:
-    genes = Genes(related.space)
-    known = {gene: each.latency_us for each in trials if (gene := genes.of(each.schedule))}
-    return Encoder(genes, like.columns).rows(list(known)), merits(list(known.values()))
-
-
-def _winners(genes: Genes, lessons: Sequence[Sequence[Observation]]) -> list[Gene]:
-    """Every neighbour's best, then every neighbour's second, and so on, as they apply here."""
-    tops = (
-        trials[place] for place in range(_WINNERS_EACH) for trials in lessons if place < len(trials)
-    )
-    moved = (
-        nearest_schedule(genes.space, top.schedule) for top in tops if top.latency_us is not None
-    )
-    return list(dict.fromkeys(gene for each in moved if each and (gene := genes.of(each))))
+def first_pick(space: Space, related: Related) -> Schedule | None:
+    """The schedule to use with no trials at all; None if no neighbour's winner carries over."""
+    genes = Genes(space)
+    prior = Prior(genes, Encoder(genes), related)
+    return genes.schedule(prior.picks[0]) if prior.winners else None

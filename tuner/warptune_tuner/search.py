@@ -12,12 +12,12 @@ from threadpoolctl import ThreadpoolController
 
 from warptune_compiler.space import Schedule, Space
 from warptune_tuner.encoding import Encoder
-from warptune_tuner.evolution import breed
+from warptune_tuner.evolution import evolve
 from warptune_tuner.genes import Gene, Genes
-from warptune_tuner.model import CostModel, Scores, agreement, merits
-from warptune_tuner.prior import Prior
+from warptune_tuner.model import CostModel, Scores, rank_correlation, rank_scores
+from warptune_tuner.prior import Prior, Related
 from warptune_tuner.selection import choose
-from warptune_tuner.trials import Observation, Related, best_latency
+from warptune_tuner.trials import Observation, best_latency, failures_last, thinned
 
 __all__ = ["BATCH", "Observation", "Related", "Search", "batch_size"]
 
@@ -26,21 +26,23 @@ _EARLY = 64
 
 LEAST_TO_LEARN = 6
 RANDOM_SHARE = 1 / 32
+_FIRST_PICKS = 5
 _MOST_ROWS = 512
-_PRIOR_WORTH = {False: 8, True: 32}  # in trials; more when it has learned from neighbours
+_PRIOR_WORTH = {False: 8, True: 32}  # in trials; more with the device's model
 _MOST_ENUMERATED = 500_000
-_PATIENCE, _MOST_UNASKED, _PROGRESS = 48, 512, 0.99
+_PATIENCE, _PROGRESS = 48, 0.99  # converged: that many trials left this share of the time
+_CONVERGED_AT = 512  # trials, in any case
 
 _BLAS = ThreadpoolController()  # its threads would spin on the cores that kernels are timed on
 
 
 def batch_size(trials: int) -> int:
-    """Small at first, when each result changes the model's mind the most."""
+    """Small at first, when each result changes the model the most."""
     return BATCH // 2 if trials < _EARLY else BATCH
 
 
 class Search:
-    """The same seed and the same answers give the same questions."""
+    """The same seed and the same times give the same proposals."""
 
     def __init__(
         self,
@@ -48,18 +50,21 @@ class Search:
         seed: int,
         *,
         history: Sequence[Observation] = (),
-        related: Sequence[Related] = (),
+        related: Related | None = None,
         pending: Sequence[Schedule] = (),
+        try_defaults: bool = True,
     ) -> None:
+        """`history` has this search's own earlier trials, and `pending` those under way."""
         self._genes = Genes(space)
         self._encoder = Encoder(self._genes)
         self._rng = Random(f"{seed}/{len(history)}")
-        self._prior = Prior(self._genes, self._encoder, related, self._rng.getrandbits(31))
-        self._taken = {gene for each in pending if (gene := self._genes.of(each))}
+        self._prior = Prior(self._genes, self._encoder, related or Related())
+        self._defaults = self._genes.of_all(space.defaults) if try_defaults else []
+        self._taken = set(self._genes.of_all(pending))
         self._times: dict[Gene, float | None] = {}
         self._model: CostModel | None = None
         self._learned: list[Gene] = []  # best first
-        self._trust = 1.0
+        self._prior_weight = 1.0
         self._stale = False
         self.tell(history)
 
@@ -92,7 +97,7 @@ class Search:
         timed = [time for each in self._learned if (time := self._times[each]) is not None]
         if self._model is None or len(genes) != len(schedules) or not timed or not genes:
             return [None] * len(schedules)
-        known = merits([self._times[each] for each in self._learned])[: len(timed)]
+        known = rank_scores([self._times[each] for each in self._learned])[: len(timed)]
         scores = self._model.score(self._encoder.rows(genes))
         return [float(time) for time in np.interp(scores, known[::-1], timed[::-1])]
 
@@ -102,7 +107,7 @@ class Search:
         times = list(self._times.values())
         earlier = times[: -max(_PATIENCE, len(times) // 3)]
         before, now = best_latency(earlier), best_latency(times)
-        if len(times) >= _MOST_UNASKED:
+        if len(times) >= _CONVERGED_AT:
             return True
         return len(earlier) >= 2 * BATCH and (
             now is None or now >= _PROGRESS * (before or math.inf)
@@ -110,21 +115,22 @@ class Search:
 
     def _proposals(self, count: int) -> Iterator[Gene]:
         """In the order of preference, repeats included."""
-        yield from filter(None, map(self._genes.of, self._genes.space.defaults))
-        if len(self._taken) < BATCH:
-            yield from self._prior.winners[: BATCH - 2]
+        yield from self._defaults
+        yield from self._prior.picks[:_FIRST_PICKS]
+        yield from self._prior.winners[:1]  # whatever the model says of the nearest
         for _ in range(count):
             if self._rng.random() < RANDOM_SHARE and (gene := self._genes.random(self._rng)):
                 yield gene
         parents = [gene for gene in self._learned if self._times[gene] is not None]
-        parents = parents or [*self._prior.winners, *sorted(self._taken)]
-        pool = breed(self._genes, parents, self._taken, self._score, self._rng)
+        parents = parents or [*self._prior.picks, *sorted(self._taken)]
+        pool = evolve(self._genes, parents, self._taken, self._score, self._rng)
         yield from choose(
             pool,
             self._learned,
-            merits([self._times[gene] for gene in self._learned]),
+            rank_scores([self._times[gene] for gene in self._learned]),
             self._genes,
-            self._trust * self._prior.informed,
+            self._encoder,
+            self._prior_weight * self._prior.informed,
         )
         # The space is nearly used up, or its valid schedules are too rare to hit.
         yield from filter(
@@ -135,25 +141,24 @@ class Search:
         if not self._stale:
             return
         self._stale = False
-        order = sorted(self._times, key=lambda g: math.inf if (t := self._times[g]) is None else t)
-        half = _MOST_ROWS // 2
-        self._learned = order[:half] + order[half :: max(1, -(-(len(order) - half) // half))]
-        scores = merits([self._times[gene] for gene in self._learned])
+        order = sorted(self._times, key=lambda gene: failures_last(self._times[gene]))
+        self._learned = thinned(order, _MOST_ROWS)
+        scores = rank_scores([self._times[gene] for gene in self._learned])
         if len(order) < LEAST_TO_LEARN or not scores.std():
             return
         rows = self._encoder.rows(self._learned)
         self._model = CostModel(rows, scores, self._rng.getrandbits(31))
-        if (believed := self._prior.score(rows)) is not None:
+        if (expected := self._prior.score(rows)) is not None:
             # The prior fades as trials come in, and the faster the more they contradict it.
             worth = _PRIOR_WORTH[self._prior.learned] * np.clip(
-                0.5 + agreement(believed, scores), 0, 1
+                0.5 + rank_correlation(expected, scores), 0, 1
             )
-            self._trust = float(worth / (worth + len(order)))
+            self._prior_weight = float(worth / (worth + len(order)))
 
     def _score(self, genes: Sequence[Gene]) -> Scores:
         rows = self._encoder.rows(genes)
-        believed = self._prior.score(rows)
+        expected = self._prior.score(rows)
         if self._model is None:
-            return np.array([self._rng.random() for _ in genes]) if believed is None else believed
+            return np.array([self._rng.random() for _ in genes]) if expected is None else expected
         learned = self._model.score(rows)
-        return learned if believed is None else learned + self._trust * (believed - learned)
+        return learned if expected is None else learned + self._prior_weight * (expected - learned)

@@ -1,7 +1,7 @@
 """Turns scored candidates into a batch that is promising, uncertain and not all alike.
 
-Trees say nothing of their own doubt. A Gaussian process over the knobs does, and it knows how much
-of that doubt each earlier pick of the batch will remove.
+Trees give no uncertainty. A Gaussian process does, and it knows how much of that uncertainty each
+earlier pick of the batch will remove. Picks maximise an upper confidence bound.
 """
 
 from __future__ import annotations
@@ -11,87 +11,72 @@ from collections.abc import Iterator, Mapping, Sequence
 import numpy as np
 from numpy.typing import NDArray
 
+from warptune_tuner.encoding import Encoder
+from warptune_tuner.gaussian_process import Inputs, Posterior
 from warptune_tuner.genes import Gene, Genes
 from warptune_tuner.model import Scores
+from warptune_tuner.trials import thinned
 
-Floats = NDArray[np.float64]
-
-SHORTLIST = 256
+SHORTLIST = 512
 MOST_KNOWN = 128
-SMOOTH_SHARE = 0.5  # of the process's mean in a score, beside the trees'
-OPTIMISM = 2.0  # standard deviations
-NOISE = 0.03
-RELEVANCE = 1.5  # of all knobs together, before any fitting
-FITTING_STEPS = 12
+PROCESS_SHARE = 0.5  # of the process's mean in a score, beside the trees'
+EXPLORATION = 3.0  # standard deviations
+
+# The inverse length scales of each group of inputs together, before any fitting.
+KNOBS_RELEVANCE = 1.5
+FEATURES_RELEVANCE = 1.0
+_FAMILY_RELEVANCE = 15.0  # families have nothing in common
 
 
 def choose(
-    pool: Mapping[Gene, float], measured: Sequence[Gene], merits: Scores, genes: Genes, trust: float
+    pool: Mapping[Gene, float],
+    measured: Sequence[Gene],
+    measured_scores: Scores,
+    genes: Genes,
+    encoder: Encoder,
+    prior_weight: float,
 ) -> Iterator[Gene]:
-    """Best first. `measured` comes best first too. `trust` is the prior's share in the scores."""
+    """Best first, as `measured` is too. `prior_weight` is the prior's share in the scores."""
     listed = sorted(pool, key=pool.__getitem__, reverse=True)[:SHORTLIST]
     if not listed:
         return
-    half = MOST_KNOWN // 2
-    kept = np.r_[
-        : min(half, len(measured)),
-        half : len(measured) : max(1, -(-(len(measured) - half) // half)),
-    ]
-    points, known = _points(listed, genes), _points([measured[i] for i in kept], genes)
+    kept = thinned(range(len(measured)), MOST_KNOWN)
+    inputs = _inputs([*(measured[i] for i in kept), *listed], genes, encoder)
+    posterior = Posterior(inputs, measured_scores[kept])
     scores = np.array([pool[gene] for gene in listed])
-    smooth, doubt, spread = _posterior(points, known, merits[kept])
-    if len(kept):
-        scores += SMOOTH_SHARE * (1 - trust) * (smooth - scores)
-    optimism = OPTIMISM * spread * (1 - 0.8 * trust)
+    if kept:
+        scores += PROCESS_SHARE * (1 - prior_weight) * (posterior.mean - scores)
+    exploration = EXPLORATION * (1 - 0.8 * prior_weight)
     for _ in listed:
-        best = int(np.argmax(scores + optimism * np.sqrt(np.maximum(doubt.diagonal(), 0))))
+        best = int(np.argmax(scores + exploration * posterior.deviation))
         yield listed[best]
         scores[best] = -np.inf
-        doubt = doubt - np.outer(doubt[best], doubt[best]) / (doubt[best, best] + NOISE)
+        posterior.assume_measured(best)
 
 
-def _points(listed: Sequence[Gene], genes: Genes) -> Floats:
-    """Each knob's position, as a share of its range. The family comes first."""
-    points = np.zeros((len(listed), 1 + max(map(len, genes.sizes))))
-    for row, (family, *places) in zip(points, listed, strict=True):
-        row[: 1 + len(places)] = (
-            family,
-            *(at / max(size - 1, 2) for at, size in zip(places, genes.sizes[family], strict=True)),
-        )
-    return points
-
-
-def _gaps(first: Floats, second: Floats) -> Floats:
-    """For each pair and knob: a half for differing at all, and more for differing by much."""
-    apart = np.abs(first[:, None] - second[None])
-    gaps: Floats = apart + 0.5 * (apart > 0)
-    gaps[:, :, 0] *= 100  # families have nothing in common
-    return gaps
-
-
-def _posterior(points: Floats, known: Floats, merits: Scores) -> tuple[Floats, Floats, float]:
-    """The mean and covariance at `points`, and the scale of the merits."""
-    mean, spread = (float(merits.mean()), float(merits.std())) if len(merits) > 1 else (0.5, 0.3)
-    gaps = _gaps(known, known)
-    weights = _relevance(gaps, (merits - mean) / (spread or 1))
-    toward = np.exp(-_gaps(points, known) @ weights)
-    shares = toward @ np.linalg.inv(np.exp(-gaps @ weights) + NOISE * np.eye(len(known)))
-    return (
-        mean + shares @ (merits - mean),
-        np.exp(-_gaps(points, points) @ weights) - shares @ toward.T,
-        spread,
+def _inputs(listed: Sequence[Gene], genes: Genes, encoder: Encoder) -> Inputs:
+    """The family, each knob's position, which sizes are no power of two, and the features."""
+    knobs = max(map(len, genes.sizes))
+    family = np.array([gene[:1] for gene in listed])
+    positions, irregular = np.zeros((2, len(listed), knobs))
+    for index, each in enumerate(genes.space.families):
+        members = np.flatnonzero(family == index)
+        for at, knob in enumerate(each.knobs):
+            places = [listed[member][at + 1] for member in members]
+            positions[members, at] = np.divide(places, max(len(knob.values) - 1, 2))
+            if knob.is_size:
+                irregular[members, at] = np.bitwise_count(np.array(knob.values)[places]) > 1
+    features = _log_scaled(encoder.rows(listed)[:, encoder.feature_columns])
+    return Inputs.of(
+        (family, _FAMILY_RELEVANCE, True),
+        (positions, KNOBS_RELEVANCE / max(knobs, 1), True),
+        (irregular, KNOBS_RELEVANCE / max(knobs, 1), True),
+        (features, FEATURES_RELEVANCE / max(features.shape[1], 1), False),
     )
 
 
-def _relevance(gaps: Floats, values: Floats) -> Floats:
-    """How much each knob matters: a few steps up the likelihood, held back by a normal prior."""
-    count, _, knobs = gaps.shape
-    start = logs = np.full(knobs, np.log(RELEVANCE / knobs))
-    for _ in range(FITTING_STEPS if count >= 8 else 0):
-        likeness = np.exp(-gaps @ np.exp(logs))
-        inverse = np.linalg.inv(likeness + NOISE * np.eye(count))
-        pull = (np.outer(fitted := inverse @ values, fitted) - inverse) * likeness
-        slope = -0.5 * np.tensordot(pull, gaps, 2) * np.exp(logs) - (logs - start)
-        logs = logs + 0.35 * np.tanh(slope / 3)
-    weights: Floats = np.exp(logs)
-    return weights
+def _log_scaled(columns: NDArray[np.float32]) -> NDArray[np.float32]:
+    """Each column's logarithm, over its range."""
+    logs = np.log(np.maximum(np.nan_to_num(columns), 0.01))
+    scaled: NDArray[np.float32] = logs / np.maximum(np.ptp(logs, axis=0), 1)
+    return scaled

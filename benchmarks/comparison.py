@@ -112,18 +112,30 @@ def start_row(data, kernel):
     _row = None  # frees the last row's tensors first
     with deadline(_STAGE_LIMIT_S):
         _row = _Row(_device, _backend, warptune.parse_workload(data))
-        if kernel is not None:
-            _row.add_ours(kernel)
+        if kernel is None:
+            return
+        bundle = (
+            build(_row.workload, _device.target) if kernel == "default" else Bundle.read(kernel)
+        )
+    with deadline(_backend.patience_s(_row.workload)):
+        _row.check_ours(bundle)
+    with deadline(_STAGE_LIMIT_S):
+        _row.add_ours(bundle)
 
 
 def add_peer(name, peer, limit_s):
     """None, or why the peer cannot be timed."""
-    with deadline(limit_s):
-        try:
-            _row.add_peer(name, peers.Peer(*peer))
-        except Exception as error:
+    peer = peers.Peer(*peer)
+    try:
+        if peer.uses_torch:
+            with deadline(_STAGE_LIMIT_S):
+                _set_up_torch(_row.workload, _device)
+        with deadline(limit_s):
+            _row.add_peer(name, peer)
+    except Exception as error:
+        with deadline(limit_s):
             _backend.synchronize()  # raises if the peer has broken the context
-            return f"{type(error).__name__}: {summary(error)}"
+        return f"{type(error).__name__}: {summary(error)}"
     return None
 
 
@@ -139,35 +151,38 @@ class _Row:
         self.device, self.backend, self.workload = device, backend, workload
         drawn = draw_inputs(workload, "real", 0)
         self.inputs = {name: aligned_copy(each) for name, each in drawn.items()}
+        self.uploaded = {name: backend.upload(each, skewed=False) for name, each in drawn.items()}
         self.expected = workload.reference(self.inputs)
         self.samplers = []  # each with the field that its time goes to, and a peer's name
         self.found = {"peers": {}, "unranked_peers": {}, "peer_errors": {}}
 
-    def add_ours(self, kernel):
-        workload, backend, target = self.workload, self.backend, self.device.target
-        bundle = build(workload, target) if kernel == "default" else Bundle.read(kernel)
-        tensors = {name: backend.upload(each, skewed=False) for name, each in self.inputs.items()}
+    def check_ours(self, bundle):
+        output = self.workload.output
+        out = self.backend.scratch(output.shape, output.dtype, 0xFF).tensor
+        kernel, inputs = self._call(bundle, self.workload).bound()
+        kernel(**inputs, out=out)
+        self.backend.synchronize()
+        self.found["error"] = self._checked(self.backend.read(out), self.workload.error_bound)
 
-        def call(bundle, workload):
-            inputs = {spec.name: tensors[spec.name] for spec in workload.inputs}
-            return Call(warptune.load(bundle.to_bytes()), workload, {}, inputs)
-
-        ours, (schedule,) = call(bundle, workload), bundle.manifest.schedules
-        self.found |= {"schedule": schedule, "error": self._check_ours(ours)}
-        self.samplers.append(("latency_us", None, backend.sampler(ours)))
+    def add_ours(self, bundle):
+        """As it is, without overlap between calls, and without its epilogue."""
+        workload, (schedule,) = self.workload, bundle.manifest.schedules
+        self.found["schedule"] = schedule
+        variants = [("latency_us", bundle, workload)]
         if serial := _without_overlap(bundle):
-            self.samplers.append(("serial_us", None, backend.sampler(call(serial, workload))))
+            variants.append(("serial_us", serial, workload))
         if (plain := peers.unfused(workload)) != workload:
-            for each in _unfused_bundles(plain, target, Schedule.from_json(schedule)):
-                self.samplers.append(("unfused_us", None, backend.sampler(call(each, plain))))
+            bundles = _unfused_bundles(plain, self.device.target, Schedule.from_json(schedule))
+            variants += [("unfused_us", each, plain) for each in bundles]
+        for field, *kernel in variants:
+            self.samplers.append((field, None, self.backend.sampler(self._call(*kernel))))
 
     def add_peer(self, name, peer):
         workload, device = self.workload, self.device
         on_gpu = device.kind == "cuda" and not device.emulated
-        if peer.uses_torch:
-            _set_up_torch(workload, device.index if on_gpu else None)
         function, tensors = peer.prepare(workload, self.inputs, "cuda" if on_gpu else "cpu")
-        error = self._checked(self._as_array(function(*tensors)), peer.error_bound(workload))
+        result = peers.as_array(workload, function(*tensors))
+        error = self._checked(result, peer.error_bound(workload))
         if on_gpu:
             sampler = _graph_sampler(device, workload, function, tensors)
         else:
@@ -211,13 +226,9 @@ class _Row:
                 self.found["peers"][entry[1]] = time
                 self.samplers.remove(entry)
 
-    def _check_ours(self, call):
-        output = self.workload.output
-        out = self.backend.scratch(output.shape, output.dtype, 0xFF).tensor
-        kernel, inputs = call.bound()
-        kernel(**inputs, out=out)
-        self.backend.synchronize()
-        return self._checked(self.backend.read(out), self.workload.error_bound)
+    def _call(self, bundle, workload):
+        inputs = {spec.name: self.uploaded[spec.name] for spec in workload.inputs}
+        return Call(warptune.load(bundle.to_bytes()), workload, {}, inputs)
 
     def _checked(self, result, bound):
         difference = result.astype(np.float64).reshape(self.expected.shape) - self.expected
@@ -225,13 +236,6 @@ class _Row:
         if not error <= bound:
             raise ArithmeticError(f"its result is off by {error:.2g}, and the bound is {bound:.2g}")
         return error
-
-    def _as_array(self, result):
-        if isinstance(result, np.ndarray):
-            return result
-        if self.workload.layout == "nhwc":
-            result = result.permute(0, 2, 3, 1)
-        return result.float().cpu().numpy()
 
 
 def _without_overlap(bundle):
@@ -261,15 +265,15 @@ def _after_quiet(sampler):
     return sample
 
 
-def _set_up_torch(workload, gpu):
+def _set_up_torch(workload, device):
     import torch
 
     torch.set_grad_enabled(False)
     torch.set_num_threads(host_cpu().threads)
     torch.backends.cudnn.benchmark = True
     torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = workload.allow_tf32
-    if gpu is not None:
-        torch.cuda.set_device(gpu)
+    if device.kind == "cuda" and not device.emulated:
+        torch.cuda.set_device(device.index)
 
 
 def _graph_sampler(device, workload, function, tensors):

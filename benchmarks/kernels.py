@@ -13,8 +13,8 @@ import time
 from contextlib import closing
 from pathlib import Path
 
-import results
 from comparison import Comparer, summary
+from report import load_report, markdown, progress_line, save_report, summarise
 
 import warptune
 from warptune_service.cli.embedded import connect
@@ -55,6 +55,7 @@ def parse_options():
     )
     add("--compile", action="store_true", help="add torch.compile with max-autotune")
     add("--json", action="store_true", help="print the JSON in place of the table")
+    add("--no-table", action="store_true", help="print only each row as it finishes")
     return parser.parse_args()
 
 
@@ -145,6 +146,8 @@ def settle_defaults(options, device):
         options.trials = 256 if on_gpu else 128
     if options.trials < 0:
         raise warptune.InputError("trials", "must not be negative")
+    if not options.trials or options.peers_only:
+        options.row_limit = None  # there is no search to leave time for
     if options.time_limit is None:
         options.time_limit = 540 if on_gpu and options.subset == "quick" else math.inf
 
@@ -154,7 +157,7 @@ def run(options):
     start = time.monotonic()
     device, suite = find_device(options.target), warptune.read_workloads(options.suite)
     settle_defaults(options, device)
-    report, added = results.load(options.output, device), []
+    report, added = load_report(options.output, device), []
     rows = report["workloads"]
     waiting = still_to_do(choose(suite, options.subset), rows, options)
     with (
@@ -175,10 +178,10 @@ def run(options):
             row |= {"workload": workload.to_json(), "description": workload.describe()}
             rows[workload.key] = row = row | {"place": suite.index(workload)}
             added.append(row)
-            results.summarise(report)
+            summarise(report)
             if options.output:
-                results.save(options.output, report)
-            print(results.progress_line(row), file=sys.stderr, flush=True)
+                save_report(options.output, report)
+            print(progress_line(row), file=sys.stderr, flush=True)
     return report | {"workloads_left": len(waiting) - len(added)}, added
 
 
@@ -194,8 +197,11 @@ def main():
     except ChildError as error:
         sys.exit(f"error: the device could not be set up: {summary(error)}")
     if options.output:
-        results.save(options.output, report)
-    print(json.dumps(report) if options.json else results.markdown(report))
+        save_report(options.output, report)
+    if options.json:
+        print(json.dumps(report))
+    elif not options.no_table:
+        print(markdown(report))
     if failed := sum("failure" in row for row in added):
         sys.exit(f"error: {failed} of {len(added)} workloads failed")
     if added and not any(row["peer_errors"] for row in added):

@@ -1,16 +1,15 @@
 #!/usr/bin/env bash
 # Fetches the wheels that an offline GPU host lacks: Python 3.12 on x86-64, with PyTorch for CUDA 13.
-# It is taken to have what such hosts usually have too: SciPy, ml-dtypes, threadpoolctl, httpx, typer,
-# rich, psutil, and pytest with xdist and timeout. Name any of those that it lacks in EXTRA_WHEELS.
+# offline_wheels.txt names them. The host is taken to have what such hosts usually have: NumPy, SciPy,
+# cuda-bindings, NVRTC, nvidia-ml-py, ml-dtypes, threadpoolctl, httpx, jinja2, typer, rich, psutil,
+# and pytest with xdist and timeout. Name any of those that it lacks in EXTRA_WHEELS.
 set -euo pipefail
 root=$(cd "$(dirname "$0")/.." && pwd)
 folder=${1:-$root/wheels}
-needed=(
-    alembic mako sqlalchemy xgboost-cpu pydantic pydantic-core annotated-types typing-inspection
-    ${EXTRA_WHEELS:-}
-)
+needed=($(<"$root/scripts/offline_wheels.txt") ${EXTRA_WHEELS:-})
 names=$(IFS='|'; echo "${needed[*]}")
 mkdir -p "$folder"
+rm -f "$folder"/*.whl  # two versions of one package would be unpacked over each other
 "$root/run" bash -c 'uv export --quiet --frozen --no-hashes --no-annotate --project "$0"' "$root" |
     grep -E "^($names)==" | grep -v "python_full_version < '3.12'" | cut -d';' -f1 >"$folder/requirements.txt"
 python3 -m pip download --quiet --no-deps --only-binary :all: --dest "$folder" \

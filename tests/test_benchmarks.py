@@ -1,12 +1,15 @@
 """Rehearsals at tiny sizes. They check what is reported, and never a speed."""
 
+import importlib
 import json
 import subprocess
 import sys
+from argparse import Namespace
 
+import numpy as np
 import pytest
 
-from tests.making import ROOT, conv, gemv, matmul
+from tests.making import ROOT, THOROUGH, conv, gemv, matmul, problem
 
 
 def run(script, *arguments):
@@ -22,37 +25,71 @@ def suite(folder, *workloads):
     return folder / "suite.json"
 
 
-def test_the_gpu_benchmark_saves_resumes_and_outlives_its_peers(tmp_path):
+def test_the_cpu_benchmark_times_peers_limits_and_the_plain_product(tmp_path):
     pytest.importorskip("torch")
-    path = suite(
-        tmp_path,
-        matmul(64, 64, 64, "float16", bias=True, activation="gelu"),
-        gemv(2, 32, 128, quant=("gptq", 32)),
-    )
-    options = [path, "--target", "emulator:sm_90", "--trials", 2, "-o", tmp_path / "results.json"]
-    (first,) = json.loads(run("benchmarks/kernels.py", *options, "--subset", "0", "--json"))[
-        "workloads"
-    ].values()
-    assert "emulated: these are not times" in run("benchmarks/kernels.py", *options)
-    matmul_row, int4_row = json.loads((tmp_path / "results.json").read_text())["workloads"].values()
-    assert matmul_row == first
-    assert (len(int4_row["trials"]), int4_row["peers"]) == (2, {})
-    assert "right on the CPU" in int4_row["failures"]["PyTorch int4 (bfloat16)"]
-    assert "right on the CPU" in first["failures"]["cuBLASLt fused"]
-
-
-def test_the_cpu_benchmark_times_peers_and_limits(tmp_path):
-    pytest.importorskip("torch")
-    path = suite(tmp_path, conv(8, 16, 16, "float32", bias=True, activation="relu"))
-    report = json.loads(
-        run("benchmarks/kernels.py", path, "--target", "cpu", "--trials", 2, "--json")
-    )
+    pytest.importorskip("onnxruntime")
+    path = suite(tmp_path, gemv(1, 32, 128, "float32", ("gptq", 32), bias=True, activation="relu"))
+    saved = tmp_path / "results.json"
+    table = run("benchmarks/kernels.py", path, "--target", "cpu", "--trials", 0, "-o", saved)
+    report = json.loads(saved.read_text())
     (row,) = report["workloads"].values()
-    assert set(row["peers"]) == {"PyTorch", "oneDNN prepacked"}
-    assert report["geometric_mean"]["all"] == pytest.approx(
-        min(row["peers"].values()) / row["latency_us"]
-    )
+    assert (set(row["peers"]), row["failures"]) == ({"PyTorch int4", "ONNX Runtime"}, {})
+    assert "oneDNN, dense weights" in row["unranked_peers"]
+    speedup = min(row["peers"].values()) / row["latency_us"]
+    assert report["geometric_mean"]["all"] == pytest.approx(speedup)
+    assert f"| {speedup:.2f} | {row['latency_us'] / row['unfused_us']:.2f} |" in table
     assert row["floor_us"] > 0
+
+
+@pytest.fixture
+def benchmarks(monkeypatch):
+    monkeypatch.syspath_prepend(ROOT / "benchmarks")
+    return importlib.import_module
+
+
+BEFORE, AFTER = {"residual": "before_activation"}, {"residual": "after_activation"}
+REORDERED = {"format": "gptq", "group_size": 32, "act_order": True}
+LAYERS = [
+    conv(8, 16, 16, "float32", kernel=1, bias=True, activation="relu", alpha=2, **BEFORE),
+    conv(8, 16, 16, "float32", groups=16, stride=2, padding=[0, 0, 1, 1], activation="relu6"),
+    conv(6, 8, 16, "float32", groups=2, layout="nchw", activation="hardswish", **AFTER),
+    conv(6, 8, 8, "float32", bias=True, **AFTER),
+    matmul(5, 24, 16, batch=3, layout="tn", alpha=0.125, **AFTER),
+    matmul(5, 24, 16, bias=True, activation="gelu_erf", constants=["b"], **BEFORE),
+    gemv(2, 24, 16, "float32", bias=True, gated=True, activation="silu", **AFTER),
+    gemv(2, 24, 16, "float32", layout="nn", activation="gelu", alpha=-3, **AFTER),
+    matmul(5, 32, 96, quant=REORDERED, bias=True, gated=True, alpha=0.5, **AFTER),
+]
+
+
+@pytest.mark.parametrize("workload", LAYERS, ids=lambda each: each.describe())
+def test_every_cpu_peer_computes_the_layer(benchmarks, workload):
+    pytest.importorskip("torch")
+    pytest.importorskip("onnxruntime")
+    peers, (inputs, expected) = benchmarks("peers"), problem(workload)
+    for name, peer in peers.peers_for(workload, on_gpu=False).items():
+        if name != "Inductor" or THOROUGH:  # it compiles the eager peer, for seconds
+            function, tensors = peer.prepare(workload, inputs, "cpu")
+            result = peers.as_array(workload, function(*tensors)).reshape(expected.shape)
+            error = np.linalg.norm(result - expected) / np.linalg.norm(expected)
+            assert error <= peer.error_bound(workload), name
+
+
+def test_tuning_goes_on_with_the_worst_speedup_and_leaves_failures_for_last(benchmarks):
+    states = [
+        {"failure": "a fault"},
+        {"latency_us": 1, "speedup": 1.2},
+        {"latency_us": 1, "speedup": 0.1, "trials": [{}]},
+        {"latency_us": 1, "speedup": 0.6},
+    ]
+    workloads = [matmul(m, 8, 8) for m in range(1, 6)]
+    rows = {workload.key: row for workload, row in zip(workloads, states, strict=False)}
+
+    def order(trials):
+        options = Namespace(trials=trials, peers_only=False)
+        return [each.m for each in benchmarks("kernels").still_to_do(workloads, rows, options)]
+
+    assert (order(trials=8), order(trials=0)) == ([4, 2, 5, 1], [5, 1])
 
 
 def test_replay_reads_any_table_and_finds_a_small_ones_optimum(tmp_path):

@@ -7,6 +7,8 @@ from importlib import import_module
 from importlib.util import find_spec
 from typing import NamedTuple
 
+import numpy as np
+
 _LOOSE_ERROR = 3e-2  # enough to show that a peer computes the same thing
 
 
@@ -43,6 +45,15 @@ def peers_for(workload, on_gpu, with_compile=False):
     if with_compile:
         found["torch.compile"] = Peer("pytorch.max_autotune", ranked=not quantized)
     return found
+
+
+def as_array(workload, result):
+    """A peer's result on the host, with the workload's axes."""
+    if isinstance(result, np.ndarray):
+        return result
+    if workload.layout == "nhwc":
+        result = result.permute(0, 2, 3, 1)
+    return result.detach().float().cpu().numpy()
 
 
 def unfused(workload):

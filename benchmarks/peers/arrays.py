@@ -24,7 +24,7 @@ class Int4Weights(NamedTuple):
 
 
 def int4_weights(workload, inputs):
-    codes, zeros, scales = _int4_matrix(workload)._decode(inputs, slice(0, workload.columns))
+    codes, zeros, scales = _int4_matrix(workload).decode(inputs, slice(0, workload.columns))
     order = np.argsort(inputs["g_idx"], kind="stable") if workload.quant.act_order else None
     if order is not None:
         codes = codes[:, order]

@@ -1,7 +1,9 @@
-"""The kernel benchmark's results: their file, their summary, and their table in Markdown."""
+"""The kernel benchmark's results. As a command, it prints a saved file's table in Markdown."""
 
+import argparse
 import json
 import statistics
+from pathlib import Path
 
 import warptune
 from warptune.internal.files import read_json, replacing
@@ -10,19 +12,24 @@ _FUSION_LIMIT = 1.1  # of a fused layer's time over the plain product's
 _SOURCES = {"cpu": {"cache": "cache"}, "cuda": {"cache": "L2"}}
 
 
-def load(path, device):
+def load_report(path, device):
     """The results so far, so that a run goes on from the last."""
     if not (path and path.exists()):
         return {"device": device.to_json(), "version": warptune.__version__, "workloads": {}}
-    report = read_json(path)
-    if not isinstance(report, dict) or not {"device", "workloads"} <= report.keys():
-        raise warptune.InputError("output", f"{path} holds something other than these results")
+    report = _read(path)
     if report["device"]["key"] != device.key:
         raise warptune.InputError("output", f"{path} has the results of {report['device']['key']}")
     return report
 
 
-def save(path, report):
+def _read(path):
+    report = read_json(path)
+    if not isinstance(report, dict) or not {"device", "workloads"} <= report.keys():
+        raise warptune.InputError(str(path), "holds no results of kernels.py")
+    return report
+
+
+def save_report(path, report):
     path.parent.mkdir(parents=True, exist_ok=True)
     with replacing(path) as file:
         file.write(json.dumps(report).encode())
@@ -127,3 +134,16 @@ def _time(microseconds):
     if microseconds is None:
         return ""
     return f"{microseconds:,.0f}" if microseconds >= 100 else f"{microseconds:.3g}"
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("file", type=Path, help="what kernels.py saved with --output")
+    try:
+        print(markdown(_read(parser.parse_args().file)))
+    except warptune.InputError as error:
+        parser.error(str(error))
+
+
+if __name__ == "__main__":
+    main()

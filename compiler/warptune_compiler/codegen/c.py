@@ -39,6 +39,33 @@ def _portable_half_conversion(widens: bool, lanes: int, result: str) -> list[str
     return ["union { u16 bits; _Float16 half; } u;", f"{result} y;", loop, "return y;"]
 
 
+def _each_block(region: s.Region, call: str) -> list[str]:
+    """Makes `call` for each block. A thread's share of them is the same in every launch."""
+    block, thread, threads = region.block.name, region.thread.name, region.threads
+    loop = f"for (i64 {block} = 0; {block} < wt_blocks; ++{block}) {{"
+    if threads == 1 or constant(region.blocks) == 1:
+        return [loop, f"  const i64 {thread} = 0;", f"  {call}", "}"]
+    whoami = f"  const i64 {thread} = omp_get_thread_num();"
+    if not region.balanced:
+        pragma = f"#pragma omp parallel for schedule(static) num_threads({threads})"
+        return [pragma, loop, whoami, f"  {call}", "}"]
+    # Work stealing. Unlike OpenMP's dynamic schedule, it finds a share's data in its own cache.
+    return [
+        f"struct {{ _Alignas(128) i64 taken; }} wt_shares[{threads}] = {{0}};",
+        f"#pragma omp parallel num_threads({threads})",
+        f"for (i64 wt_i = 0; wt_i < {threads}; ++wt_i) {{",
+        whoami,
+        f"  const i64 wt_owner = ({thread} + wt_i) % {threads};",
+        f"  const i64 wt_first = wt_blocks * wt_owner / {threads};",
+        f"  const i64 wt_end = wt_blocks * (wt_owner + 1) / {threads};",
+        "  i64* const wt_taken = &wt_shares[wt_owner].taken;",
+        f"  i64 {block};",
+        f"  while (({block} = wt_first + __atomic_fetch_add(wt_taken, 1, __ATOMIC_RELAXED)) < wt_end)",
+        f"    {call}",
+        "}",
+    ]
+
+
 class _CPrinter(Printer):
     def __init__(self, target: CpuTarget) -> None:
         super().__init__()
@@ -56,35 +83,40 @@ class _CPrinter(Printer):
             f"{type}{' restrict' * type.endswith('*')} {name}"
             for type, name in zip(types, names, strict=True)
         ]
-        signature = ", ".join([*declared, f"int {block}", f"int {thread}"])
+        signature = ", ".join([*declared, f"i64 {block}", f"i64 {thread}"])
         header = f"static __attribute__((noinline)) void {kernel.name}_block({signature})"
         yield from self.braced(header, region.body)
         yield ""
         yield f"void {kernel.name}(const i64* arguments) {{"
         for i, (type, name) in enumerate(zip(types, names, strict=True)):
             yield f"  {type} const {name} = ({type})arguments[{i}];"
-        parallel = region.threads > 1 and constant(region.blocks) != 1
-        if parallel:
-            order = "dynamic" if region.balanced else "static"
-            yield f"  #pragma omp parallel for schedule({order}) num_threads({region.threads})"
-        yield f"  for (int {block} = 0; {block} < ({self.expr(region.blocks)}); ++{block})"
-        worker = "omp_get_thread_num()" if parallel else "0"
-        yield f"    {kernel.name}_block({', '.join([*names, block, worker])});"
+        yield f"  const i64 wt_blocks = {self.expr(region.blocks)};"
+        call = f"{kernel.name}_block({', '.join([*names, block, thread])});"
+        yield from (f"  {line}" for line in _each_block(region, call))
         yield "}"
 
+    def type(self, type: Type) -> str:
+        """Indices are as wide as addresses, so that constant offsets fold into the accesses."""
+        return "i64" if type == I32 else super().type(type)
+
+    def _stored(self, type: Type) -> str:
+        """The type where its size matters: in a tensor, in a vector, or as bits."""
+        return super().type(type)
+
     def _parameter_type(self, parameter: Parameter) -> str:
-        return f"{self.type(parameter.type)}*" if isinstance(parameter, Buffer) else "int"
+        return f"{self._stored(parameter.type)}*" if isinstance(parameter, Buffer) else "i64"
 
     def special(self, stmt: s.Stmt) -> Lines:
         raise CompileError(f"{type(stmt).__name__} has no place in a CPU kernel")
 
     def define_vector(self, type: Type) -> str:
-        return f"typedef {self.type(type.x(1))} {type} __attribute__((vector_size({type.bytes})));"
+        element = self._stored(type.x(1))
+        return f"typedef {element} {type} __attribute__((vector_size({type.bytes})));"
 
     def access_type(self, type: Type) -> str:
         name = f"unaligned_{type}"
         attributes = "__attribute__((aligned(1), may_alias))"
-        return self.helper(name, f"typedef {self.type(type)} {name} {attributes};")
+        return self.helper(name, f"typedef {self._stored(type)} {name} {attributes};")
 
     def make_vector(self, type: Type, lanes: list[str]) -> str:
         vector = self.type(type)
@@ -99,8 +131,9 @@ class _CPrinter(Printer):
         value, source, result = self.expr(cast.value), cast.value.type, cast.type
         if cast.bitwise:
             name = f"{source}_as_{result}"
-            body = f"{self.type(result)} y;", "__builtin_memcpy(&y, &x, sizeof y);", "return y;"
-            self.helper(name, inline(f"{self.type(result)} {name}({self.type(source)} x)", *body))
+            to, given = self._stored(result), self._stored(source)
+            body = f"{to} y;", "__builtin_memcpy(&y, &x, sizeof y);", "return y;"
+            self.helper(name, inline(f"{to} {name}({given} x)", *body))
             return f"{name}({value})"
         if not {source.scalar, result.scalar} & {"f16", "bf16"}:
             return f"__builtin_convertvector({value}, {self.type(result)})"

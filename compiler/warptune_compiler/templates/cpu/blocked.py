@@ -3,20 +3,23 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
+from functools import partial
 
-from warptune.internal.integers import cdiv, round_up
+from warptune.internal.integers import round_up
 from warptune_compiler.ir.builder import Builder
-from warptune_compiler.ir.expr import Expr, cast, ceil_div, const, constant, minimum, select
+from warptune_compiler.ir.expr import Expr, cast, ceil_div, const, minimum
 from warptune_compiler.ir.memory import Ref
 from warptune_compiler.ir.types import F32
+from warptune_compiler.templates.cpu.blocking import Block, Blocking, Tile
 from warptune_compiler.templates.cpu.image import Image
+from warptune_compiler.templates.cpu.lookahead import TileLookahead
 from warptune_compiler.templates.cpu.microkernel import (
     Accumulators,
+    Lookahead,
     Microkernel,
     Panel,
-    Stream,
-    row_from,
+    Row,
 )
 from warptune_compiler.templates.cpu.operands import Operands
 from warptune_compiler.templates.cpu.output import Output
@@ -27,63 +30,11 @@ from warptune_compiler.templates.cpu.packing import (
     odd_lines,
     transpose_block,
 )
-from warptune_compiler.templates.epilogue import is_short
+from warptune_compiler.templates.cpu.tile_output import write_tile
 from warptune_compiler.templates.product import Dense, Patches
-
-_NEGLIGIBLE_ROWS = 0.015  # the share of m that is cheaper to compute twice than to compile for
-
-
-@dataclass(frozen=True)
-class Blocking:
-    tile: Microkernel
-    m: int
-    n: int
-    k: int
-    pack_a: bool
-    pack_b: str  # "none", "block", or "whole": in a launch of its own, which `bind` can make
-    rows_outside: bool
-    balanced: bool
-    lookahead: bool
-
-    def last_rows(self, m: Expr) -> int:
-        """The rows of the shorter tile that ends a fixed m, or 0 if there is none."""
-        rows, fixed = self.tile.rows, constant(m)
-        return fixed % rows if fixed and -fixed % rows > fixed * _NEGLIGIBLE_ROWS else 0
-
-
-@dataclass(frozen=True)
-class _Block:
-    """Where a block is, as it works through one stretch of k."""
-
-    thread: Expr
-    batch: Expr
-    m: Expr
-    n: Expr
-    k: Expr
-    rows: Expr
-    columns: Expr
-    depth: Expr
-
-
-@dataclass(frozen=True)
-class _Tile:
-    """A tile at `i` and `j` in its block. `row` and `column` are where it is computed."""
-
-    kernel: Microkernel
-    block: _Block
-    i: Expr
-    j: Expr
-    row: Expr
-    column: Expr
-    has_all_rows: bool
 
 
 class BlockedProduct:
-    """An operand that is read in place has its last tile moved back to end at the edge.
-
-    The overlap is computed twice, to the same bits, and no loop needs a mask.
-    """
-
     def __init__(self, b: Builder, product: Operands, blocking: Blocking) -> None:
         self._b, self._product, self._blocking = b, product, blocking
         self._tile, self._simd = blocking.tile, blocking.tile.simd
@@ -104,7 +55,7 @@ class BlockedProduct:
             rows, columns = extent(b, "rows", p.m, m, size.m), extent(b, "columns", p.n, n, size.n)
             for k in b.loop("k0", p.k, step=size.k):
                 depth = extent(b, "depth", p.k, k, size.k)
-                self._multiply(_Block(thread, batch, m, n, k, rows, columns, depth))
+                self._multiply(Block(thread, batch, m, n, k, rows, columns, depth))
             if p.result.planes:
                 output = Output(b, self._simd, p.result, batch)
                 output.write_planes(lambda i, j: self._staged(thread, i, j), m, n, rows, columns)
@@ -138,7 +89,7 @@ class BlockedProduct:
             at = batch, panel * tile.columns, const(0)
             p.pack_panel(b, tile, self._panels.at(batch, panel, 0, 0), at, p.k)
 
-    def _pack_a(self, at: _Block) -> None:
+    def _pack_a(self, at: Block) -> None:
         b, a, simd = self._b, self._product.a, self._simd
         if isinstance(a, Patches):
             for row in b.loop("row", at.rows):
@@ -162,7 +113,7 @@ class BlockedProduct:
             for k in b.loop("k", at.depth, step=simd.lanes):
                 b.store(self._a.at(at.thread, row, k), simd.zero)
 
-    def _multiply(self, at: _Block) -> None:
+    def _multiply(self, at: Block) -> None:
         b, size, tile = self._b, self._blocking, self._tile
         if size.pack_a:
             self._pack_a(at)
@@ -178,29 +129,31 @@ class BlockedProduct:
                 for j in b.loop("j", at.columns, step=tile.columns):
                     self._one_tile(self._place(kernel, at, i, j))
 
-    def _each_row_of_tiles(self, at: _Block) -> Iterator[tuple[Expr, Microkernel]]:
+    def _each_row_of_tiles(self, at: Block) -> Iterator[tuple[Expr, Microkernel]]:
         tile, last = self._tile, self._blocking.last_rows(self._product.m)
         for i in self._b.loop("i", at.rows, step=tile.rows):
             for is_full in self._b.either(i + tile.rows <= at.rows if last else const(True)):
                 yield i, tile if is_full else replace(tile, rows=last)
 
-    def _place(self, kernel: Microkernel, at: _Block, i: Expr, j: Expr) -> _Tile:
-        p, size, row, column = self._product, self._blocking, at.m + i, at.n + j
-        fits = p.m.is_multiple_of(self._tile.rows) or size.last_rows(p.m) > 0
-        if not fits and not size.pack_a:
-            row, fits = minimum(row, p.m - kernel.rows), True
-        if size.pack_b == "none" and not p.n.is_multiple_of(kernel.columns):
-            column = minimum(column, p.n - kernel.columns)
-        return _Tile(kernel, at, i, j, self._b.let("row", row), self._b.let("column", column), fits)
+    def _place(self, kernel: Microkernel, at: Block, i: Expr, j: Expr) -> Tile:
+        b, p, size, row, column = self._b, self._product, self._blocking, at.m + i, at.n + j
+        all_rows = p.m.is_multiple_of(self._tile.rows) or size.last_rows(p.m) > 0
+        all_columns = p.n.is_multiple_of(kernel.columns)
+        if not all_rows and not size.pack_a:
+            row, all_rows = minimum(row, p.m - kernel.rows), True
+        if not all_columns and size.pack_b == "none":
+            column, all_columns = minimum(column, p.n - kernel.columns), True
+        row, column = b.let("row", row), b.let("column", column)
+        return Tile(kernel, at, i, j, row, column, all_rows, all_columns)
 
-    def _packed(self, at: _Block, j: Expr, k: Expr) -> Ref:
+    def _packed(self, at: Block, j: Expr, k: Expr) -> Ref:
         """A row of the panel at `j` in the block."""
         size, columns = self._blocking, self._tile.columns
         if size.pack_b == "whole":
             return self._panels.at(at.batch, (at.n + j) // columns, at.k + k, 0)
         return self._panels.at(at.thread, j // columns if size.rows_outside else 0, k, 0)
 
-    def _panel(self, tile: _Tile, start: Expr) -> Panel:
+    def _panel(self, tile: Tile, start: Expr) -> Panel:
         """The tile's weights, from `start` in the block's stretch of k."""
         at, weights = tile.block, self._product.b
         if self._blocking.pack_b == "none":
@@ -208,7 +161,7 @@ class BlockedProduct:
             return lambda k, half: weights.at(at.batch, tile.column, at.k + start + k, half)
         return self._tile.panel_from(self._packed(at, tile.j, start))
 
-    def _one_tile(self, tile: _Tile) -> None:
+    def _one_tile(self, tile: Tile) -> None:
         b, p, size, at = self._b, self._product, self._blocking, tile.block
         acc = tile.kernel.zeros(b)
         if p.k.high <= size.k:
@@ -229,101 +182,36 @@ class BlockedProduct:
             for key, total in acc.items():
                 b.store(places[key], total[()])
 
-    def _accumulate(self, acc: Accumulators, tile: _Tile) -> None:
-        b, a, kernel, at = self._b, self._product.a, tile.kernel, tile.block
-        if isinstance(a, Patches) and not self._blocking.pack_a:
-            pixels = [tile.row + i for i in range(kernel.rows)]
-            for i in b.loop("i", kernel.rows):
-                self._prefetch_result(tile, i)
-            ahead = self._next_weights(tile)
-            for k, depth, rows in self._image.runs(at.batch, pixels, at.k, at.depth):
-                streams = [each.after(k - at.k) for each in ahead]
-                kernel.accumulate(b, acc, rows, self._panel(tile, k - at.k), (0, depth), streams)
-            return
+    def _accumulate(self, acc: Accumulators, tile: Tile) -> None:
+        b, size, kernel = self._b, self._blocking, tile.kernel
+        ahead = TileLookahead(b, self._product, size, tile)
+        if size.lookahead and size.pack_b == "whole":
+            pitch = self._panels.shape[2] * kernel.width
+            ahead.follow(self._packed(tile.block, tile.j, const(0)), pitch)
+        for start, depth, rows in self._each_run(tile):
+            fetch = Lookahead(partial(ahead.fetch, rows, start), ahead.spacing)
+            panel = self._panel(tile, start)
+            kernel.accumulate(b, acc, rows, panel, depth, fetch if size.lookahead else None)
+
+    def _each_run(self, tile: Tile) -> Iterator[tuple[Expr, Expr, list[Row]]]:
+        """Loops over the pieces of the block's stretch of k that lie in order in a's rows."""
+        a, at, rows = self._product.a, tile.block, range(tile.kernel.rows)
         if self._blocking.pack_a:
-            first, pitch, step = self._a.at(at.thread, tile.i, 0), self._a.shape[2], const(1)
-        else:
-            assert isinstance(a, Dense)
+            yield const(0), at.depth, [Row(self._a.at(at.thread, tile.i + i, 0)) for i in rows]
+        elif isinstance(a, Dense):
             first = a.at(at.batch, tile.row, at.k)
             pitch, step = (a.pitch, const(1)) if a.k_major else (const(1), a.pitch)
-        rows = [row_from(first.shifted(pitch * i), step) for i in range(kernel.rows)]
-        panel, streams = self._panel(tile, const(0)), self._next_weights(tile)
-        if not self._blocking.lookahead:
-            kernel.accumulate(b, acc, rows, panel, (0, at.depth), streams)
-            return
-        length = round_up(cdiv(min(self._blocking.k, at.depth.high), kernel.rows), kernel.unroll)
-        for i in b.loop("i", kernel.rows):
-            self._prefetch_result(tile, i)
-            more = self._next_rows(
-                tile, first.shifted(pitch * (kernel.rows + i) - i * length * kernel.rows)
-            )
-            steps = i * length, b.let("stop", minimum((i + 1) * length, at.depth))
-            kernel.accumulate(b, acc, rows, panel, steps, [*streams, *more])
-
-    def _next_rows(self, tile: _Tile, first: Ref) -> list[Stream]:
-        if self._product.a.k_major and not self._blocking.pack_a:
-            return [Stream(first, 4 * tile.kernel.rows)]
-        return []
-
-    def _prefetch_result(self, tile: _Tile, i: Expr) -> None:
-        p, at = self._product, tile.block
-        if self._blocking.lookahead and not p.result.planes:
-            with self._b.when(at.k + self._blocking.k >= p.k):
-                output = Output(self._b, self._simd, p.result, at.batch)
-                output.prefetch(tile.row + i, tile.column, tile.kernel.columns)
-
-    def _next_weights(self, tile: _Tile) -> list[Stream]:
-        """This tile's share of the panel that is used next, so that its first pass never waits."""
-        p, size, at = self._product, self._blocking, tile.block
-        if not size.lookahead or size.pack_b != "whole":
-            return []
-        columns, pitch = self._tile.columns, self._panels.shape[2] * self._tile.width
-        panels = ceil_div(at.columns, columns)
-        # After the block's last stretch of k come the next block's panels.
-        onward = select(
-            at.k + size.k < p.k, size.k * self._tile.width, panels * pitch - at.k * self._tile.width
-        )
-        if size.rows_outside:
-            distance = onward
+            yield const(0), at.depth, [Row(first.shifted(pitch * i), step) for i in rows]
         else:
-            distance = select(tile.j + columns < at.columns, pitch, onward - (panels - 1) * pitch)
-        following = self._packed(at, tile.j, const(0)).shifted(self._b.let("next", distance))
-        stream = self._tile.shared_stream(following, size.m)
-        return [stream.after(tile.i // self._tile.rows * at.depth)]
+            pixels = [tile.row + i for i in rows]
+            for k, depth, patches in self._image.runs(at.batch, pixels, at.k, at.depth):
+                yield k - at.k, depth, patches
 
-    def _write(self, acc: Accumulators, tile: _Tile) -> None:
-        b, p, at, kernel, lanes = self._b, self._product, tile.block, tile.kernel, self._simd.lanes
-        if p.result.planes:
-            corner = tile.row - at.m, tile.column - at.n
-            for (i, j), total in acc.items():
-                b.store(self._staged(at.thread, corner[0] + i, corner[1] + j * lanes), total[()])
+    def _write(self, acc: Accumulators, tile: Tile) -> None:
+        b, result, at, lanes = self._b, self._product.result, tile.block, self._simd.lanes
+        if not result.planes:
+            write_tile(Output(b, self._simd, result, at.batch), acc, tile)
             return
-        output, each = Output(b, self._simd, p.result, at.batch), kernel.columns // lanes
-        is_ragged = self._blocking.pack_b != "none" and not p.n.is_multiple_of(kernel.columns)
-        is_direct = const(is_short(p.result.epilogue))
-        if not tile.has_all_rows:
-            is_direct &= tile.row + kernel.rows <= p.m
-        if is_ragged:
-            is_direct &= tile.column + (kernel.columns - lanes) < p.n
-        for from_registers in b.either(is_direct):
-            if not from_registers:
-                self._write_in_a_loop(acc, tile, output)
-                continue
-            for i, j in (key for key in acc if key[1] < each):
-                sums = [acc[i, j + half * each][()] for half in range(kernel.halves)]
-                column = tile.column + j * lanes
-                left = self._simd.left(p.n, column) if is_ragged and j == each - 1 else None
-                output.write(sums, tile.row + i, column, left)
-
-    def _write_in_a_loop(self, acc: Accumulators, tile: _Tile, output: Output) -> None:
-        """For a tile at an edge, or an epilogue too long to repeat for each register."""
-        b, p, simd, kernel = self._b, self._product, self._simd, tile.kernel
-        spilled = b.local("spilled", F32, [kernel.rows, kernel.width])
+        top, left = tile.row - at.m, tile.column - at.n
         for (i, j), total in acc.items():
-            b.store(spilled.at(i, j * simd.lanes), total[()])
-        for n in b.loop("i", minimum(p.m - tile.row, kernel.rows)):
-            for at in b.loop("j", minimum(p.n - tile.column, kernel.columns), step=simd.lanes):
-                starts = range(0, kernel.width, kernel.columns)
-                sums = [simd.load(spilled.at(n, start + at)) for start in starts]
-                column = tile.column + at
-                output.write(sums, tile.row + n, column, simd.left(p.n, column))
+            b.store(self._staged(at.thread, top + i, left + j * lanes), total[()])

@@ -12,6 +12,8 @@ from warptune_compiler.templates.cpu.vectors import Vectors
 _CYCLES_PER_US = 3000
 _BLOCK_CYCLES = 150
 _LAUNCH_US = 1.5
+_STEALING_US = 0.3
+_UNEVEN_CORES = 0.06  # how much longer the slowest core takes over its share than the others
 
 
 @dataclass(frozen=True)
@@ -25,6 +27,9 @@ class Work:
     inner_bytes: float  # what the innermost loops come back to
     block_bytes: float  # what a block comes back to
     bytes_in_flight: float
+    balanced: bool  # whether threads steal blocks
+    largest_block: float = 0.0  # its share of all the work, if the last blocks are smaller
+    prefetches: bool = True  # whether the traffic is under way while the cycles pass
 
 
 def vector_cycles(target: CpuTarget, footprint: float) -> float:
@@ -41,21 +46,31 @@ def roofline_us(target: CpuTarget, flops: float, size_bytes: float) -> float:
 
 def _byte_rate(target: CpuTarget, footprint: float) -> float:
     """Bytes a cycle for each core, from beyond its own caches."""
-    return 12 if footprint < target.l3_bytes else 6
+    return 8 if footprint < target.l3_bytes else 4
+
+
+def _fill(target: CpuTarget, work: Work) -> float:
+    """The share of the threads' time that goes to blocks, and not to waiting for the last."""
+    rounds, block = cdiv(work.blocks, target.threads), work.largest_block or 1 / work.blocks
+    longest = rounds * block
+    if work.balanced:
+        longest = min(longest, max(block, 1 / target.threads + block / 2))
+    return 1 / (min(longest, 1) * target.threads)
 
 
 def features(target: CpuTarget, work: Work) -> dict[str, float]:
-    rounds = cdiv(work.blocks, target.threads)
-    fill = work.blocks / (rounds * target.threads)
-    rate = _byte_rate(target, work.compulsory_bytes)
+    fill, rate = _fill(target, work), _byte_rate(target, work.compulsory_bytes)
     cached = work.compulsory_bytes < target.l2_bytes * target.threads / 2
-    memory = work.traffic_bytes / (32 if cached else rate)
-    busy = max(work.cycles, memory) + 0.3 * min(work.cycles, memory) + work.blocks * _BLOCK_CYCLES
-    per_us = _CYCLES_PER_US * target.threads
+    shorter, longer = sorted((work.cycles, work.traffic_bytes / (32 if cached else rate)))
+    busy = longer + (0.2 if work.prefetches else 0.5) * shorter + work.blocks * _BLOCK_CYCLES
     peak = work.useful_flops / (4 * Vectors(target).lanes)
-    is_parallel = work.blocks > 1 and target.threads > 1
+    estimate = busy / (_CYCLES_PER_US * target.threads * fill)
+    if work.blocks > 1 and target.threads > 1:
+        unshared = 1 / cdiv(work.blocks, target.threads) if work.balanced else 1
+        estimate *= 1 + _UNEVEN_CORES * unshared
+        estimate += _LAUNCH_US + _STEALING_US * work.balanced
     return {
-        ESTIMATE: _LAUNCH_US * is_parallel + busy / (per_us * fill),
+        ESTIMATE: estimate,
         "roofline_us": roofline_us(target, work.useful_flops, work.compulsory_bytes)
         / target.threads,
         "waves": work.blocks / target.threads,

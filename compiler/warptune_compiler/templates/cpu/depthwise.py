@@ -6,7 +6,6 @@ channel from one vector of the image, so no zeros are multiplied.
 
 from __future__ import annotations
 
-import itertools
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -15,9 +14,9 @@ from math import gcd, prod
 
 from warptune.internal.integers import cdiv, round_up
 from warptune.workloads import Conv2d
-from warptune_compiler.intrinsics.cpu import pick_lanes, prefetch_l2
+from warptune_compiler.intrinsics.cpu import pick_lanes
 from warptune_compiler.ir.builder import Builder
-from warptune_compiler.ir.expr import Expr, ceil_div, const, maximum, minimum, vector
+from warptune_compiler.ir.expr import Expr, broadcast, ceil_div, const, maximum, minimum, vector
 from warptune_compiler.ir.memory import Ref, Tensor
 from warptune_compiler.ir.types import F32
 from warptune_compiler.space import Config, Value
@@ -43,7 +42,6 @@ class _Plan:
     pixels: int  # side by side in a tile
     rows: int  # of the output, in a block
     channels: int  # of the output, in a block
-    lookahead: bool
     balanced: bool
 
 
@@ -67,7 +65,6 @@ class CpuDepthwise(CpuTemplate[Conv2d]):
             "pixels": covering(conv.out_width, (1, 2, 4, 7, 8, 10, 14, 16)),
             "block_rows": covering(conv.out_height, (1, 2, 4, 8, 16, 32, 64)),
             "block_channels": channels if conv.layout == "nhwc" else (lanes,),
-            "lookahead": (False, True) if conv.layout == "nhwc" else (False,),
             "balanced": (False, True),
         }
 
@@ -76,7 +73,7 @@ class CpuDepthwise(CpuTemplate[Conv2d]):
             pixels=(4, 7, 8),
             block_rows=(1, 4, 8, 16),
             block_channels=(64, 256, 1024),
-            lookahead=(False, True),
+            balanced=(False, True),
         )
 
     def why_invalid(self, config: Config) -> str | None:
@@ -111,7 +108,11 @@ class CpuDepthwise(CpuTemplate[Conv2d]):
             compulsory_bytes=conv.bytes_moved,
             inner_bytes=4 * conv.kernel[0] * conv.width * plan.channels,
             block_bytes=4 * _lines_read(conv, plan.rows) * conv.width * plan.channels,
-            bytes_in_flight=4 * plan.pixels * (plan.channels if plan.lookahead else lanes),
+            bytes_in_flight=4 * plan.pixels * lanes,
+            balanced=plan.balanced,
+            largest_block=plan.rows
+            * min(plan.channels / conv.out_channels, 1)
+            / (images * conv.out_height),
         )
         return cost.features(plan.simd.target, work)
 
@@ -125,7 +126,6 @@ class CpuDepthwise(CpuTemplate[Conv2d]):
             min(int(config["pixels"]), conv.out_width),
             cost.evened(conv.out_height, int(config["block_rows"]), 1),
             cost.evened(conv.out_channels, int(config["block_channels"]), simd.lanes),
-            bool(config["lookahead"]),
             bool(config["balanced"]),
         )
 
@@ -179,8 +179,6 @@ class _Convolution:
         for y, x, count in self._each_tile(top, rows):
             for j in b.loop("j", channels, step=simd.lanes):
                 c = b.let("c", first + j)
-                if self._plan.lookahead:
-                    self._prefetch_next_tile(image, y, x + count, c)
                 for i, total in enumerate(self._tile(read, y, x, count, c)):
                     row, left = pixel_row(conv, image, y, x + i), simd.left(conv.out_channels, c)
                     self._output.write([total[()]], row, c, left)
@@ -274,7 +272,7 @@ class _Convolution:
             return
         firsts = vector(*((c % results + i) // results * self._sources for i in range(lanes)))
         for s in b.loop("s", self._sources):
-            yield s, partial(_picked, b.let("picks", firsts + s))
+            yield s, partial(_picked, b.let("picks", firsts + broadcast(s, lanes)))
 
     def _each_run_of_taps(self) -> Iterator[list[Expr]]:
         width = self._conv.kernel[1]
@@ -282,18 +280,6 @@ class _Convolution:
             yield [const(kx) for kx in range(width)]
         else:
             yield from ([kx] for kx in self._b.loop("kx", width))
-
-    def _prefetch_next_tile(self, image: Expr, y: Expr, x: Expr, c: Expr) -> None:
-        """Its results, and its pixels on the lines that no earlier row has read."""
-        b, conv, (down, right) = self._b, self._conv, self._conv.stride
-        bottom = y * down - conv.padding[0] + conv.dilation[0] * (conv.kernel[0] - 1)
-        source = self._first_source(c)
-        for i in b.unrolled("i", self._plan.pixels):
-            self._output.prefetch(pixel_row(conv, image, y, x + i), c, self._simd.lanes)
-            for dy, dx in itertools.product(
-                *(range(min(pair)) for pair in zip(conv.stride, conv.kernel, strict=True))
-            ):
-                b.do(prefetch_l2(self._x.at(image, bottom - dy, (x + i) * right + dx, source), 0))
 
 
 def _picked(picks: Expr, value: Expr) -> Expr:

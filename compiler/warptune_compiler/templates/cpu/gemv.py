@@ -57,7 +57,11 @@ class CpuGemv(CpuTemplate[Gemv]):
 
     def choose_default(self) -> Config:
         return self.fastest(
-            rows=(1, 2, 4), streams=(2, 4), prefetch_bytes=(512,), block_n=(4, 64, 256)
+            rows=(1, 2, 4),
+            streams=(2, 4),
+            prefetch_bytes=(512,),
+            block_n=(4, 64, 256),
+            balanced=(False, True),
         )
 
     def why_invalid(self, config: Config) -> str | None:
@@ -86,6 +90,7 @@ class CpuGemv(CpuTemplate[Gemv]):
             inner_bytes=4 * rows * k,
             block_bytes=4 * (m + streams) * k,
             bytes_in_flight=streams * max(int(config["prefetch_bytes"]), 64),
+            balanced=bool(config["balanced"]),
         )
         return cost.features(self.simd(config).target, work)
 

@@ -3,15 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from functools import partial
 
 from warptune.internal.integers import cdiv
-from warptune_compiler.intrinsics.cpu import address_of, address_of_zeros, float_at
+from warptune_compiler.intrinsics.cpu import address_of, address_of_zeros
 from warptune_compiler.ir.builder import Builder
 from warptune_compiler.ir.expr import Expr, const, minimum, select
 from warptune_compiler.ir.memory import Ref, Tensor
 from warptune_compiler.ir.types import F32
-from warptune_compiler.templates.cpu.microkernel import Row, row_from
+from warptune_compiler.templates.cpu.microkernel import Row
 from warptune_compiler.templates.cpu.packing import cut_into_runs
 from warptune_compiler.templates.cpu.vectors import Vectors
 from warptune_compiler.templates.product import Patches, is_inside
@@ -69,10 +68,10 @@ class Image:
 
     def _row(self, first: Ref, y: Expr, x: Expr) -> Row:
         if not tests_taps(self._patches):
-            return row_from(first)
+            return Row(first)
         zeros = address_of_zeros(self._patches.channels)()
         address = select(is_inside(self._conv, y, x), address_of(first), zeros)
-        return partial(float_at, self._b.let("tap", address))
+        return Row(first, address=self._b.let("tap", address))
 
     def _copy(self, image: Tensor) -> Patches:
         """The same patches, of a larger image that needs no padding."""

@@ -65,7 +65,9 @@ class CpuInt4(CpuTemplate[ProductWorkload]):
         }
 
     def choose_default(self) -> Config:
-        return self.fastest(rows=(1, 2, 4, 8), vectors=(1, 2, 4), prefetch=(8,))
+        return self.fastest(
+            rows=(1, 2, 4, 8), vectors=(1, 2, 4), prefetch=(8,), balanced=(False, True)
+        )
 
     def why_invalid(self, config: Config) -> str | None:
         rows, vectors = int(config["rows"]), int(config["vectors"])
@@ -87,6 +89,7 @@ class CpuInt4(CpuTemplate[ProductWorkload]):
             inner_bytes=4 * tile.rows * k,
             block_bytes=k * (4 * m + tile.width / 2),
             bytes_in_flight=4 * tile.width * max(tile.prefetch, 1),
+            balanced=bool(config["balanced"]),
         )
         return cost.features(self.simd(config).target, work)
 

@@ -16,8 +16,10 @@ from warptune_compiler.space import Config, Value
 from warptune_compiler.targets import CpuTarget
 from warptune_compiler.templates.cpu import cost
 from warptune_compiler.templates.cpu.base import CpuTemplate
-from warptune_compiler.templates.cpu.blocked import BlockedProduct, Blocking
-from warptune_compiler.templates.cpu.image import needs_copy, run_length
+from warptune_compiler.templates.cpu.blocked import BlockedProduct
+from warptune_compiler.templates.cpu.blocking import Blocking
+from warptune_compiler.templates.cpu.image import run_length
+from warptune_compiler.templates.cpu.matmul_cost import BlockedCost
 from warptune_compiler.templates.cpu.microkernel import (
     PREFETCHES,
     ROWS,
@@ -73,15 +75,14 @@ class CpuMatmul(CpuTemplate[ProductOrConv]):
 
     def choose_default(self) -> Config:
         return self.fastest(
-            rows=(1, 4, 6),
-            vectors=(1, 2, 4, 8),
-            unroll=(2,),
-            block_m=(64, 256),
-            block_n=(64, 512),
-            block_k=(16, 256) if isinstance(self.workload, Gemv) else (256,),
+            rows=(1, 4, 6, 8),
+            vectors=(1, 2, 3, 4, 8),
+            block_m=(32, 64, 256),
+            block_n=(64, 256),
+            block_k=(16, 128) if isinstance(self.workload, Gemv) else (128,),
             pack_a=(False, True),
             pack_b=("whole",) if self._b_is_constant else ("block", "none"),
-            rows_outside=(True,),
+            balanced=(True,),
         )
 
     def why_invalid(self, config: Config) -> str | None:
@@ -93,43 +94,9 @@ class CpuMatmul(CpuTemplate[ProductOrConv]):
         return tile.why_invalid()
 
     def features(self, config: Config) -> Mapping[str, float]:
-        size, (batch, m, n, k) = self._blocking(config), self._product.largest
-        tile, lanes, element = size.tile, size.tile.simd.lanes, self._product.a.type.bytes
-        down, across = cdiv(m, size.m), cdiv(n, size.n)
-        tiles = batch * cdiv(m, tile.rows) * cdiv(n, tile.columns)
-        reused = 4 * size.k * (size.n if size.rows_outside else tile.columns)
-        step = tile.cycles(cost.vector_cycles(self.target, reused))
-        edges = cdiv(k, size.k) * (25 + 2 * tile.rows * tile.vectors)
-        packs = {"none": 0, "block": down, "whole": 0 if self._b_is_constant else 2}[size.pack_b]
-        packing = packs * n * 3 + self._a_cycles(size) * lanes
-        b_bytes = n * k * (4 if size.pack_b == "whole" else element)
-        # In place, each row of b is a stream of its own, and few streams are prefetched.
-        scattered = size.pack_b == "none" and size.k > 32 and n > 2 * tile.columns
-        work = cost.Work(
-            blocks=batch * down * across,
-            cycles=tiles * (k * step + edges) + batch * k * packing / lanes,
-            padded_flops=2 * tiles * tile.rows * tile.columns * k,
-            useful_flops=self.workload.flops,
-            traffic_bytes=batch
-            * (b_bytes * down * (1 + scattered) + (k * across + n) * m * element),
-            compulsory_bytes=self.workload.bytes_moved,
-            inner_bytes=reused,
-            block_bytes=4 * (size.k * (size.m + size.n) + size.m * size.n * (k > size.k)),
-            bytes_in_flight=4 * tile.columns * max(tile.prefetch, 1),
-        )
-        return cost.features(self.simd(config).target, work)
-
-    def _a_cycles(self, size: Blocking) -> float:
-        """What fetching a costs beyond the micro-kernel, for each step of k."""
-        a, (_, m, n, k), lanes = self._product.a, self._product.largest, size.tile.simd.lanes
-        if not isinstance(a, Patches):
-            return size.pack_a * cdiv(n, size.n) * m * 2 / lanes
-        if size.pack_a:
-            channels = a.channels
-            return cdiv(n, size.n) * m * (3 / channels + (2 / lanes if channels >= lanes else 0.5))
-        tiles = cdiv(m, size.tile.rows) * cdiv(n, size.tile.columns)
-        copying = needs_copy(a) * a.image.buffer.size.high * 6 / lanes
-        return copying / k + tiles * size.tile.rows * (1 / run_length(a) + 6 / size.k)
+        size = self._blocking(config)
+        work = BlockedCost(self.workload, self._product, size, self._b_is_constant).work()
+        return cost.features(size.tile.simd.target, work)
 
     def emit(self, b: Builder, arguments: Arguments, config: Config) -> None:
         operands = prepare_operands(b, self.simd(config), self.workload, arguments)

@@ -5,45 +5,48 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from warptune.internal.integers import cdiv
-from warptune_compiler.intrinsics.cpu import prefetch, prefetch_l2
+from warptune_compiler.intrinsics.cpu import float_at, prefetch
 from warptune_compiler.ir.builder import Builder
 from warptune_compiler.ir.expr import Expr, broadcast
 from warptune_compiler.ir.memory import Index, Ref, Tensor
 from warptune_compiler.space import Config
+from warptune_compiler.templates.cpu.packing import extent
 from warptune_compiler.templates.cpu.vectors import CACHE_LINE, Vectors
 from warptune_compiler.templates.template import covering
 
 ROWS = (1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 12, 14)
 VECTORS = (1, 2, 3, 4, 5, 6, 8, 12)
 PREFETCHES = (0, 8, 24, 64)  # steps of k ahead
+LINE_STEPS = CACHE_LINE // 4  # the steps of k that one cache line of a row lasts
 
 Accumulators = dict[tuple[int, int], Tensor]
 """A variable for each row and vector, so that the compiler keeps them all in registers."""
 
-
-Row = Callable[[Expr], Expr]
-"""A row of a: from k to its element."""
 
 Panel = Callable[[Expr, int], Ref]
 """The tile's columns of b: from k and a half to the first of them."""
 
 
 @dataclass(frozen=True)
-class Stream:
-    """Memory that is needed later. A loop brings a little of it into L2 with each step of k."""
+class Row:
+    """A row of a in float32, which moves by `step` with each k."""
 
     first: Ref
-    step_bytes: int
+    step: Index = 1
+    address: Expr | None = None  # if set, it is read there: at `first`, or in a row of zeros
 
-    def after(self, steps: Expr) -> Stream:
-        """What is left of it after that many steps."""
-        elements = self.step_bytes // self.first.type.bytes
-        return Stream(self.first.shifted(steps * elements), self.step_bytes)
+    def at(self, k: Expr) -> Expr:
+        if self.address is not None:
+            return float_at(self.address, k)
+        return self.first.shifted(k * self.step).load()
 
-    def fetch(self, b: Builder, k: Expr) -> None:
-        for line in range(0, self.step_bytes, CACHE_LINE):
-            b.do(prefetch_l2(self.first, k * self.step_bytes + line))
+
+@dataclass(frozen=True)
+class Lookahead:
+    """Prefetches for later work. `fetch(k)` comes before every `spacing` steps."""
+
+    fetch: Callable[[Expr], None]
+    spacing: int
 
 
 @dataclass(frozen=True)
@@ -77,11 +80,15 @@ class Microkernel:
             return f"the tile needs {needed} vector registers, of {self.simd.registers}"
         return None
 
-    def cycles(self, b_cycles_per_vector: float = 0.0) -> float:
-        """For one step of k: bound by the multipliers, their latency, or the loads."""
-        loads = (self.rows + self.vectors) * 0.6 + 1 / self.unroll
-        busy = max(self.rows * self.vectors / 2, 4, loads, b_cycles_per_vector * self.vectors)
-        return busy + 0.15 * loads
+    def cycles(self, rows: int, b_cycles_per_vector: float) -> float:
+        """For a step of k with that many rows: bound by the multipliers, their latency, or loads.
+
+        The other instructions are not free, least of all on a core that another thread shares.
+        """
+        loads = rows + self.vectors * (2 if self.prefetch else 1)
+        fetching = b_cycles_per_vector * self.vectors
+        busy = max(rows * self.vectors / 2, 4, 0.6 * loads, fetching)
+        return busy + 0.22 * loads + 0.15 * fetching + 0.05 / self.unroll
 
     def zeros(self, b: Builder) -> Accumulators:
         return {
@@ -94,31 +101,36 @@ class Microkernel:
         """The packed panel that starts there."""
         return lambda k, half: first.shifted(k * self.width + half * self.columns)
 
-    def shared_stream(self, panel: Ref, rows: int) -> Stream:
-        """Fetches a packed panel in the time that tiles of that many rows in all take for one."""
-        return Stream(panel, 4 * cdiv(self.width, cdiv(rows, self.rows)))
-
     def accumulate(
         self,
         b: Builder,
         acc: Accumulators,
         rows: Sequence[Row],
         panel: Panel,
-        steps: tuple[Index, Index],
-        streams: Sequence[Stream] = (),
+        depth: Expr,
+        lookahead: Lookahead | None,
     ) -> None:
-        """Adds the products of k from the first of `steps` up to the second."""
-        for k in b.loop("k", steps[1], steps[0], unroll=self.unroll):
-            for stream in streams:
-                stream.fetch(b, k)
-            firsts = [panel(k, half) for half in range(self.halves)]
-            for half, first in enumerate(firsts if self.prefetch else ()):
-                pitch = (panel(k + 1, half).index - first.index) * first.type.bytes
-                for line in range(0, self.columns * first.type.bytes, CACHE_LINE):
-                    b.do(prefetch(first, pitch * self.prefetch + line))
-            columns = range(0, self.columns, self.simd.lanes)
-            vectors = [self.simd.load(first.shifted(j)) for first in firsts for j in columns]
-            self._step(b, acc, [broadcast(row(k), self.simd.lanes) for row in rows], vectors)
+        if lookahead is None:
+            for k in b.loop("k", depth, unroll=self.unroll):
+                self._multiply(b, acc, rows, panel, k)
+            return
+        for start in b.loop("start", depth, step=lookahead.spacing):
+            lookahead.fetch(start)
+            steps = extent(b, "steps", depth, start, lookahead.spacing)
+            for k in b.loop("k", steps, unroll=self.unroll):
+                self._multiply(b, acc, rows, panel, start + k)
+
+    def _multiply(
+        self, b: Builder, acc: Accumulators, rows: Sequence[Row], panel: Panel, k: Expr
+    ) -> None:
+        firsts = [panel(k, half) for half in range(self.halves)]
+        for half, first in enumerate(firsts if self.prefetch else ()):
+            pitch = (panel(k + 1, half).index - first.index) * first.type.bytes
+            for line in range(0, self.columns * first.type.bytes, CACHE_LINE):
+                b.do(prefetch(first, pitch * self.prefetch + line))
+        columns = range(0, self.columns, self.simd.lanes)
+        vectors = [self.simd.load(first.shifted(j)) for first in firsts for j in columns]
+        self._step(b, acc, [broadcast(row.at(k), self.simd.lanes) for row in rows], vectors)
 
     def _step(self, b: Builder, acc: Accumulators, a: list[Expr], vectors: list[Expr]) -> None:
         """Hold the shorter side in registers, and pass the longer one by it."""
@@ -133,11 +145,6 @@ class Microkernel:
         for i, j in sorted(acc, key=lambda at: at if self.rows >= self.vectors else at[::-1]):
             term = operand("a", a, i, self.vectors) * operand("b", vectors, j, self.rows)
             b.store(acc[i, j].at(), acc[i, j][()] + term)
-
-
-def row_from(first: Ref, step: Index = 1) -> Row:
-    """The float32 row that starts there, and moves by `step` with each k."""
-    return lambda k: first.shifted(k * step).load()
 
 
 def vector_choices(vectors: int, halves: int) -> tuple[int, ...]:

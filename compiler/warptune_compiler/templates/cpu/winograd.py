@@ -4,11 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 
 from warptune.internal.integers import cdiv, round_up
 from warptune.workloads import Conv2d
 from warptune_compiler.ir.builder import Builder
-from warptune_compiler.ir.expr import Expr, ceil_div, minimum, select
+from warptune_compiler.ir.expr import Expr, ceil_div, const, minimum, select
 from warptune_compiler.ir.types import F32
 from warptune_compiler.space import Config, Value
 from warptune_compiler.targets import CpuTarget
@@ -16,12 +17,14 @@ from warptune_compiler.templates import winograd
 from warptune_compiler.templates.cpu import cost
 from warptune_compiler.templates.cpu.base import CpuTemplate
 from warptune_compiler.templates.cpu.channels_last import channels_last
+from warptune_compiler.templates.cpu.lookahead import PanelPrefetch
 from warptune_compiler.templates.cpu.microkernel import (
     PREFETCHES,
     ROWS,
     VECTORS,
+    Lookahead,
     Microkernel,
-    row_from,
+    Row,
 )
 from warptune_compiler.templates.cpu.output import Output
 from warptune_compiler.templates.cpu.packing import cut_into_runs, matrix_from, odd_lines
@@ -68,10 +71,9 @@ class CpuWinograd(CpuTemplate[Conv2d]):
         strict = self.workload.error_bound < self.workload.default_error_bound
         return self.fastest(
             tile=(2,) if strict else (2, 4),
-            rows=(1, 4, 6, 7, 8),
+            rows=(1, 4, 5, 6, 7, 8),
             vectors=(1, 2, 4),
-            unroll=(2,),
-            prefetch=(24,),
+            balanced=(False, True),
             block_tiles=(14, 28, 50),
             block_n=(64, 128, 256),
         )
@@ -86,7 +88,7 @@ class CpuWinograd(CpuTemplate[Conv2d]):
         down, across = cdiv(tiles, plan.tiles), cdiv(results, plan.channels)
         calls = points * cdiv(tiles, kernel.rows) * cdiv(results, kernel.columns)
         inner = 4 * sources * kernel.columns
-        step = kernel.cycles(cost.vector_cycles(self.target, inner))
+        step = kernel.cycles(kernel.rows, cost.vector_cycles(self.target, inner))
         transforms = tiles * points * (4 * across * cdiv(sources, lanes) + 3 * cdiv(results, lanes))
         weight_bytes = 4 * points * sources * results
         own = 4 * points * plan.tiles * (sources + kernel.columns)
@@ -108,6 +110,9 @@ class CpuWinograd(CpuTemplate[Conv2d]):
             inner_bytes=inner,
             block_bytes=own + weight_bytes / across,
             bytes_in_flight=4 * kernel.columns * max(kernel.prefetch, 1),
+            balanced=plan.balanced,
+            largest_block=min(plan.tiles, tiles) * min(plan.channels, results) / (tiles * results),
+            prefetches=plan.lookahead,
         )
         return cost.features(self.simd(config).target, work)
 
@@ -221,17 +226,21 @@ class _Stages:
             for i in b.loop("i", count, step=kernel.rows):
                 acc = kernel.zeros(b)
                 first = self._v.at(thread, point, i * self._pitch)
-                rows = [row_from(first.shifted(row * self._pitch)) for row in range(kernel.rows)]
-                weights, steps = self._u.at(panel, point, 0, 0), (0, self._conv.in_channels)
-                streams = []
-                if self._plan.lookahead:  # each tile fetches its share of the next point's weights
-                    following = weights.shifted(steps[1] * kernel.width)
-                    whole = kernel.shared_stream(following, self._plan.tiles)
-                    streams.append(whole.after(i // kernel.rows * steps[1]))
-                kernel.accumulate(b, acc, rows, kernel.panel_from(weights), steps, streams)
+                rows = [Row(first.shifted(row * self._pitch)) for row in range(kernel.rows)]
+                weights = self._u.at(panel, point, 0, 0)
+                lookahead = self._lookahead(weights, i)
+                depth = const(self._conv.in_channels)
+                kernel.accumulate(b, acc, rows, kernel.panel_from(weights), depth, lookahead)
                 for (row, j), total in acc.items():
                     at = (i + row) * kernel.columns + j * self._simd.lanes
                     b.store(self._m.at(thread, point, at), total[()])
+
+    def _lookahead(self, weights: Ref, i: Expr) -> Lookahead | None:
+        """Fetches the weights of the next point, which follow these."""
+        plan, depth = self._plan, self._conv.in_channels
+        following, done = weights.shifted(depth * plan.kernel.width), i // plan.kernel.rows * depth
+        panel = PanelPrefetch(plan.kernel, following, depth, plan.tiles, done)
+        return Lookahead(partial(panel.fetch, self._b), panel.spacing) if plan.lookahead else None
 
     def _transform_outputs(self, thread: Expr, first: Expr, i: Expr, channel: Expr) -> None:
         b, conv, simd, tiling = self._b, self._conv, self._simd, self._tiling

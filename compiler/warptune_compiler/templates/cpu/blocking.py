@@ -1,0 +1,60 @@
+"""How a product is cut up: into blocks that threads share out, and a block into tiles."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from warptune_compiler.ir.expr import Expr, constant
+from warptune_compiler.templates.cpu.microkernel import Microkernel
+
+_NEGLIGIBLE_ROWS = 0.015  # the share of m that is cheaper to compute twice than to compile for
+
+
+@dataclass(frozen=True)
+class Blocking:
+    tile: Microkernel
+    m: int
+    n: int
+    k: int
+    pack_a: bool
+    pack_b: str  # "none", "block", or "whole": in a launch of its own, which `bind` can make
+    rows_outside: bool
+    balanced: bool
+    lookahead: bool
+
+    def last_rows(self, m: Expr) -> int:
+        """The rows of the shorter tile that ends a fixed m, or 0 if there is none."""
+        rows, fixed = self.tile.rows, constant(m)
+        return fixed % rows if fixed and -fixed % rows > fixed * _NEGLIGIBLE_ROWS else 0
+
+
+@dataclass(frozen=True)
+class Block:
+    """Where a block is, as it works through one stretch of k."""
+
+    thread: Expr
+    batch: Expr
+    m: Expr
+    n: Expr
+    k: Expr
+    rows: Expr
+    columns: Expr
+    depth: Expr
+
+
+@dataclass(frozen=True)
+class Tile:
+    """A tile at `i` and `j` in its block, which is computed at `row` and `column` of the product.
+
+    The two differ where an operand is read in place: its last tile is moved back to end at the
+    edge. The overlap is computed twice, to the same bits, and no loop needs a mask.
+    """
+
+    kernel: Microkernel
+    block: Block
+    i: Expr
+    j: Expr
+    row: Expr
+    column: Expr
+    has_all_rows: bool  # else some may be past the edge
+    has_all_columns: bool

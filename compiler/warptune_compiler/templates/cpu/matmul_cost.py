@@ -1,0 +1,116 @@
+"""The work of a blocked product, as the cost model counts it."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from warptune.internal.integers import cdiv
+from warptune.workloads import Workload
+from warptune_compiler.templates.cpu import cost
+from warptune_compiler.templates.cpu.blocking import Blocking
+from warptune_compiler.templates.cpu.image import needs_copy, run_length, tests_taps
+from warptune_compiler.templates.cpu.int4_strips import Int4Strips
+from warptune_compiler.templates.cpu.operands import Operands
+from warptune_compiler.templates.product import Patches
+
+_ADDRESS_REGISTERS = 8  # that the loop has left for the rows of an image
+
+
+@dataclass(frozen=True)
+class BlockedCost:
+    workload: Workload
+    product: Operands
+    size: Blocking
+    b_is_constant: bool
+
+    def work(self) -> cost.Work:
+        size, tile, (batch, m, n, k) = self.size, self.size.tile, self.product.largest
+        last = size.last_rows(self.product.m)
+        padded_m = m if last else cdiv(m, tile.rows) * tile.rows
+        padded_flops = 2 * batch * padded_m * cdiv(n, tile.columns) * tile.width * k
+        blocks = batch * cdiv(m, size.m) * cdiv(n, size.n)
+        return cost.Work(
+            blocks=blocks,
+            cycles=batch * (self._tile_cycles() + self._b_cycles() + self._a_cycles()),
+            padded_flops=padded_flops,
+            useful_flops=self.workload.flops,
+            traffic_bytes=batch * self._traffic_bytes(),
+            compulsory_bytes=self.workload.bytes_moved,
+            inner_bytes=self._reused_bytes,
+            block_bytes=self._block_bytes,
+            bytes_in_flight=4 * tile.width * max(tile.prefetch, 1),
+            balanced=size.balanced,
+            largest_block=min(size.m, m) * min(size.n, n) / (batch * m * n),
+            prefetches=size.lookahead,
+        )
+
+    @property
+    def _reused_bytes(self) -> int:
+        """The weights that each row of tiles comes back to."""
+        size, k = self.size, self.product.largest[3]
+        width = size.n * size.tile.halves if size.rows_outside else size.tile.width
+        return 4 * min(size.k, k) * width
+
+    @property
+    def _block_bytes(self) -> int:
+        size, p = self.size, self.product
+        keeps_sums = p.k.high > size.k or p.result.planes
+        sums = size.m * size.n * size.tile.halves if keeps_sums else 0
+        return 2 * self._reused_bytes + 4 * (size.m * size.k + sums)
+
+    def _tile_cycles(self) -> float:
+        size, tile, (_, m, n, k) = self.size, self.size.tile, self.product.largest
+        last, target = size.last_rows(self.product.m), tile.simd.target
+        tiles = {tile.rows: m // tile.rows, last: 1} if last else {tile.rows: cdiv(m, tile.rows)}
+        # Weights that are read in place share a few sets of the cache.
+        reused = self._reused_bytes * (2 if size.pack_b == "none" and n > tile.width else 1)
+        total = 0.0
+        for rows, count in tiles.items():
+            step = tile.cycles(rows, cost.vector_cycles(target, reused))
+            sums = rows * tile.vectors
+            edges = cdiv(k, size.k) * (25 + 1.5 * sums) + sums * (4 + size.rows_outside)
+            total += count * (k * step + edges + self._image_cycles(rows))
+        return total * cdiv(n, tile.columns)
+
+    def _image_cycles(self, rows: int) -> float:
+        """For a tile to find its patches in the image."""
+        a, k = self.product.a, self.product.largest[3]
+        if not isinstance(a, Patches) or self.size.pack_a:
+            return 0
+        runs = k / run_length(a) * (10 + rows * (3 if tests_taps(a) else 1))
+        return runs + cdiv(k, self.size.k) * 6 * rows + k * max(rows - _ADDRESS_REGISTERS, 0) / 2
+
+    def _b_cycles(self) -> float:
+        """To pack or decode the weights."""
+        size, b, (_, m, n, k) = self.size, self.product.b, self.product.largest
+        packs = {"none": 0, "block": cdiv(m, size.m), "whole": 0 if self.b_is_constant else 2}
+        each = 3 if isinstance(b, Int4Strips) else 6 if b.k_major else 2.5
+        return packs[size.pack_b] * each * k * n * size.tile.halves / size.tile.simd.lanes
+
+    def _a_cycles(self) -> float:
+        """To pack a, or to copy an image."""
+        size, a, (batch, m, n, k) = self.size, self.product.a, self.product.largest
+        lanes, elements = size.tile.simd.lanes, cdiv(n, size.n) * m * k
+        if not isinstance(a, Patches):
+            each = 1.5 if self.product.sorted_weights else (3 if a.k_major else 6) / lanes
+            return size.pack_a * elements * each
+        if size.pack_a:
+            return elements * (8 / a.channels + (3 / lanes if a.channels >= lanes else 0.5))
+        return needs_copy(a) * a.image.buffer.size.high * 6 / lanes / batch
+
+    def _traffic_bytes(self) -> float:
+        size, p, (_, m, n, k) = self.size, self.product, self.product.largest
+        room, element = size.tile.simd.target.l2_bytes * 0.6, p.a.type.bytes
+        each = 0.6 if isinstance(p.b, Int4Strips) else 4 if size.pack_b == "whole" else element
+        b_bytes, a_bytes = n * size.tile.halves * k * each, m * k * element
+        if isinstance(p.a, Patches):
+            a_bytes = min(a_bytes, p.a.image.buffer.size.high * element // p.batch.high)
+        # A thread takes the blocks of one range of columns in a row.
+        b_passes = cdiv(m, size.m) if b_bytes * size.n / n > room else 1
+        a_passes = cdiv(n, size.n) if a_bytes > room else 1
+        # In place, each row of b is a stream of its own, and few streams are prefetched.
+        if size.pack_b == "none" and size.k > 32 and n > 2 * size.tile.columns:
+            b_passes *= 2
+        results = 2 * m * n * p.result.type.bytes * (1 + 32 / size.n * (size.n < n))
+        spilled = max(1 - room / self._block_bytes, 0) * 4 * m * k * cdiv(n, size.tile.columns)
+        return b_bytes * b_passes + a_bytes * a_passes + results + spilled

@@ -49,6 +49,7 @@ def _each_block(region: s.Region, call: str) -> list[str]:
     if not region.balanced:
         pragma = f"#pragma omp parallel for schedule(static) num_threads({threads})"
         return [pragma, loop, whoami, f"  {call}", "}"]
+    take = "__atomic_fetch_add(wt_taken, 1, __ATOMIC_RELAXED)"
     # Work stealing. Unlike OpenMP's dynamic schedule, it finds a share's data in its own cache.
     return [
         f"struct {{ _Alignas(128) i64 taken; }} wt_shares[{threads}] = {{0}};",
@@ -59,8 +60,7 @@ def _each_block(region: s.Region, call: str) -> list[str]:
         f"  const i64 wt_first = wt_blocks * wt_owner / {threads};",
         f"  const i64 wt_end = wt_blocks * (wt_owner + 1) / {threads};",
         "  i64* const wt_taken = &wt_shares[wt_owner].taken;",
-        f"  i64 {block};",
-        f"  while (({block} = wt_first + __atomic_fetch_add(wt_taken, 1, __ATOMIC_RELAXED)) < wt_end)",
+        f"  for (i64 {block}; ({block} = wt_first + {take}) < wt_end;)",
         f"    {call}",
         "}",
     ]

@@ -10,6 +10,7 @@ from warptune.internal.integers import cdiv, round_up
 from warptune.workloads import Conv2d
 from warptune_compiler.ir.builder import Builder
 from warptune_compiler.ir.expr import Expr, ceil_div, const, minimum, select
+from warptune_compiler.ir.memory import Ref
 from warptune_compiler.ir.types import F32
 from warptune_compiler.space import Config, Value
 from warptune_compiler.targets import CpuTarget

@@ -1,150 +1,47 @@
-"""Has Triton compile the reference kernels with shuffles, warp roles and clusters.
+"""Has other compilers write the reference kernels that are in scripts/reference_kernels.
 
-Needs `triton==3.9.0` and no GPU. Writes the PTX and its entries in launch.json.
+    python scripts/reference_ptx.py triton    # needs triton==3.9.0
+    python scripts/reference_ptx.py cute      # needs nvidia-cutlass-dsl==4.9.0
+    python scripts/reference_ptx.py nvcc      # needs nvcc 13.0
+
+None needs a GPU. The PTX goes to tests/emulator/reference_ptx, with the matmuls' entries in
+launch.json.
 """
 
+import argparse
 import json
 import re
+import subprocess
+import tempfile
 from pathlib import Path
 
-import triton
-import triton.language as tl
-from triton.backends.compiler import GPUTarget
-from triton.compiler import ASTSource
-from triton.experimental import gluon
-from triton.experimental.gluon import language as gl
-from triton.experimental.gluon._runtime import GluonASTSource
-from triton.experimental.gluon.language.nvidia import hopper
-from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
-
+SOURCES = Path(__file__).with_name("reference_kernels")
 FOLDER = Path(__file__).parents[1] / "tests/emulator/reference_ptx"
-SIDE, STAGES = gl.constexpr(64), gl.constexpr(2)
-SIZES = dict.fromkeys("mnk", "i32")
 
 
-@gluon.jit
-def corner(c):
-    return gl.program_id(2), gl.program_id(0) * c.block_shape[1], gl.program_id(1) * SIDE
+def by_triton():
+    from reference_kernels import with_triton
+
+    entries, kernels = json.loads((FOLDER / "launch.json").read_text()), with_triton.others()
+    for name, (ptx, entry) in with_triton.matmuls().items():
+        kernels[name], entries[name] = ptx, entry
+    lines = (f"  {json.dumps(name)}: {json.dumps(entry)}" for name, entry in entries.items())
+    (FOLDER / "launch.json").write_text("{\n" + ",\n".join(lines) + "\n}\n")
+    return kernels
 
 
-@gluon.jit
-def zeros(c):
-    split: gl.constexpr = [[1, 0]] if gl.num_ctas() == 2 else []
-    layout: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, 64, 16], split)
-    return gl.zeros([c.block_shape[1], SIDE], gl.float32, layout)
+def by_cute():
+    from reference_kernels import with_cute
+
+    return {"sm90_cute": with_cute.compile_ptx()}
 
 
-@gluon.jit
-def multiply(a_tile, b_tile, sums):
-    left, right = a_tile.reshape([a_tile.shape[1], SIDE]), b_tile.reshape([SIDE, SIDE])
-    return hopper.warpgroup_mma(left, right, sums)
-
-
-@gluon.jit
-def write(c, sums):
-    item, row, column = corner(c)
-    tile = gl.allocate_shared_memory(c.dtype, c.block_shape, c.layout)
-    tile.reshape([tile.shape[1], SIDE]).store(sums.to(c.dtype))
-    hopper.fence_async_shared()
-    tma.async_store(c, [item, row, column], tile)
-    tma.store_wait(0)
-
-
-@gluon.jit
-def produce(a, b, c, a_tiles, b_tiles, full, empty, steps):
-    item, row, column = corner(c)
-    for step in range(steps):
-        slot = step % STAGES
-        mbarrier.wait(empty.index(slot), step // STAGES & 1 ^ 1)
-        mbarrier.expect(full.index(slot), a.nbytes_per_cta + b.nbytes_per_cta)
-        tma.async_load(a, [item, row, step * SIDE], full.index(slot), a_tiles.index(slot))
-        tma.async_load(b, [item, step * SIDE, column], full.index(slot), b_tiles.index(slot))
-
-
-@gluon.jit
-def consume(a, b, c, a_tiles, b_tiles, full, empty, steps):
-    sums = zeros(c)
-    for step in range(steps):
-        slot = step % STAGES
-        mbarrier.wait(full.index(slot), step // STAGES & 1)
-        sums = multiply(a_tiles.index(slot), b_tiles.index(slot), sums)
-        mbarrier.arrive(empty.index(slot))
-    write(c, sums)
-
-
-@gluon.jit
-def roles(a, b, c, m, n, k):
-    """A producer warp and a consumer warpgroup, with registers moved from one to the other."""
-    a_tiles = gl.allocate_shared_memory(a.dtype, [STAGES, 1, SIDE, SIDE], a.layout)
-    b_tiles = gl.allocate_shared_memory(b.dtype, [STAGES, 1, SIDE, SIDE], b.layout)
-    full, empty = mbarrier.allocate_mbarrier(STAGES), mbarrier.allocate_mbarrier(STAGES)
-    for slot in gl.static_range(STAGES):
-        mbarrier.init(full.index(slot), 1)
-        mbarrier.init(empty.index(slot), 1)
-    shared = (a, b, c, a_tiles, b_tiles, full, empty, gl.cdiv(k, SIDE))
-    gl.warp_specialize([(consume, shared), (produce, shared)], [2], [40])
-
-
-@gluon.jit
-def multicast(a, b, c, m, n, k):
-    """Two blocks of a cluster have the same b, and one copy reaches both."""
-    item, row, column = corner(c)
-    a_tile = gl.allocate_shared_memory(a.dtype, a.block_shape, a.layout)
-    b_tile = gl.allocate_shared_memory(b.dtype, b.block_shape, b.layout)
-    full, sums = mbarrier.allocate_mbarrier(), zeros(c)
-    done = mbarrier.allocate_mbarrier(two_ctas=True)  # in the first block; both arrive there
-    mbarrier.init(full, 1)
-    mbarrier.init(done, 1)
-    for step in range(gl.cdiv(k, SIDE)):
-        mbarrier.expect(full, a.nbytes_per_cta + b.nbytes_per_cta)
-        tma.async_load(a, [item, row, step * SIDE], full, a_tile)
-        tma.async_load(b, [item, step * SIDE, column], full, b_tile, multicast=True)
-        mbarrier.wait(full, step & 1)
-        sums = multiply(a_tile, b_tile, sums)
-        mbarrier.arrive(done)
-        mbarrier.wait(done, step & 1)
-    write(c, sums)
-
-
-@triton.jit
-def shuffles(a, b, c, m, n, k):
-    """No tensor cores: sums of packed halves, which the lanes of a warp then add up."""
-    rows, columns = 4 * tl.program_id(0) + tl.arange(0, 4), 4 * tl.program_id(1) + tl.arange(0, 4)
-    sums = tl.zeros([4, 4, 64], tl.float16)
-    for start in range(0, k, 64):
-        ks = start + tl.arange(0, 64)[None, None, :]
-        left = tl.load(a + rows[:, None, None] * k + ks, ks < k, 0)
-        sums += left * tl.load(b + columns[None, :, None] * k + ks, ks < k, 0)
-    tl.store(c + rows[:, None] * n + columns[None, :], tl.sum(sums.to(tl.float32), 2))
-
-
-def described(rows, split):
-    layout = gl.NVMMASharedLayout(128, 16, rank=3, cga_layout=split)
-    return f"tensordesc<fp16[1, {rows}, 64],{layout!r}>"
-
-
-def with_tensor_maps(kernel, blocks):
-    by_rows, whole = ([[0, 1, 0]], [[0, 0, 0]]) if blocks == 2 else ([], [])
-    tall = described(64 * blocks, by_rows)
-    source = GluonASTSource(kernel, {"a": tall, "b": described(64, whole), "c": tall} | SIZES)
-    options = {"num_warps": 4, "num_ctas": blocks, "maxnreg": 128}
-    result = triton.compile(source, GPUTarget("cuda", 90, 32), options)
-    maps = [
-        {"box": each["block_size"], "swizzle": each["swizzle"]}
-        for each in result.metadata.tensordesc_meta
-    ]
-    return result, {
-        "tile": [64 * blocks, 64, 64],
-        "cluster": blocks,
-        "batch": 3,
-        "tensor_maps": maps,
-    }
-
-
-def with_pointers(kernel):
-    source = ASTSource(kernel, dict.fromkeys("abc", "*fp16") | SIZES)
-    result = triton.compile(source, GPUTarget("cuda", 80, 32), {"num_warps": 1})
-    return result, {"tile": [4, 4, 64], "b_transposed": True}
+def by_nvcc():
+    with tempfile.TemporaryDirectory() as folder:
+        ptx = Path(folder, "kernels.ptx")
+        command = ["nvcc", "-ptx", "-arch=sm_90", SOURCES / "with_headers.cu", "-o", ptx]
+        subprocess.run(command, check=True)
+        return {"sm90_nvcc": ptx.read_text()}
 
 
 def without_debugging(ptx):
@@ -152,30 +49,14 @@ def without_debugging(ptx):
     return "".join(f"{x}\n" for x in lines if not re.match(r"\s*($|\.loc\s)|\$L__(tmp|func)", x))
 
 
-def launch_entry(about):
-    return {
-        "entry": about.name,
-        "threads": 32 * about.num_warps,
-        "shared_bytes": about.shared,
-        "input_dtype": "float16",
-        "output_dtype": "float16",
-        "a_transposed": False,
-        "b_transposed": False,
-        "factor": 1,
-    }
-
-
 def main():
-    entries = json.loads((FOLDER / "launch.json").read_text())
-    for name, (result, particulars) in {
-        "sm80_shuffles": with_pointers(shuffles),
-        "sm90_roles": with_tensor_maps(roles, 1),
-        "sm90_multicast": with_tensor_maps(multicast, 2),
-    }.items():
-        (FOLDER / f"{name}.ptx").write_text(without_debugging(result.asm["ptx"]))
-        entries[name] = launch_entry(result.metadata) | particulars
-    lines = (f"  {json.dumps(name)}: {json.dumps(entry)}" for name, entry in entries.items())
-    (FOLDER / "launch.json").write_text("{\n" + ",\n".join(lines) + "\n}\n")
+    compilers = {"triton": by_triton, "cute": by_cute, "nvcc": by_nvcc}
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawTextHelpFormatter
+    )
+    parser.add_argument("compiler", choices=compilers)
+    for name, ptx in compilers[parser.parse_args().compiler]().items():
+        (FOLDER / f"{name}.ptx").write_text(without_debugging(ptx))
 
 
 if __name__ == "__main__":

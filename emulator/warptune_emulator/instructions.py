@@ -184,7 +184,11 @@ _RULES = (
     Rule(rf"fence\.proxy\.async(?:{_SHARED})?", "proxy_fence"),
     Rule(rf"mbarrier\.(init|inval){_SHARED}\.b64", r"mbarrier_\1"),
     Rule(rf"mbarrier\.arrive{_SHARED}\.b64", "mbarrier_arrive", arrange=lambda o: [*o[1:], "0"]),
-    Rule(rf"mbarrier\.arrive\.expect_tx{_SHARED}\.b64", "mbarrier_arrive", arrange=lambda o: o[1:]),
+    Rule(
+        rf"mbarrier\.arrive\.expect_tx(?:\.release\.cta)?{_SHARED}\.b64",
+        "mbarrier_arrive",
+        arrange=lambda o: o[1:],
+    ),
     Rule(rf"mbarrier\.try_wait\.parity{_SHARED}\.b64", "mbarrier_wait"),
     Rule(
         rf"cp\.async\.bulk\.tensor\.[1-5]d{_SHARED}\.global(?:\.tile|\.im2col)?"

@@ -40,7 +40,7 @@ def allow_shared(function, size):
     check(cu.cuFuncSetAttribute(function, limit, size))
 
 
-def launch(function, grid, threads, shared, *arguments, stream=0):
+def launch(function, grid, threads, shared, *arguments, stream=0, overlaps=False):
     """An argument is a tensor, a tensor map, or an integer of up to 64 bits."""
     cells = [
         each
@@ -50,8 +50,18 @@ def launch(function, grid, threads, shared, *arguments, stream=0):
     ]
     places = [c.getPtr() if isinstance(c, cu.CUtensorMap) else ctypes.addressof(c) for c in cells]
     table = (ctypes.c_void_p * len(places))(*places)
-    shape = (*(*grid, 1, 1)[:3], threads, 1, 1, shared)
-    check(cu.cuLaunchKernel(function, *shape, stream, ctypes.addressof(table), 0))
+    attribute, config = cu.CUlaunchAttribute(), cu.CUlaunchConfig()
+    attribute.id = cu.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+    attribute.value.programmaticStreamSerializationAllowed = 1
+    config.gridDimX, config.gridDimY, config.gridDimZ = (*grid, 1, 1)[:3]
+    config.blockDimX, config.blockDimY, config.blockDimZ = threads, 1, 1
+    config.sharedMemBytes, config.hStream = shared, cu.CUstream(stream)
+    config.attrs, config.numAttrs = [attribute], int(overlaps)
+    check(cu.cuLaunchKernelEx(config, function, ctypes.addressof(table), 0))
+
+
+def bytes_of(tensor_map):
+    return ctypes.string_at(tensor_map.getPtr(), 128)
 
 
 def strides(shape):
@@ -62,7 +72,7 @@ def tensor_map(tensor, element_bytes, box, swizzle):
     extents = tensor.layout.shape[::-1]
     return check(
         cu.cuTensorMapEncodeTiled(
-            cu.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_FLOAT16,
+            getattr(cu.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_FLOAT{8 * element_bytes}"),
             len(extents),
             tensor.pointer,
             [cu.cuuint64_t(each) for each in extents],

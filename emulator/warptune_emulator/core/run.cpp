@@ -70,7 +70,8 @@ void exit_thread(const Step& step) {
   --thread.block->running, ++step.machine.progress;
   if (thread.block->running) return;
   for (const Barrier& barrier : thread.block->barriers)
-    if (barrier.arrived) fail(step, LAUNCH_FAILED, "the block exits with arrivals at a barrier left over");
+    if (barrier.arrived)
+      fail(step, LAUNCH_FAILED, "the block exits with arrivals at a barrier left over");
 }
 
 // Returns whether the thread goes on to the next instruction.

@@ -31,7 +31,8 @@ inline TensorMap tensor_map_of(const Step& step) {
   const int rank = step.is.mode & RANK_BITS;
   const bool im2col = step.is.mode & IM2COL;
   if (map.magic != TENSOR_MAP_MAGIC || map.rank != rank || map.im2col != im2col)
-    fail(step, LAUNCH_FAILED, "not ", im2col ? "an im2col" : "a tiled", " tensor map of rank ", rank);
+    fail(step, LAUNCH_FAILED, "not ", im2col ? "an im2col" : "a tiled", " tensor map of rank ",
+         rank);
   return map;
 }
 
@@ -49,7 +50,8 @@ class Rows {
       first_[axis] = map.lower[axis - 1], end_[axis] = map.extents[axis] + map.upper[axis - 1];
       offset_[axis] = u16(step[first_coordinate + map.rank + axis - 1]);
       if (at_[axis] < first_[axis] || at_[axis] >= end_[axis])
-        fail(step, LAUNCH_FAILED, "an im2col copy starts outside its map's corners, on axis ", axis);
+        fail(step, LAUNCH_FAILED, "an im2col copy starts outside its map's corners, on axis ",
+             axis);
       if (offset_[axis] >> 16 / (map.rank - 2))
         fail(step, LAUNCH_FAILED, "an im2col offset is too large for this rank, on axis ", axis);
     }

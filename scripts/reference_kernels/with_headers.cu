@@ -33,8 +33,8 @@ extern "C" __global__ void last_by_atomics(const float* rows, float* out, float*
 extern "C" __global__ void last_by_fences(const float* rows, float* out, float* shares,
                                           unsigned long long* counter) {
   shares[64 * blockIdx.x + threadIdx.x] = 2 * rows[64 * blockIdx.x + threadIdx.x];
-  __threadfence();
   __syncthreads();
+  __threadfence();
   const bool last = threadIdx.x == 0 && atomicAdd(counter, 1) == 7 + gridDim.x - 1;
   __threadfence();
   if (__syncthreads_or(last)) add_rows(shares, out);

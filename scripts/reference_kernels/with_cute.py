@@ -10,7 +10,7 @@ EVICT_FIRST = 0x12F0000000000000  # CUTLASS's constant policy
 
 @cute.kernel
 def handed_over(rows: cute.Pointer, out: cute.Pointer, tensor_map: cute.Pointer):
-    """out is twice the sum of four rows of 64. One warp fetches each, and the other publishes it."""
+    """out is twice the sum of four rows of 64. One warp fetches a row, and one doubles it."""
     thread, rank = cute.arch.thread_idx()[0], cute.arch.block_idx_in_cluster()
     fetched, doubled = (cute.arch.alloc_smem(cutlass.Float32, 64, 16) for _ in range(2))
     full = cute.arch.alloc_smem(cutlass.Int64, 1, 8)

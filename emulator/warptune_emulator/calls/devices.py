@@ -43,6 +43,10 @@ class DeviceCalls(State):
         text = f"Emulated sm_{self.capability}".encode()[: length - 1] + b"\0"
         ctypes.memmove(name, text, len(text))
 
+    def cuDeviceGetUuid(self, uuid: int, device: Int) -> None:
+        self._require_device(device)
+        ctypes.memset(uuid, device + 1, 16)
+
     def cuDeviceTotalMem(self, size: int, device: Int) -> None:
         put(size, MEMORY_BYTES)
 

@@ -67,6 +67,8 @@ class FusedWorkload(Workload):
     alpha: Annotated[float, BeforeValidator(_alpha)] = optional(1.0)
     residual: Annotated[Residual, one_of(*get_args(Residual))] = optional("none")
     out_dtype: Dtype | None = optional(None)
+    pack_once: bool = optional(False)
+    """Only schedules that read one layout of the weights, so that buckets share one copy."""
 
     constraints: ClassVar[tuple[str, ...]] = ("max_error", "allow_tf32")
 
@@ -186,6 +188,8 @@ class FusedWorkload(Workload):
             extras.append("residual")
         if self.out_dtype:
             extras.append(f"out={self.out_dtype}")
+        if self.pack_once:
+            extras.append("pack_once")
         return extras
 
     def _activation_name(self) -> str:

@@ -59,8 +59,8 @@ class ProductWorkload(FusedWorkload):
 
     @property
     def range_rules(self) -> Mapping[str, RangeRule]:
-        # 4-bit weights decode one row, and read a prompt of thousands, with one record.
-        rows = RangeRule(1, one_is_apart=True) if self.quant else RangeRule()
+        # A language model's layer decodes one row, and reads a prompt of thousands.
+        rows = RangeRule(1, one_is_apart=True) if self.quant or self.pack_once else RangeRule()
         return {"batch": RangeRule(1), "m": rows, "n": RangeRule(), "k": RangeRule()}
 
     @property

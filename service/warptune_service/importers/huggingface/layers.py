@@ -41,6 +41,9 @@ class Architecture:
 
 
 # What the families call their projections.
-QUERIES = ("q_proj", "query", "q", "q_lin", "wq")
-KEYS_AND_VALUES = ("k_proj", "v_proj", "key", "value", "k", "v", "k_lin", "v_lin", "wk", "wv")
+QUERIES = ("q_proj", "query", "q", "q_lin", "wq", "query_proj")
+KEYS_AND_VALUES = (
+    "k_proj", "v_proj", "key", "value", "k", "v", "k_lin", "v_lin", "wk", "wv",
+    "key_proj", "value_proj",
+)  # fmt: skip
 GATES_AND_UPS = ("gate_proj", "up_proj", "wi_0", "wi_1", "w1", "w3")

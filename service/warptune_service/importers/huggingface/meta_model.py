@@ -23,7 +23,9 @@ def build_on_meta(data: Config) -> Any:
         raise InputError("model_type", f"{cause}, and a checkpoint's own code is never run")
     transformers.logging.set_verbosity_error()
     try:
-        config = transformers.CONFIG_MAPPING[family].from_dict(_plain(data))
+        config = transformers.CONFIG_MAPPING[family].from_dict(
+            _plain(data), attn_implementation="eager"
+        )
         with torch.device("meta"):
             return _model_class(config)(config)
     except Exception as error:  # a bad field raises anything, from deep inside the model

@@ -74,8 +74,9 @@ def _read_module(
         reason = "its weights are not those of a linear layer"
         found.unread += [
             (f"{type(module).__name__}.{leaf}", reason)
-            for leaf in weights
-            if not _NO_PRODUCT.search(f"{type(module).__name__}.{leaf}")
+            for leaf, weight in weights.items()
+            if weight.squeeze().ndim > 1
+            and not _NO_PRODUCT.search(f"{type(module).__name__}.{leaf}")
         ]
 
 

@@ -20,11 +20,12 @@ from warptune_service.importers.huggingface.layers import (
 _JOINT_QKV = ("qkv_proj", "query_key_value", "c_attn", "Wqkv")
 _BY_COLUMNS = (
     *QUERIES, *GATES_AND_UPS, "gate_up_proj", "q_b_proj", "kv_b_proj", "dense_h_to_4h", "c_fc",
-    "fc1", "fc_in", "wi", "lin1", "intermediate.dense",
+    "fc1", "fc_in", "wi", "lin1", "intermediate.dense", "Wi", "ffn",
 )  # fmt: skip
 _BY_ROWS = (
     "o_proj", "out_proj", "down_proj", "dense_4h_to_h", "c_proj", "fc2", "fc_out", "o", "wo", "w2",
     "lin2", "out_lin", "output.dense", "attention.dense", "self_attention.dense", "self_attn.dense",
+    "Wo", "ffn_output",
 )  # fmt: skip
 _REPLICATED = ("q_a_proj", "kv_a_proj_with_mqa")
 _CROSS_ATTENTION = re.compile(r"cross_?att|encoder_attn|EncDecAttention")

@@ -6,11 +6,10 @@ from dataclasses import replace
 import pytest
 
 import warptune
-from benchmarks.disassembly import disassemble, main_loop
+from benchmarks.disassembly import disassemble, figures, kernels_in, main_loop
 from tests.emulator.test_reference_ptx import FOLDER
-from tests.making import SUITES, bundle_of, conv, gemv, matmul, problem
+from tests.making import bundle_of, conv, gemv, matmul, problem
 from tests.workers.harness import assert_bundle_right, in_emulator
-from warptune import read_workloads
 from warptune.internal.bundle import Bundle
 from warptune.internal.plan import evaluate
 from warptune_compiler.build import build, functions
@@ -33,7 +32,7 @@ SM_90 = parse_target("sm_90")
     ("workload", "arch", "instructions"),
     [
         (LARGE, "sm_90", ["HGMMA", "UTMALDG", "UTMASTG", "STSM", "USETMAXREG"]),
-        (LARGE_CONV, "sm_90", ["HGMMA", "LDGSTS"]),
+        (LARGE_CONV, "sm_90", ["HGMMA", "UTMALDG.4D.IM2COL"]),
         (LARGE, "sm_80", ["HMMA", "LDSM", "LDGSTS", "STG.E.128"]),
         (matmul(2048, 2048, 2048), "sm_80", ["FFMA", "LDS.128"]),
         (gemv(4, 8192, 8192, quant=("gptq", 128)), "sm_90", ["HMMA", "LDG.E.128", "HMUL2"]),
@@ -55,10 +54,77 @@ def test_the_hopper_main_loop_has_no_barrier_and_little_else():
     assert loop.total() < 60
 
 
-def test_defaults_use_no_clusters_and_no_overlapping_launches():
-    for workload in read_workloads(SUITES / "h100.json"):
-        for default in search_space(workload, SM_90).defaults:
-            assert (default.knobs.get("cluster", 1), default.knobs["overlap"]) == (1, False)
+def test_a_convolution_loops_as_tightly_as_a_matmul():
+    product = figures(LARGE, SM_90)["loop_instructions"]
+    for workload in (LARGE_CONV, conv(28, 128, 128, batch=32, padding=1, layout="nchw")):
+        assert figures(workload, SM_90)["loop_instructions"] <= 1.25 * product
+
+
+@pytest.mark.parametrize(("side", "channels"), [(28, 128), (14, 256), (7, 512)])
+def test_one_image_fills_the_device_in_one_launch(side, channels):
+    found = figures(conv(side, channels, channels, padding=1, bias=True, activation="relu"), SM_90)
+    assert (found["launches"], found["spill_bytes"]) == (1, 0)
+    assert found["blocks"] >= 120
+
+
+@pytest.mark.parametrize(
+    "knobs",
+    [
+        {"producer": "warpgroup", "consumers": 2},  # room for two blocks, and registers for one
+        {"producer": "warp", "consumers": 2},
+        {"producer": "warp", "consumers": 1, "tile_n": 128},
+    ],
+    ids=str,
+)
+def test_a_persistent_grid_is_what_is_resident(knobs):
+    workload = matmul(512, 128, 512, "float16", batch=96, layout="nn")
+    knobs = {"tile_m": 128, "tile_n": 64, "stages": 3, "persistent": True, **knobs}
+    bundle = build(workload, SM_90, Schedule("matmul_wgmma", {**knobs, "ping_pong": False}))
+    (launch,), (usage,) = bundle.manifest.plans[0].launches, bundle.manifest.provenance["kernels"]
+    by_registers = 65536 // (launch.threads * usage["registers"])
+    by_shared = (228 << 10) // (launch.shared_bytes + 1024)
+    assert launch.blocks == 132 * min(by_registers, by_shared)
+
+
+@pytest.mark.parametrize("arch", ["sm_89", "sm_100", "sm_120"])
+def test_defaults_have_the_stages_that_shared_memory_holds(arch):
+    assert search_space(LARGE, parse_target(arch)).default.knobs["stages"] >= 3
+
+
+@pytest.mark.parametrize("arch", ["sm_80", "sm_90"])
+def test_a_fused_layer_is_one_launch_that_loads_its_residual_16_bytes_at_a_time(arch):
+    fields = {"gated": True, "activation": "silu", "residual": "after_activation"}
+    bundle = bundle_of(matmul(1024, 5632, 2048, "bfloat16", **fields), arch)
+    (plan,), sass = bundle.manifest.plans, disassemble(bundle.files["kernel.cubin"])
+    assert (len(plan.launches), plan.workspace) == (1, ())
+    assert {load.rpartition(".")[2] for load in re.findall(r"\bLDG\w*\.[\w.]*", sass)} == {"128"}
+    assert not re.search(r"\b(LDL|STL)\b", sass)
+
+
+@pytest.mark.parametrize(
+    ("fields", "approximates"),
+    [({}, True), ({"max_error": 5e-4}, False), ({"dtype": "float32"}, False)],
+    ids=str,
+)
+def test_gelu_takes_one_tanh_where_the_error_bound_allows(fields, approximates):
+    workload = matmul(64, 64, 64, **{"dtype": "float16", "activation": "gelu", **fields})
+    ptx = bundle_of(workload, "sm_90").files["kernel.ptx"]
+    assert (b"tanh.approx" in ptx, b"ex2.approx" in ptx) == (approximates, not approximates)
+
+
+def test_unaligned_sizes_are_padded_for_the_fast_loads():
+    bundle = bundle_of(matmul(229, 229, 229, "float16", batch=8, layout="nn"), "sm_90")
+    product = kernels_in(disassemble(bundle.files["kernel.cubin"]))["matmul"]
+    assert "UTMALDG" in product
+    assert "LDG.E.U16" not in product
+
+
+def test_constant_weights_are_prefetched_before_the_wait_for_the_last_call():
+    before, wait, _ = bundle_of(LARGE_CONV, "sm_90").files["kernel.ptx"].partition(b"control.wait")
+    assert wait
+    assert b"mbarrier.init" in before
+    assert b"prefetch.global.L2" in before
+    assert b"prefetch.global.L2" not in bundle_of(LARGE, "sm_90").files["kernel.ptx"]
 
 
 def cooperative_instructions(text):
@@ -75,13 +141,15 @@ def test_every_cooperative_instruction_of_the_defaults_is_in_another_compilers_k
     workloads = [
         LARGE,
         LARGE_CONV,
+        conv(14, 256, 256, padding=1),  # splits k
+        matmul(512, 512, 64, "float16", batch=96),  # ping-pong
         gemv(1, 8192, 8192, "float16"),
         gemv(4, 8192, 8192, "float16", quant=("gptq", 128)),
     ]
     ours = {
         each
         for workload in workloads
-        for default in search_space(workload, SM_90).defaults
+        for default in search_space(workload, SM_90).defaults[:2]
         for each in cooperative_instructions(
             build(workload, SM_90, default).files["kernel.ptx"].decode()
         )

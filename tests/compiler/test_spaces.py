@@ -54,7 +54,8 @@ def test_limit_checks_agree_with_the_emitted_code():
         expected = template_of(workload, target, schedule.template).features(schedule.knobs)[
             "shared_bytes"
         ]
-        assert lower(function, target).kernels[0].launch.shared_bytes == expected
+        kernels = {kernel.name: kernel for kernel in lower(function, target).kernels}
+        assert kernels["matmul"].launch.shared_bytes == expected
 
 
 def test_a_prime_size_has_a_full_space():
@@ -134,8 +135,8 @@ STEPS = st.tuples(
 
 @settings(deadline=None, derandomize=True, database=None)
 @given(st.lists(STEPS, max_size=4), st.integers(1, 50), st.sampled_from([1, 4, 6]))
-def test_simplification_keeps_values_and_facts_true(steps, turn, multiple):
-    size, value = Builder("f").size("size", multiple, 50 * multiple, multiple), turn * multiple
+def test_simplification_keeps_values_and_facts_true(steps, count, multiple):
+    size, value = Builder("f").size("size", multiple, 50 * multiple, multiple), count * multiple
     expr, plain = size, "size"
     for op, number in steps:
         expr, plain = (

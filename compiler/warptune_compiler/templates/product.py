@@ -88,8 +88,14 @@ class Patches:
         return self.conv.in_channels // self.conv.groups
 
     @property
+    def halves(self) -> int:
+        return 1
+
+    @property
     def contiguous(self) -> Expr:
-        return const(self.channels if self.k_major else 1)
+        if self.k_major:
+            return const(self.channels)
+        return const(self.conv.height * self.conv.width if is_pointwise(self.conv) else 1)
 
     def locate(self, batch: Expr, row: Expr, k: Expr, offset: Expr) -> tuple[Ref, Expr]:
         channels, taps = self.channels, self.conv.kernel[0] * self.conv.kernel[1]
@@ -101,15 +107,18 @@ class Patches:
             return self.tap(row, k // channels, first + k % channels + offset)
         return self.tap(row, (k + offset) // channels, first + (k + offset) % channels)
 
-    def tap(self, row: Expr, tap: Expr, channel: Expr) -> tuple[Ref, Expr]:
-        """`channel` counts through all of the groups."""
+    def origin(self, row: Expr) -> tuple[Expr, Expr, Expr]:
+        """The image, y and x of the first tap of this row's patch."""
         conv = self.conv
         line, x = row // conv.out_width, row % conv.out_width
         image, y = line // conv.out_height, line % conv.out_height
-        y, x = (
-            at * conv.stride[axis] - conv.padding[axis] + step * conv.dilation[axis]
-            for axis, at, step in ((0, y, tap // conv.kernel[1]), (1, x, tap % conv.kernel[1]))
-        )
+        return image, y * conv.stride[0] - conv.padding[0], x * conv.stride[1] - conv.padding[1]
+
+    def tap(self, row: Expr, tap: Expr, channel: Expr) -> tuple[Ref, Expr]:
+        """`channel` counts through all of the groups."""
+        conv, (image, y, x) = self.conv, self.origin(row)
+        y += tap // conv.kernel[1] * conv.dilation[0]
+        x += tap % conv.kernel[1] * conv.dilation[1]
         return pixel(conv, self.image, image, y, x, channel), is_inside(conv, y, x)
 
 
@@ -121,6 +130,11 @@ def pixel(conv: Conv2d, tensor: Tensor, image: Index, y: Index, x: Index, channe
     if conv.layout == "nhwc":
         return tensor.at(image, y, x, channel)
     return tensor.at(image, channel, y, x)
+
+
+def is_pointwise(conv: Conv2d) -> bool:
+    """Whether each output pixel comes from the input pixel in its place, and no other."""
+    return (conv.kernel, conv.stride, conv.padding) == ((1, 1), (1, 1), (0, 0))
 
 
 def is_inside(conv: Conv2d, y: Expr, x: Expr) -> Expr:
@@ -140,6 +154,7 @@ class Result:
     inputs: Mapping[str, Tensor] = field(default_factory=dict, hash=False)  # the epilogue's
     planes: bool = False
     groups: int = 1
+    tanh_approx: bool = False  # a GPU may compute the activation's sigmoid to 11 bits
 
     @property
     def type(self) -> Type:
@@ -163,6 +178,17 @@ class Result:
     @property
     def contiguous(self) -> Expr:
         return const(1) if self.planes else self.columns
+
+    @property
+    def matrix(self) -> Dense:
+        """As an operand whose k is the columns. Planes have no such form."""
+        assert not self.planes
+        if self.groups == 1:
+            return Dense(self.tensor, k_major=True)
+        return _by_group(self.tensor, self.rows, self.groups, self.columns, k_major=True)
+
+    def has(self, row: Expr, column: Expr) -> Expr:
+        return (row < self.rows) & (column < self.columns)
 
     def at(self, batch: Index, row: Expr, column: Index) -> Ref:
         return self._element(self.tensor, batch, row, column)
@@ -248,11 +274,15 @@ def _implicit_gemm(conv: Conv2d, arguments: Arguments) -> Product:
     m = x.shape[0] * (conv.out_height * conv.out_width)
     n, k = const(conv.out_channels // groups), const(conv.terms)
     planes = conv.layout == "nchw"
-    a: Operand = Patches(conv, x)
-    if not planes and (conv.kernel, conv.stride, conv.padding) == ((1, 1), (1, 1), (0, 0)):
-        a = _by_group(x, m, groups, k, k_major=True)
     b = Dense(w.reshape(groups, n, k), True) if planes else _by_group(w, k, groups, n, False)
-    return Product(const(groups), m, n, k, a, b, result_of(conv, arguments))
+    return Product(const(groups), m, n, k, image_matrix(conv, x), b, result_of(conv, arguments))
+
+
+def image_matrix(conv: Conv2d, x: Tensor) -> Operand:
+    if conv.layout == "nchw" or not is_pointwise(conv):
+        return Patches(conv, x)
+    pixels = x.shape[0] * (conv.height * conv.width)
+    return _by_group(x, pixels, conv.groups, const(conv.terms), k_major=True)
 
 
 def _by_group(tensor: Tensor, outer: Expr, groups: int, inner: Expr, k_major: bool) -> Dense:

@@ -2,51 +2,120 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import math
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
+from typing import NamedTuple
 
-from warptune_compiler.intrinsics.scalar import exp2, pack_pair, reciprocal
+from warptune_compiler.intrinsics.scalar import exp2, pack_pair, reciprocal, tanh
 from warptune_compiler.ir.builder import Builder
 from warptune_compiler.ir.expr import Expr, bitcast, cast, lanes_of, select, vector
 from warptune_compiler.ir.memory import Ref
 from warptune_compiler.ir.types import F16, F32, U16, U32, Type, bits
-from warptune_compiler.templates.epilogue import ColumnInput, Input, Run, evaluate
+from warptune_compiler.templates.epilogue import PLAIN, ColumnInput, Input, Run, evaluate
 from warptune_compiler.templates.product import Product, Result
+
+RegisterRun = tuple[Expr, Expr, list[list[Ref]]]
+"""A row and a column in a tile, and the registers of the sums from there on, for each half."""
+
+RegisterRuns = Callable[[], Iterable[RegisterRun]]
+"""Each call writes unrolled loops over a thread's runs."""
+
+
+class Corner(NamedTuple):
+    """Where a tile starts in the result."""
+
+    batch: Expr
+    row: Expr
+    column: Expr
 
 
 def finish(
-    b: Builder, result: Result, acc: Sequence[Run], batch: Expr, row: Expr, column: Expr
+    b: Builder,
+    result: Result,
+    acc: Sequence[Run],
+    batch: Expr,
+    row: Expr,
+    column: Expr,
+    residual: Callable[[], Run] | None = None,
 ) -> list[Expr]:
-    """The epilogue of a run of sums from `column` on. `acc` has one run for each half."""
+    """The epilogue of a run of sums from `column` on. `acc` has one run for each half.
+
+    The residual is read from device memory, unless the caller has it closer at hand.
+    """
     count = len(acc[0])
 
-    def read(input: Input) -> list[Expr]:
+    def read(input: Input) -> Run:
         if isinstance(input, ColumnInput):
             first = result.input_at(input, batch, row, column)
             return read_floats(b, first, count, result.columns, column)
+        if residual is not None:
+            return residual()
         run, values = min(count, widest(result.type, result.contiguous)), []
         for i in range(0, count, run):
-            inside = (row < result.rows) & (column + i < result.columns)
-            values += load_run(b, result.input_at(input, batch, row, column + i), run, inside)
+            source = result.input_at(input, batch, row, column + i)
+            values += load_run(b, source, run, result.has(row, column + i))
         return values
 
-    return evaluate(b, result.epilogue, acc, read, _logistic)
+    return apply(b, result, acc, read)
 
 
-def _logistic(b: Builder, x: Expr, power: Expr) -> Expr:
-    """Through exp2, since tanh.approx is too coarse for float32."""
+def apply(
+    b: Builder, result: Result, acc: Sequence[Run], read: Callable[[Input], Run]
+) -> list[Expr]:
+    """The epilogue of any run of sums, given a way to read the inputs that go with it."""
+    return evaluate(b, result.epilogue, acc, read, _by_tanh if result.tanh_approx else _by_exp2)
+
+
+def _by_exp2(b: Builder, x: Expr, power: Expr) -> Expr:
     return x * reciprocal(exp2(power) + 1.0)
+
+
+def _by_tanh(b: Builder, x: Expr, power: Expr) -> Expr:
+    """One special-function instruction instead of two, and too coarse for float32."""
+    half = b.let("half_x", x * 0.5)
+    return half * tanh(power * (-math.log(2) / 2)) + half
+
+
+def finish_in_place(
+    b: Builder,
+    result: Result,
+    runs: RegisterRuns,
+    corner: Corner,
+    residual: Callable[[Expr, Expr], Run] | None = None,
+) -> None:
+    """Leaves the epilogue's values in the first half's registers."""
+    if result.epilogue == PLAIN:
+        return
+    for row, column, halves in runs():
+        acc = [[ref.load() for ref in refs] for refs in halves]
+        at = corner.batch, corner.row + row, corner.column + column
+        values = finish(b, result, acc, *at, partial(residual, row, column) if residual else None)
+        for ref, value in zip(halves[0], values, strict=True):
+            b.store(ref, value)
+
+
+def write_run(
+    b: Builder, result: Result, batch: Expr, row: Expr, column: Expr, acc: Sequence[Run]
+) -> None:
+    """Finish and store a run of sums, less what lies outside. Its length divides `column`."""
+    with b.when(result.has(row, column)):
+        store_inside(b, result, batch, row, column, finish(b, result, acc, batch, row, column))
 
 
 def write(
     b: Builder, product: Product, batch: Expr, row: Expr, column: Expr, acc: Sequence[Expr]
 ) -> None:
-    """Finish and store a run of sums, less what lies outside. Its length divides `column`."""
-    result = product.result
-    run = min(len(acc), widest(result.type, result.contiguous))
-    for i in range(0, len(acc), run):
-        with b.when((row < product.m) & (column + i < product.n)):
-            values = finish(b, result, [acc[i : i + run]], batch, row, column + i)
-            store_run(b, result.at(batch, row, column + i), values)
+    write_run(b, product.result, batch, row, column, [acc])
+
+
+def store_inside(
+    b: Builder, result: Result, batch: Expr, row: Expr, column: Expr, values: Run
+) -> None:
+    run = min(len(values), widest(result.type, result.contiguous))
+    for i in range(0, len(values), run):
+        with b.when(result.has(row, column + i)):
+            store_run(b, result.at(batch, row, column + i), values[i : i + run])
 
 
 def read_floats(b: Builder, ref: Ref, count: int, extent: Expr, start: Expr) -> list[Expr]:

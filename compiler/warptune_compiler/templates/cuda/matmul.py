@@ -3,22 +3,29 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from dataclasses import replace
 from functools import cached_property
 from typing import ClassVar
 
 from warptune.operators.product import ProductWorkload
+from warptune.operators.signature import split_extent
+from warptune.operators.workload import ERROR_BOUNDS
 from warptune.workloads import Conv2d, Gemv, Workload
 from warptune_compiler.ir.builder import Builder
 from warptune_compiler.space import Config
 from warptune_compiler.targets import CudaTarget
+from warptune_compiler.templates.cuda.defaults import choose_default
 from warptune_compiler.templates.cuda.main_loop import Choices, MainLoop
 from warptune_compiler.templates.cuda.mma import Mma
+from warptune_compiler.templates.cuda.repack import Repacking, needs_repacking
 from warptune_compiler.templates.cuda.simt import Simt
 from warptune_compiler.templates.cuda.wgmma import Wgmma
-from warptune_compiler.templates.product import ProductOrConv, product_of, suits
+from warptune_compiler.templates.epilogue import is_short
+from warptune_compiler.templates.product import Product, ProductOrConv, product_of, suits
 from warptune_compiler.templates.template import Arguments, Template
 
 _LEAST_FOR_WGMMA = (256, 96 << 10)  # threads and shared bytes
+_WORTH_REPACKING = 2**26  # operations; below it, a launch costs more than narrow loads do
 
 
 def can_use(loop: type[MainLoop], workload: ProductOrConv, target: CudaTarget) -> bool:
@@ -50,40 +57,87 @@ class _OverProduct(Template[ProductOrConv, CudaTarget]):
     def applies(cls, workload: ProductOrConv, target: CudaTarget) -> bool:
         if not suits(workload) or not can_use(cls.loop, workload, target):
             return False
-        product = cls(workload, target)._loop.product
+        product = cls(workload, target)._product
         few_rows = isinstance(workload, Gemv) and product.m.high <= 16
         return cls.loop is not Wgmma or (Wgmma.can_read(product) and not few_rows)
 
     def preferred(self) -> bool:
-        _, m, n, k = self._loop.product.largest
-        large = m >= 64 and n >= 32 and k >= 64
+        _, m, n, k = self._product.largest
+        large = m > 32 and n >= 32 and k >= 64
         return is_precise_enough(self.loop, self.workload) and (self.loop is not Wgmma or large)
 
     def alignment(self) -> Mapping[str, int]:
         specs = (*self.workload.inputs, self.workload.output)
         run = 4 if self.workload.dtype == "float32" else 8
-        return {spec.shape[-1]: run for spec in specs if isinstance(spec.shape[-1], str)}
+        names = (spec.shape[-1] for spec in specs)
+        return {split_extent(name)[1]: run for name in names if isinstance(name, str)}
 
     @cached_property
-    def _loop(self) -> MainLoop:
-        return self.loop(self.target, product_of(self.workload, self.sketch(self.alignment())))
+    def _product(self) -> Product:
+        return product_of(self.workload, self.sketch(self.alignment()))
+
+    @cached_property
+    def _repacking(self) -> Repacking:
+        return Repacking(Builder(self.name), self.workload, self._product)
+
+    @cached_property
+    def _loops(self) -> dict[bool, MainLoop]:
+        """By the value of `repack`, which is on offer if any size is unaligned."""
+        loops = {False: self.loop(self.target, self._product)}
+        if needs_repacking(product_of(self.workload, self.sketch())):
+            loops[True] = self.loop(self.target, self._repacking.product)
+        return loops
 
     def choices(self) -> Choices:
-        return {**self._loop.choices(), "overlap": overlaps(self.target)}
+        # Repacking only ever adds choices.
+        return {
+            **self._loops[max(self._loops)].choices(),
+            "overlap": overlaps(self.target),
+            "repack": tuple(self._loops),
+            "tanh_approx": (False, True) if self._allows_tanh_approx() else (False,),
+        }
+
+    def _allows_tanh_approx(self) -> bool:
+        """Its error is like that of rounding to float16."""
+        has_sigmoid = not is_short(self._product.result.epilogue)
+        coarse = self.workload.error_bound >= ERROR_BOUNDS["float16"]
+        return self.tensor_cores and has_sigmoid and coarse
 
     def choose_default(self) -> Config:
-        return self.fastest(**self.loop.default_candidates)
+        own = {"overlap": (True,), "tanh_approx": (True,)}
+        lists = (
+            {**candidates, **own, "repack": (repack,)}
+            for repack in self._default_repacks()
+            for candidates in self._loops[repack].default_candidates()
+        )
+        return choose_default(self, lists)
+
+    def _default_repacks(self) -> tuple[bool, ...]:
+        """The estimate decides only between asynchronous copies, and for no range of sizes."""
+        estimated = needs_repacking(self._product) and self._loops[False].copies_asynchronously
+        if estimated or True not in self._loops:
+            return tuple(self._loops)
+        return (self.workload.flops >= _WORTH_REPACKING,)
 
     def why_invalid(self, config: Config) -> str | None:
-        if config["overlap"] and config["split_k"] == 1:
-            return "with one launch there is nothing to overlap"
-        return self._loop.why_invalid(config)
+        return self._loops[bool(config["repack"])].why_invalid(config)
 
     def features(self, config: Config) -> Mapping[str, float]:
-        return self._loop.features(config)
+        if not config["repack"]:
+            return self._loops[False].features(config)
+        extra_us = self._repacking.time_us(self.target, bool(config["overlap"]))
+        return self._loops[True].features(config, extra_us)
 
     def emit(self, b: Builder, arguments: Arguments, config: Config) -> None:
-        self.loop(self.target, product_of(self.workload, arguments)).emit(b, config)
+        product = product_of(self.workload, arguments)
+        result = replace(product.result, tanh_approx=bool(config["tanh_approx"]))
+        product = replace(product, result=result)
+        if config["repack"]:
+            repacking = Repacking(b, self.workload, product)
+            repacking.emit(self.target, bool(config["overlap"]))
+            product = repacking.product
+        b_is_constant = self.workload.inputs[1].name in self.workload.constants
+        self.loop(self.target, product, b_is_constant).emit(b, config)
 
 
 class MatmulSimt(_OverProduct):

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import ClassVar
 
 from warptune.internal.integers import cdiv
 from warptune_compiler.allocator import shared_bytes
+from warptune_compiler.intrinsics.eviction import Eviction
 from warptune_compiler.intrinsics.mma import load_matrices, mma
 from warptune_compiler.ir.builder import Builder
 from warptune_compiler.ir.expr import Expr
@@ -14,17 +14,18 @@ from warptune_compiler.ir.memory import Tensor
 from warptune_compiler.ir.ring import Pipeline
 from warptune_compiler.ir.types import F32, U32
 from warptune_compiler.space import Config
-from warptune_compiler.templates.cuda import cost
-from warptune_compiler.templates.cuda.fragments import (
-    Fragments,
-    staging_layout,
-    write_directly,
-    write_staged,
+from warptune_compiler.templates.cuda import cost, split_k
+from warptune_compiler.templates.cuda.fragments import Fragments
+from warptune_compiler.templates.cuda.main_loop import (
+    STAGES,
+    Choices,
+    MainLoop,
+    evictions,
+    tile_sizes,
 )
-from warptune_compiler.templates.cuda.main_loop import Choices, MainLoop
 from warptune_compiler.templates.cuda.partition import Partition, Work
+from warptune_compiler.templates.cuda.staging import StagedWriter, tile_layout
 from warptune_compiler.templates.cuda.tiles import Layout, Tile, fill
-from warptune_compiler.templates.product import Product
 from warptune_compiler.templates.template import covering
 
 STEP_BYTES = 32  # of k, in one instruction
@@ -32,39 +33,36 @@ STEP_BYTES = 32  # of k, in one instruction
 
 @dataclass(frozen=True)
 class _Side:
-    """A warp's rows of one operand, 16 at a time, as four 8-row matrices of 16 bytes of k."""
+    """A warp's rows of one operand, 16 at a time, as four 8-row matrices of 16 bytes of k.
+
+    Of gated weights, the 16 are 8 of one half and the same 8 of the other.
+    """
 
     tile: Tile
     k_major: bool
     is_a: bool
+    halves: int
     first: Expr
+    first_k: Expr
     lane: Expr
     registers: Tensor  # [2, count, 4]
+    evict: Eviction
 
     def load(self, b: Builder, buffer: int, step: int) -> None:
-        type = self.tile.layout.type
-        k, half = step * STEP_BYTES // type.bytes, 16 // type.bytes
+        layout, at, lane = self.tile.layout, self.tile.at, self.lane
+        k, half = self.first_k + step * STEP_BYTES // layout.type.bytes, 16 // layout.type.bytes
+        apart = 8 if self.halves == 1 else (layout.outer if self.k_major else layout.inner) // 2
         for i in b.unrolled("i", self.registers.shape[1]):
-            to, row = self.registers.at(buffer, i, 0), self.first + i * 16
-            lower, later = self._corner(self.lane // 8)
+            to, row = self.registers.at(buffer, i, 0), self.first + i * (16 // self.halves)
+            lower, later = self._corner(lane // 8)
             if self.k_major:
-                b.do(
-                    load_matrices(4)(
-                        to, self.tile.at(self.lane % 8 + lower * 8, k + later * half, row)
-                    )
-                )
-            elif type != F32:
-                b.do(
-                    load_matrices(4, True)(
-                        to, self.tile.at(self.lane % 8 + later * 8, row + lower * 8, k)
-                    )
-                )
+                b.do(load_matrices(4)(to, at(lane % 8 + lower * apart, k + later * half, row)))
+            elif layout.type != F32:
+                b.do(load_matrices(4, True)(to, at(lane % 8 + later * 8, row + lower * apart, k)))
             else:  # ldmatrix cannot transpose 32-bit elements
                 for j in b.unrolled("j", 4):
                     lower, later = self._corner(j)
-                    source = self.tile.at(
-                        self.lane % 4 + later * 4, row + lower * 8 + self.lane // 4, k
-                    )
+                    source = at(lane % 4 + later * 4, row + lower * apart + lane // 4, k)
                     b.store(to.shifted(j), source.load(U32))
 
     def _corner(self, matrix: Expr) -> tuple[Expr, Expr]:
@@ -73,118 +71,133 @@ class _Side:
 
 
 class Mma(MainLoop):
-    default_candidates: ClassVar[Choices] = {
-        "tile_m": (16, 64, 128),
-        "tile_n": (16, 64, 128),
-        "tile_k": (32, 64),
-        "warps_m": (1, 2),
-        "warps_n": (1, 2, 4),
-        "stages": (2, 4),
-        "staged": (True, False),
-        "split_k": (1, 4, 16),
-        "group_m": (8,),
-    }
+    """With `warps_k` above 1, layers of warps share each tile's k and add up in shared memory."""
 
     def own_choices(self) -> Choices:
-        _, m, n, k = self.product.largest
+        _, m, _, k = self.product.largest
+        depths = covering(k, [size // self.product.a.type.bytes for size in (32, 64, 128, 256)])
         return {
-            "tile_m": covering(m, (16, 32, 64, 128, 256)),
-            "tile_n": covering(n, (16, 32, 64, 128, 256)),
-            "tile_k": covering(
-                k, [size // self.product.a.type.bytes for size in (32, 64, 128, 256)]
-            ),
+            "tile_m": [size for size in tile_sizes(m, 16) if size in (16, 32) or size % 64 == 0],
+            "tile_n": tile_sizes(self.columns, 16),
+            "tile_k": depths,
             "warps_m": covering(cdiv(m, 16), (1, 2, 4)),
-            "warps_n": covering(cdiv(n, 16), (1, 2, 4, 8)),
-            "stages": (2, 3, 4, 5, 6),
-            "staged": (False,) if self.product.result.planes else (False, True),
+            "warps_n": covering(cdiv(self.columns, 16), (1, 2, 4, 8)),
+            "stages": STAGES,
+            "staged": (False, True),
+            "warps_k": (1, 2, 4)[: len(depths)],
+            "evict_first": self.copy_evictions,
         }
 
+    def default_candidates(self) -> list[Choices]:
+        plain: Choices = {
+            "tile_m": (16, 64, 128),
+            "tile_n": (16, 64, 128),
+            "tile_k": (32, 64),
+            "warps_m": (1, 2),
+            "warps_n": (1, 2, 4),
+            "stages": (3,),
+            "staged": (True, False),
+            "group_m": (8,),
+        }
+        split = {"tile_k": (64,), "warps_n": (1, 2), "staged": (False,), **self.split_candidates()}
+        return [plain, {**plain, **split}]
+
     def threads(self, config: Config) -> int:
-        return 32 * int(config["warps_m"]) * int(config["warps_n"])
+        return 32 * int(config["warps_m"]) * int(config["warps_n"]) * int(config["warps_k"])
 
     def registers(self, config: Config) -> int:
         rows, columns = _own(config)
-        copies = sum(x.size * x.type.bytes for x in self._layouts(config)) // (
-            16 * self.threads(config)
-        )
+        stage_bytes = sum(x.size * x.type.bytes for x in self._layouts(config))
+        copies = stage_bytes // (16 * self.threads(config))
         return rows * columns // 32 + (rows + columns) // 2 + copies + 36
 
     def shared_bytes(self, config: Config) -> int:
+        cut = self.partition(config)
         ring = [each.request(int(config["stages"])) for each in self._layouts(config)]
-        return shared_bytes([ring, [self._staging(config).request()] * bool(config["staged"])])
+        output = [split_k.shared_request(cut)]
+        if config["staged"]:
+            output.append(tile_layout(cut).request())
+        if config["warps_k"] != 1:
+            output.append(_layers(cut, config).request())
+        return shared_bytes([ring, output])
 
     def why_misshapen(self, config: Config) -> str | None:
-        return "a warp needs at least 16 rows and columns" if min(_own(config)) < 16 else None
+        if any(int(config[f"tile_{x}"]) % (16 * int(config[f"warps_{x}"])) for x in "mn"):
+            return "a warp needs a multiple of 16 rows and columns"
+        if int(config["tile_k"]) * self.product.a.type.bytes < STEP_BYTES * int(config["warps_k"]):
+            return f"a warp needs at least {STEP_BYTES} bytes of tile_k"
+        if config["staged"] and config["warps_k"] != 1:
+            return "with warps_k the sums go through shared memory already"
+        return None
+
+    def is_staged(self, config: Config) -> bool:
+        return bool(config["staged"])
 
     def rates(self, config: Config) -> tuple[float, float]:
-        element = self.product.a.type.bytes
-        reads = element * sum(_own(config)) * self.threads(config) / 32
-        return cost.tensor_flops_per_us(self.target, element), reads
+        element, warps = self.product.a.type.bytes, int(config["warps_m"]) * int(config["warps_n"])
+        return cost.tensor_flops_per_us(self.target, element), element * sum(_own(config)) * warps
 
     def serial_us(self, config: Config) -> float:
         return super().serial_us(config) * (1 if config["staged"] else 1.3)
 
-    def launch(
-        self, b: Builder, partition: Partition, computed: Product, config: Config, overlaps: bool
-    ) -> None:
-        threads, (rows, columns), across = (
-            self.threads(config),
-            _own(config),
-            int(config["warps_n"]),
-        )
-        with b.launch("matmul", partition.count, threads, overlaps=overlaps) as (block, thread):
-            work, pipe = partition.work(b, block), Pipeline.of_copies(b, int(config["stages"]))
-            corner = (
-                b.let("warp_m", thread // 32 // across * rows),
-                b.let("warp_n", thread // 32 % across * columns),
-            )
-            lane = b.let("lane", thread % 32)
-            sides = [
-                _Side(
-                    layout.declare(b, f"{name}_tile", pipe.ring),
-                    operand.k_major,
-                    name == "a",
-                    first,
-                    lane,
-                    b.local(f"{name}_fragments", U32, [2, count // 16, 4]),
-                )
-                for name, layout, operand, first, count in zip(
-                    "ab",
-                    self._layouts(config),
-                    (computed.a, computed.b),
-                    corner,
-                    (rows, columns),
-                    strict=True,
-                )
-            ]
+    def launch(self, b: Builder, cut: Partition, config: Config) -> None:
+        output, threads, overlaps = split_k.Output(b, cut), self.threads(config), config["overlap"]
+        with b.launch(
+            "matmul", cut.count, threads, cluster=cut.cluster_blocks, overlaps=overlaps
+        ) as (block, thread):
+            work, pipe = cut.work(b, block), Pipeline.of_copies(b, int(config["stages"]))
+            cut.prefetch_b(b, work, self.prefetch_steps(config))
+            (rows, columns), layers = _own(config), int(config["warps_k"])
+            layer = b.let("layer", thread // (threads // layers))
+            left, right = sides = self._sides(b, config, pipe, layer)
             acc = b.local("sums", F32, [rows // 16, columns // 8, 4], fill=0.0)
-            _Loop(b, partition, work, pipe, sides, acc, thread, threads).emit()
-            fragments = Fragments(acc, *corner, 16, thread)
+            _Loop(b, cut, work, pipe, sides, acc, layers).emit()
+            fragments = Fragments(acc, left.first, right.first, 16, thread, right.halves)
             if config["staged"]:
-                write_staged(
-                    b,
-                    fragments,
-                    computed,
-                    work,
-                    self._staging(config).declare(b, "staging"),
-                    threads,
-                )
+                StagedWriter(b, tile_layout(cut), output.stored).write(fragments, work)
+            elif layers == 1:
+                output.write_registers(work, lambda: fragments.runs(b))
             else:
-                write_directly(b, fragments, computed, work)
+                partial = _layers(cut, config).declare(b)
+                for run in split_k.loaded(lambda: fragments.runs(b)):
+                    partial.put(layer, *run)
+                output.write(work, partial.runs())
+        output.close(self.target, bool(overlaps))
+
+    def _sides(self, b: Builder, config: Config, pipe: Pipeline, layer: Expr) -> list[_Side]:
+        warp, across = b.group.thread // 32, int(config["warps_n"])
+        places = warp // across % int(config["warps_m"]), warp % across
+        lane = b.let("lane", b.group.thread % 32)
+        first_k = layer * (int(config["tile_k"]) // int(config["warps_k"]))
+        operands, layouts = (self.product.a, self.product.b), self._layouts(config)
+        return [
+            _Side(
+                tile=layouts[i].declare(b, f"{name}_tile", pipe.ring),
+                k_major=operands[i].k_major,
+                is_a=name == "a",
+                halves=operands[i].halves,
+                first=b.let(f"{name}_first", places[i] * (_own(config)[i] // operands[i].halves)),
+                first_k=first_k,
+                lane=lane,
+                registers=b.local(f"{name}_fragments", U32, [2, _own(config)[i] // 16, 4]),
+                evict=evictions(config)[i],
+            )
+            for i, name in enumerate("ab")
+        ]
 
     def _layouts(self, config: Config) -> list[Layout]:
         sides = ((self.product.a, "tile_m"), (self.product.b, "tile_n"))
         return [Layout.of(x, int(config[name]), int(config["tile_k"]), True) for x, name in sides]
-
-    def _staging(self, config: Config) -> Layout:
-        type = self.product.result.type if config["split_k"] == 1 else F32
-        return staging_layout(type, int(config["tile_m"]), int(config["tile_n"]))
 
 
 def _own(config: Config) -> tuple[int, int]:
     """The rows and columns of one warp."""
     rows, columns = (int(config[f"tile_{x}"]) // int(config[f"warps_{x}"]) for x in "mn")
     return rows, columns
+
+
+def _layers(cut: Partition, config: Config) -> split_k.SharedSums:
+    return split_k.SharedSums(int(config["warps_k"]), cut.m, cut.n, cut.product.halves)
 
 
 @dataclass(frozen=True)
@@ -197,12 +210,11 @@ class _Loop:
     pipe: Pipeline
     sides: list[_Side]
     acc: Tensor
-    thread: Expr
-    threads: int
+    layers: int
 
     def emit(self) -> None:
         b, pipe, stages = self.b, self.pipe, self.pipe.ring.stages
-        count = self.partition.k * self.partition.product.a.type.bytes // STEP_BYTES
+        count = self.partition.k * self.partition.product.a.type.bytes // STEP_BYTES // self.layers
         for step in b.loop("step", stages - 1, unroll=1):
             self._fill(step)
         pipe.wait(stages - 2)
@@ -225,11 +237,10 @@ class _Loop:
 
     def _fill(self, step: Expr) -> None:
         k = self.b.let("k0", self.work.k + step * self.partition.k)
+        windows, group = self.work.windows(self.partition.product), self.b.group
         with self.pipe.filling():
-            for side, window in zip(
-                self.sides, self.work.windows(self.partition.product), strict=True
-            ):
-                fill(self.b, side.tile, window, k, self.thread, self.threads)
+            for side, window in zip(self.sides, windows, strict=True):
+                fill(self.b, side.tile, window, k, group.thread, group.threads, side.evict)
 
     def _load(self, buffer: int, step: int) -> None:
         for side in self.sides:
@@ -238,12 +249,8 @@ class _Loop:
     def _multiply(self, buffer: int) -> None:
         b, (left, right) = self.b, (side.registers for side in self.sides)
         instruction = mma(self.partition.product.a.type)
+        pieces, halves = self.acc.shape[1], self.partition.product.halves
         for i in b.unrolled("i", self.acc.shape[0]):
-            for j in b.unrolled("j", self.acc.shape[1]):
-                b.do(
-                    instruction(
-                        self.acc.at(i, j, 0),
-                        left.at(buffer, i, 0),
-                        right.at(buffer, j // 2, j % 2 * 2),
-                    )
-                )
+            for j in b.unrolled("j", pieces):
+                to = self.acc.at(i, j % halves * (pieces // halves) + j // halves, 0)
+                b.do(instruction(to, left.at(buffer, i, 0), right.at(buffer, j // 2, j % 2 * 2)))

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import ClassVar
 
 from warptune_compiler.allocator import shared_bytes
 from warptune_compiler.ir.builder import Builder
@@ -13,12 +12,11 @@ from warptune_compiler.ir.memory import Tensor
 from warptune_compiler.ir.ring import Pipeline
 from warptune_compiler.ir.types import F32
 from warptune_compiler.space import Config
-from warptune_compiler.templates.cuda import cost
-from warptune_compiler.templates.cuda.epilogue import load_run, write
-from warptune_compiler.templates.cuda.main_loop import Choices, MainLoop
-from warptune_compiler.templates.cuda.partition import Partition
+from warptune_compiler.templates.cuda import cost, split_k
+from warptune_compiler.templates.cuda.epilogue import RegisterRun, RegisterRuns, load_run
+from warptune_compiler.templates.cuda.main_loop import Choices, MainLoop, evictions
+from warptune_compiler.templates.cuda.partition import Partition, Work
 from warptune_compiler.templates.cuda.tiles import Layout, Tile, fill
-from warptune_compiler.templates.product import Product
 from warptune_compiler.templates.template import covering
 
 _QUAD = 4  # floats in the widest load
@@ -33,10 +31,11 @@ class _Side:
     position: Expr
     threads: int
     count: int
+    halves: int = 1  # its first runs are of the weights' first half, and the rest of the second
 
     @property
     def run(self) -> int:
-        return 1 if self.k_major else min(self.count, _QUAD)
+        return 1 if self.k_major else min(self.count // self.halves, _QUAD)
 
     def row(self, index: Expr) -> Expr:
         """The first row of the thread's run with this number."""
@@ -65,27 +64,30 @@ class _Side:
 
 
 class Simt(MainLoop):
-    default_candidates: ClassVar[Choices] = {
-        "tile_m": (16, 32, 64, 128),
-        "tile_n": (16, 32, 64, 128),
-        "tile_k": (8, 16),
-        "threads_m": (4, 8, 16),
-        "threads_n": (8, 16),
-        "stages": (2, 3),
-        "split_k": (1, 4, 16),
-        "group_m": (8,),
-    }
-
     def own_choices(self) -> Choices:
         _, m, n, k = self.product.largest
         return {
             "tile_m": covering(m, (8, 16, 32, 64, 128, 256)),
-            "tile_n": covering(n, (8, 16, 32, 64, 128, 256)),
+            "tile_n": covering(max(n, 8) * self.product.halves, (8, 16, 32, 64, 128, 256)),
             "tile_k": covering(k, (8, 16, 32)),
             "threads_m": covering(max(m, 8), (4, 8, 16, 32)),
             "threads_n": covering(max(n, 8), (4, 8, 16, 32)),
-            "stages": (1, 2, 3, 4),  # with 1, plain guarded loads fill the tiles
+            "stages": (1, 2, 3, 4, 5, 6),  # with 1, plain guarded loads fill the tiles
+            "evict_first": self.copy_evictions,
         }
+
+    def default_candidates(self) -> list[Choices]:
+        plain: Choices = {
+            "tile_m": (16, 32, 64, 128),
+            "tile_n": (16, 32, 64, 128),
+            "tile_k": (8, 16),
+            "threads_m": (4, 8, 16),
+            "threads_n": (8, 16),
+            "stages": (3,),
+            "group_m": (8,),
+        }
+        split = {"tile_m": (16, 64), "tile_n": (32, 64), "tile_k": (16,), "threads_n": (16,)}
+        return [plain, {**plain, **split, **self.split_candidates()}]
 
     def threads(self, config: Config) -> int:
         return int(config["threads_m"]) * int(config["threads_n"])
@@ -95,16 +97,16 @@ class Simt(MainLoop):
         return rows * columns + _QUAD * (rows + columns) + 40
 
     def shared_bytes(self, config: Config) -> int:
-        return shared_bytes(
-            [[each.request(int(config["stages"])) for each in self._layouts(config)]]
-        )
+        ring = [each.request(int(config["stages"])) for each in self._layouts(config)]
+        return shared_bytes([ring, [split_k.shared_request(self.partition(config))]])
 
     def why_misshapen(self, config: Config) -> str | None:
-        return (
-            None
-            if all(_own(config))
-            else "there are more threads than the tile has rows or columns"
-        )
+        rows, columns = _own(config)
+        if not rows or columns < self.product.halves:
+            return "there are more threads than the tile has rows or columns"
+        if config["stages"] == 1 and config["evict_first"] != "none":
+            return "eviction hints need cp.async"
+        return None
 
     def rates(self, config: Config) -> tuple[float, float]:
         # Threads that share a row are served by one broadcast.
@@ -118,36 +120,40 @@ class Simt(MainLoop):
         )
         return rate, 2 * (rows + columns) * self.threads(config)
 
-    def launch(
-        self, b: Builder, partition: Partition, computed: Product, config: Config, overlaps: bool
-    ) -> None:
-        threads, stages, (rows, columns) = self.threads(config), int(config["stages"]), _own(config)
-        across, p = int(config["threads_n"]), self.product
-        with b.launch("matmul", partition.count, threads, overlaps=overlaps) as (block, thread):
-            work = partition.work(b, block)
-            pipe = Pipeline.of_copies(b, stages) if stages > 1 else None
-            tiles = [
-                x.declare(b, f"{name}_tile", pipe.ring if pipe else None)
-                for name, x in zip("ab", self._layouts(config), strict=True)
-            ]
-            left = _Side(
-                tiles[0], p.a.k_major, b.let("y", thread // across), threads // across, rows
-            )
-            right = _Side(tiles[1], p.b.k_major, b.let("x", thread % across), across, columns)
-            acc = b.local("sums", F32, [rows, columns], fill=0.0)
+    def launch(self, b: Builder, cut: Partition, config: Config) -> None:
+        output, overlaps = split_k.Output(b, cut), bool(config["overlap"])
+        with b.launch(
+            "matmul", cut.count, self.threads(config), cluster=cut.cluster_blocks, overlaps=overlaps
+        ) as (block, _):
+            work = cut.work(b, block)
+            cut.prefetch_b(b, work, self.prefetch_steps(config))
+            output.write_registers(work, self._sums(b, cut, work, config))
+        output.close(self.target, overlaps)
 
-            def load(step: Expr) -> None:
-                k = b.let("k0", work.k + step * partition.k)
-                for tile, window in zip(tiles, work.windows(p), strict=True):
-                    fill(b, tile, window, k, thread, threads)
+    def _sums(self, b: Builder, cut: Partition, work: Work, config: Config) -> RegisterRuns:
+        p, thread, threads = self.product, b.group.thread, b.group.threads
+        stages, across, (rows, columns) = (
+            int(config["stages"]),
+            int(config["threads_n"]),
+            _own(config),
+        )
+        pipe = Pipeline.of_copies(b, stages) if stages > 1 else None
+        tiles = [
+            x.declare(b, f"{name}_tile", pipe.ring if pipe else None)
+            for name, x in zip("ab", self._layouts(config), strict=True)
+        ]
+        left = _Side(tiles[0], p.a.k_major, b.let("y", thread // across), threads // across, rows)
+        right = _Side(tiles[1], p.b.k_major, b.let("x", thread % across), across, columns, p.halves)
+        acc = b.local("sums", F32, [rows, columns], fill=0.0)
 
-            for _ in _ready_stretches(b, pipe, partition.steps, load):
-                _accumulate(b, acc, left, right, partition.k)
-            for i in b.unrolled("i", rows):
-                row = b.let("row", work.m + left.row(i // left.run) + i % left.run)
-                for j in b.unrolled("j", columns // right.run):
-                    run = [acc[i, j * right.run + x] for x in range(right.run)]
-                    write(b, computed, work.slot, row, b.let("column", work.n + right.row(j)), run)
+        def load(step: Expr) -> None:
+            k = b.let("k0", work.k + step * cut.k)
+            for tile, window, evict in zip(tiles, work.windows(p), evictions(config), strict=True):
+                fill(b, tile, window, k, thread, threads, evict)
+
+        for _ in _filled_steps(b, pipe, cut.steps, load):
+            _accumulate(b, acc, left, right, cut.k)
+        return lambda: _runs(b, acc, left, right)
 
     def _layouts(self, config: Config) -> list[Layout]:
         sides = ((self.product.a, "tile_m"), (self.product.b, "tile_n"))
@@ -162,7 +168,7 @@ def _own(config: Config) -> tuple[int, int]:
     return rows, columns
 
 
-def _ready_stretches(
+def _filled_steps(
     b: Builder, pipe: Pipeline | None, steps: Expr, load: Callable[[Expr], None]
 ) -> Iterator[None]:
     """The loop over k. Its body runs with the tiles filled."""
@@ -182,6 +188,16 @@ def _ready_stretches(
         yield
         pipe.release()
     pipe.drain()
+
+
+def _runs(b: Builder, acc: Tensor, left: _Side, right: _Side) -> Iterator[RegisterRun]:
+    each = right.count // right.halves
+    for i in b.unrolled("i", left.count):
+        row = b.let("row", left.row(i // left.run) + i % left.run)
+        for j in b.unrolled("j", each // right.run):
+            firsts = (acc.at(i, j * right.run + half * each) for half in range(right.halves))
+            halves = [[first.shifted(x) for x in range(right.run)] for first in firsts]
+            yield row, b.let("column", right.row(j)), halves
 
 
 def _accumulate(b: Builder, acc: Tensor, left: _Side, right: _Side, depth: int) -> None:

@@ -4,17 +4,20 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from math import gcd
 from typing import Literal
 
 from warptune.internal.integers import cdiv, round_up
 from warptune_compiler.allocator import Request
 from warptune_compiler.intrinsics.async_copy import SIZES, copy_async
+from warptune_compiler.intrinsics.eviction import Eviction, prefetch_line
 from warptune_compiler.ir.builder import Builder
 from warptune_compiler.ir.expr import Expr, const, select, wrap
 from warptune_compiler.ir.memory import Index, Ref, Ring, Tensor
 from warptune_compiler.ir.types import Type, bits
+from warptune_compiler.templates.cuda.cost import LINE_BYTES
 from warptune_compiler.templates.cuda.epilogue import widest
-from warptune_compiler.templates.product import Operand
+from warptune_compiler.templates.product import Dense, Operand
 
 _MOST_UNROLLED = 16
 
@@ -32,6 +35,7 @@ class Layout:
     inner: int
     swizzled: bool
     by_hardware: bool = False  # which swizzles whole addresses, and so needs more alignment
+    unit: int = 0  # of a line's elements: no panel crosses a multiple of it
 
     @staticmethod
     def of(
@@ -43,7 +47,7 @@ class Layout:
     @property
     def span(self) -> Literal[32, 64, 128]:
         """Bytes in a panel's line."""
-        size = self.inner * self.type.bytes
+        size = gcd(self.inner, self.unit) * self.type.bytes
         return 128 if size % 128 == 0 else 64 if size % 64 == 0 else 32
 
     @property
@@ -57,7 +61,8 @@ class Layout:
 
     @property
     def size(self) -> int:
-        return self.outer * (self.inner + (not self.swizzled) * 16 // self.type.bytes)
+        padding = 0 if self.swizzled else 16 // self.type.bytes
+        return self.outer * (self.inner + padding)
 
     def request(self, slots: int = 1) -> Request:
         return slots * round_up(self.size * self.type.bytes, self.align), self.align
@@ -96,13 +101,25 @@ class Window:
     rows: Expr
     k_end: Expr
 
+    def locate(self, row: Expr, tile_rows: int, k: Expr, offset: Expr) -> tuple[Ref, Expr]:
+        """A tile's element at `k + offset`, and whether it is there to be read rather than zero.
+
+        A tile of gated weights has its rows of the first half, and then the same of the second.
+        """
+        operand, skipped = self.operand, const(0)
+        if isinstance(operand, Dense) and operand.halves > 1:
+            each = tile_rows // operand.halves
+            row, skipped = row % each, row // each * operand.rows
+        source, inside = operand.locate(self.batch, self.row + row + skipped, k, offset)
+        return source, (self.row + row < self.rows) & (k + offset < self.k_end) & inside
+
 
 def spread(
     b: Builder, thread: Expr, threads: int, lines: int, per_line: int
 ) -> Iterator[tuple[Expr, Expr, Expr]]:
     """Shares a grid out among threads. Gives a line, a multiple of 8 to add to it, and a place."""
     iterations = cdiv(lines * per_line, threads)
-    for iteration in b.loop("turn", iterations, unroll=min(iterations, _MOST_UNROLLED)):
+    for iteration in b.loop("iteration", iterations, unroll=min(iterations, _MOST_UNROLLED)):
         index, more = thread + iteration * threads, const(0)
         line, place = index // per_line, index % per_line
         if threads % per_line == 0:
@@ -118,23 +135,43 @@ def spread(
 
 
 def fill_branches(layout: Layout, operand: Operand, threads: int) -> bool:
-    """Whether `fill` guards plain loads, or has too many turns to unroll them all."""
+    """Whether `fill` guards plain loads, or has too many iterations to unroll them all."""
     run = widest(operand.type, operand.contiguous)
     rolled = layout.outer * layout.inner > _MOST_UNROLLED * threads * run
     return rolled or run * operand.type.bytes not in SIZES
 
 
-def fill(b: Builder, tile: Tile, window: Window, k: Expr, thread: Expr, threads: int) -> None:
-    """Copy the stretch from `k` on, with zeros outside: by cp.async if the tile is in a ring."""
+def fill(
+    b: Builder,
+    tile: Tile,
+    window: Window,
+    k: Expr,
+    thread: Expr,
+    threads: int,
+    evict: Eviction = "normal",
+) -> None:
+    """Copy the slice from `k` on, with zeros outside: by cp.async if the tile is in a ring."""
     layout, operand = tile.layout, window.operand
     run = widest(operand.type, operand.contiguous)
-    size = run * operand.type.bytes
+    size, rows = run * operand.type.bytes, layout.outer if operand.k_major else layout.inner
     for line, more, place in spread(b, thread, threads, layout.outer, layout.inner // run):
         row, offset = (line + more, place * run) if operand.k_major else (place * run, line + more)
-        source, inside = operand.locate(window.batch, window.row + row, k, offset)
-        valid = (window.row + row < window.rows) & (k + offset < window.k_end) & inside
+        source, valid = window.locate(row, rows, k, offset)
         to = tile.at(line, place * run, more)
         if size in SIZES and tile.storage.buffer.ring is not None:
-            b.do(copy_async(size)(to, source, valid))
+            b.do(copy_async(size, evict)(to, source, valid))
         else:
             b.store(to, select(valid, source.load(bits(size)), 0))
+
+
+def prefetch(b: Builder, window: Window, rows: int, k: Expr, depth: int) -> None:
+    """Asks L2 for a tile of `rows` rows, from `k` to `k + depth`."""
+    operand, step = window.operand, LINE_BYTES // window.operand.type.bytes
+    outer, inner = (rows, depth) if operand.k_major else (depth, rows)
+    across = cdiv(inner, step)
+    for index in b.loop("index", outer * across, b.group.thread, b.group.threads, unroll=1):
+        line, place = index // across, index % across * step
+        row, offset = (line, place) if operand.k_major else (place, line)
+        source, valid = window.locate(row, rows, k, offset)
+        with b.when(valid):
+            b.do(prefetch_line(source))

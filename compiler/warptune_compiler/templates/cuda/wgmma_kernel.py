@@ -3,151 +3,157 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 
 from warptune_compiler.intrinsics import wgmma as instruction
+from warptune_compiler.intrinsics.eviction import Eviction
 from warptune_compiler.intrinsics.scalar import first_lane
-from warptune_compiler.intrinsics.tma import prefetch_map, proxy_fence, tma_load
+from warptune_compiler.intrinsics.tma import proxy_fence
 from warptune_compiler.ir.builder import Builder
 from warptune_compiler.ir.expr import Expr, const, minimum
-from warptune_compiler.ir.memory import Ref, Tensor, TensorMap
+from warptune_compiler.ir.memory import Ref, Tensor
 from warptune_compiler.ir.ring import Pipeline
 from warptune_compiler.ir.types import F32
-from warptune_compiler.templates.cuda.fragments import (
-    Fragments,
-    finish_tma,
-    write_by_tma,
-    write_directly,
-)
+from warptune_compiler.targets import CudaTarget
+from warptune_compiler.templates.cuda.boxes import BoxLoader, Multicast
+from warptune_compiler.templates.cuda.fragments import Fragments
 from warptune_compiler.templates.cuda.mma import STEP_BYTES
 from warptune_compiler.templates.cuda.partition import Partition, Work
-from warptune_compiler.templates.cuda.tiles import Layout, Tile, fill, fill_branches
-from warptune_compiler.templates.product import Dense, Product
+from warptune_compiler.templates.cuda.split_k import Output
+from warptune_compiler.templates.cuda.staging import StagedWriter
+from warptune_compiler.templates.cuda.tiles import Layout, fill, fill_branches
 
 WARPGROUP = 128
-_PRODUCER_REGISTERS = 40
 
 
 @dataclass(frozen=True)
 class Design:
     layouts: list[Layout]  # of a and b
-    staging: Layout | None  # for TMA stores
+    staging: Layout | None
     stages: int
-    consumers: int
+    consumers: int  # the warpgroups that share a tile
+    ping_pong: bool  # two consumers take alternate tiles, so one multiplies while the other writes
     producer_threads: int
-    consumer_registers: int | None  # after reallocation
+    registers: tuple[int, int] | None  # of a consumer and of the producer, after reallocation
+    resident_blocks: int
     most_blocks: int | None  # if blocks persist from tile to tile
+    evictions: tuple[Eviction, Eviction]
+    prefetch_steps: int
+    overlaps: bool
 
 
 class WgmmaKernel:
-    def __init__(self, b: Builder, partition: Partition, computed: Product, design: Design) -> None:
-        self._b, self._cut, self._product, self._design = b, partition, computed, design
-        self._threads = WARPGROUP * design.consumers
-        self._teams = partition.count  # of `cluster` blocks each
-        if design.producer_threads and design.most_blocks:
-            self._teams = minimum(self._teams, max(design.most_blocks // partition.cluster, 1))
+    def __init__(self, b: Builder, cut: Partition, design: Design) -> None:
+        self._b, self._cut, self._product, self._design = b, cut, cut.product, design
+        self._output = Output(b, cut)
+        self._threads = WARPGROUP * design.consumers  # of one tile
+        self._roles = 2 if design.ping_pong else 1
+        self._clusters = cut.count  # each has one piece at a time
+        if design.most_blocks:
+            self._clusters = minimum(cut.count, max(design.most_blocks // cut.piece_tiles, 1))
 
-    def emit(self, overlaps: bool) -> None:
-        design, cluster = self._design, self._cut.cluster
-        # Reallocation needs a launch that has given out fewer registers than the consumers take.
-        resident = 2 if design.consumer_registers and design.consumers == 1 else 1
-        options = {"cluster": cluster, "resident_blocks": resident, "overlaps": overlaps}
-        threads = self._threads + design.producer_threads
-        with self._b.launch("matmul", self._teams * cluster, threads, **options) as (block, thread):
-            self._block, self._thread = block, thread
+    def emit(self, target: CudaTarget) -> None:
+        cut, design = self._cut, self._design
+        with self._b.launch(
+            "matmul",
+            self._clusters * cut.piece_tiles,
+            self._roles * self._threads + design.producer_threads,
+            cluster=cut.cluster_blocks,
+            resident_blocks=design.resident_blocks,
+            overlaps=design.overlaps,
+        ) as (block, self._thread):
+            self._first_piece, self._rank = block // cut.piece_tiles, block % cut.piece_tiles
             if design.producer_threads:
                 self._with_producer()
             else:
                 self._with_copies()
+        self._output.close(target, design.overlaps)
 
     def _with_producer(self) -> None:
-        b, design, cluster = self._b, self._design, self._cut.cluster
+        b, cut, design = self._b, self._cut, self._design
         stage_bytes = sum(layout.size * layout.type.bytes for layout in design.layouts)
-        self._pipe = Pipeline.of_boxes(b, design.stages, stage_bytes, self._threads // 32, cluster)
+        self._pipe = Pipeline.of_boxes(
+            b, design.stages, stage_bytes, self._threads // 32, cut.piece_tiles, design.ping_pong
+        )
         self._declare_tiles()
-        staging = self._declare_staging()
-        with b.role("consumers", 0, self._threads, design.consumer_registers):
-            for work in self._each_work():
-                acc = self._start_sums()
-                self._consume(acc, const(False))
-                for _ in b.loop("step", self._cut.steps, 1, unroll=1):
-                    self._consume(acc, const(True))
-                    b.do(instruction.wgmma_wait(1)())
-                    self._pipe.release()
-                self._finish_sums(acc)
-                self._pipe.release()
-                self._write(acc, work, staging)
-            if staging:
-                finish_tma(b, self._thread)
-        registers = design.consumer_registers and _PRODUCER_REGISTERS
+        if design.prefetch_steps:
+            cut.prefetch_b(b, cut.work(b, self._first_piece, self._rank), design.prefetch_steps)
+        consumer_registers, producer_registers = design.registers or (None, None)
+        for role in range(self._roles):
+            with b.role(
+                f"consumers_{role}", role * self._threads, self._threads, consumer_registers
+            ):
+                self._consume_tiles(role)
+        first = self._roles * self._threads
         with (
-            b.role("producer", self._threads, design.producer_threads, registers),
-            b.when(self._thread.eq(self._threads)),
+            b.role("producer", first, design.producer_threads, producer_registers),
+            b.when(self._thread.eq(first)),
         ):
             self._produce()
         self._pipe.drain()
 
-    def _each_work(self) -> Iterator[Work]:
-        b, cut = self._b, self._cut
-        team, rank = self._block // cut.cluster, self._block % cut.cluster
-        indices = (
-            b.loop("index", cut.count, team, self._teams, 1) if self._design.most_blocks else [team]
-        )
-        for index in indices:
-            yield cut.work(b, index, rank)
+    def _pieces(self, role: int = 0, roles: int = 1) -> Iterator[Expr]:
+        """A loop over the block's pieces, or over those of one of its alternating consumers."""
+        if not self._design.most_blocks:
+            return iter([self._first_piece])
+        first = self._first_piece + self._clusters * role
+        return self._b.loop("index", self._cut.count, first, self._clusters * roles, unroll=1)
 
     def _produce(self) -> None:
-        b, cut, (a_tile, b_tile) = self._b, self._cut, self._tiles
-        a, right = self._product.a, self._product.b
-        assert isinstance(a, Dense)
-        a_map = _tensor_map(b, "a_map", a.tensor, a_tile.layout)
-        b_map = _tensor_map(b, "b_map", right.tensor, b_tile.layout, cut.cluster)
-        b.do(prefetch_map(a_map))
-        b.do(prefetch_map(b_map))
-        for work in self._each_work():
+        b, cut, p, rank = self._b, self._cut, self._product, self._rank
+        # Blocks side by side have the same a, and blocks one above the other the same b.
+        down, across = rank % cut.cluster, rank // cut.cluster
+        a_mask = b_mask = None
+        if cut.cluster > 1 and cut.cluster_n > 1:
+            a_mask = const(sum(1 << i * cut.cluster for i in range(cut.cluster_n))) << down
+            b_mask = const((1 << cut.cluster) - 1) << across * cut.cluster
+        shares = Multicast(cut.cluster_n, across, a_mask), Multicast(cut.cluster, down, b_mask)
+        left, right = (
+            BoxLoader(b, *each)
+            for each in zip(
+                "ab", (p.a, p.b), self._tiles, shares, self._design.evictions, strict=True
+            )
+        )
+        for index in self._pieces():
+            work = cut.work(b, index, rank)
             for step in b.loop("step", cut.steps, unroll=1):
                 k = b.let("k0", work.k + step * cut.k)
                 with self._pipe.filling():
-                    self._load(a_tile, a_map, a.k_major, work.m, k, work.batch, 0, 1)
-                    # The cluster's blocks have the same b. Each brings a part of it to all.
-                    for is_first in b.either((self._block % cut.cluster).eq(0)):
-                        self._load(
-                            b_tile,
-                            b_map,
-                            right.k_major,
-                            work.n,
-                            k,
-                            work.batch,
-                            int(not is_first),
-                            cut.cluster,
-                        )
+                    left.load(self._pipe.full_barrier, work.batch, work.m, k)
+                    right.load(self._pipe.full_barrier, work.batch, work.n, k)
 
-    def _load(
-        self,
-        tile: Tile,
-        map: TensorMap,
-        k_major: bool,
-        row: Expr,
-        k: Expr,
-        batch: Expr,
-        part: int,
-        parts: int,
-    ) -> None:
-        layout, (outer, inner) = tile.layout, (row, k) if k_major else (k, row)
-        lines = layout.outer // parts
-        load = tma_load(3, lines * layout.span, layout.align, parts)
-        for panel in range(layout.inner // layout.width):
-            corner = inner + panel * layout.width, outer + part * lines, batch
-            self._b.do(load(tile.panel(panel, part * lines), map, self._pipe.full_barrier, *corner))
+    def _consume_tiles(self, role: int) -> None:
+        b, pipe = self._b, self._pipe
+        writer = self._writer(leader=role * self._threads)
+        for index in self._pieces(role, self._roles):
+            work, acc = self._cut.work(b, index, self._rank), self._start_sums()
+            with self._in_order(role, index):
+                pipe.wait()
+                self._multiply(acc, const(False))
+                for _ in b.loop("step", self._cut.steps, 1, unroll=1):
+                    pipe.wait()
+                    self._multiply(acc, const(True))
+                    b.do(instruction.wgmma_wait(1)())
+                    pipe.release()
+            self._finish_sums(acc)
+            pipe.release()
+            self._write(acc, work, writer)
+        if writer:
+            writer.wait()
 
-    def _consume(self, acc: Tensor, adds: Expr) -> None:
-        self._pipe.wait()
-        self._multiply(acc, adds)
+    def _in_order(self, role: int, index: Expr) -> AbstractContextManager[None]:
+        """With ping-pong, a tile's main loop starts when that of the tile before has ended."""
+        if not self._design.ping_pong:
+            return nullcontext()
+        first, last = index < self._clusters, index + self._clusters >= self._cut.count
+        return self._pipe.consuming(role, self._cut.steps, first, last)
 
     def _with_copies(self) -> None:
         b, cut, design = self._b, self._cut, self._design
-        work, self._pipe = cut.work(b, self._block), Pipeline.of_copies(b, design.stages)
+        work, self._pipe = cut.work(b, self._first_piece), Pipeline.of_copies(b, design.stages)
         self._declare_tiles()
+        cut.prefetch_b(b, work, design.prefetch_steps)
         # ptxas loses track of a wgmma that is in flight across branches, and serialises them all.
         operands = zip(design.layouts, (self._product.a, self._product.b), strict=True)
         loads_first = any(fill_branches(*each, self._threads) for each in operands)
@@ -181,13 +187,15 @@ class WgmmaKernel:
             self._pipe.release()
         self._finish_sums(acc)
         self._pipe.drain()
-        self._write(acc, work, self._declare_staging())
-        if design.staging:
-            finish_tma(b, self._thread)
+        writer = self._writer(leader=0)
+        self._write(acc, work, writer)
+        if writer:
+            writer.wait()
 
-    def _declare_staging(self) -> Tile | None:
-        layout = self._design.staging
-        return layout.declare(self._b, "staging") if layout else None
+    def _writer(self, leader: int) -> StagedWriter | None:
+        if (layout := self._design.staging) is None:
+            return None
+        return StagedWriter(self._b, layout, self._output.stored, self._thread.eq(leader))
 
     def _declare_tiles(self) -> None:
         layouts = zip("ab", self._design.layouts, strict=True)
@@ -204,63 +212,43 @@ class WgmmaKernel:
 
     def _start_sums(self) -> Tensor:
         """They need no zeros, since the first wgmma does not add."""
-        return self._b.local("sums", F32, [self._down, self._cut.n // 8, 4])
+        return self._b.local("sums", F32, [self._down, self._cut.b_rows // 8, 4])
 
     def _finish_sums(self, acc: Tensor) -> None:
         self._b.do(instruction.wgmma_wait(0)())
-        self._pin(acc)
-
-    def _pin(self, acc: Tensor) -> None:
         for i in self._b.unrolled("i", acc.buffer.size):
             self._b.do(instruction.pin_register(Ref(F32, acc.buffer, i)))
 
     def _multiply(self, acc: Tensor, adds: Expr) -> None:
         b, p, (left, right) = self._b, self._product, self._tiles
-        described = [
-            instruction.Descriptor(
-                x.k_major, tile.layout.span, tile.layout.outer * tile.layout.span
-            )
-            for x, tile in ((p.a, left), (p.b, right))
-        ]
-        a_step, b_step = (STEP_BYTES if x.k_major else 16 * x.swizzle_bytes for x in described)
-        piece_bytes = 64 * left.layout.span if p.a.k_major else described[0].panel_bytes
+        of_a, of_b = _descriptor(left.layout, p.a.k_major), _descriptor(right.layout, p.b.k_major)
+        piece_bytes = 64 * left.layout.span if p.a.k_major else of_a.panel_bytes
         own = left.storage.at(self._group * (self._down * piece_bytes // p.a.type.bytes))
-        multiply = instruction.wgmma(p.a.type, self._cut.n, *described)
+        multiply = instruction.wgmma(p.a.type, self._cut.b_rows, of_a, of_b)
         b.do(instruction.wgmma_fence())
         for k in b.unrolled("k", self._cut.k * p.a.type.bytes // STEP_BYTES):
             for i in b.unrolled("i", self._down):
-                b.do(
-                    multiply(
-                        acc.at(i, 0, 0),
-                        own,
-                        i * piece_bytes + k * a_step,
-                        right.panel(0),
-                        k * b_step,
-                        adds | (k > 0),
-                    )
-                )
+                operands = own, i * piece_bytes + _offset(of_a, k), right.panel(0), _offset(of_b, k)
+                b.do(multiply(acc.at(i, 0, 0), *operands, adds | (k > 0)))
         b.do(instruction.wgmma_commit())
 
-    def _write(self, acc: Tensor, work: Work, staging: Tile | None) -> None:
-        b, warp = self._b, self._thread % self._threads // 32
-        row = b.let("warp_m", warp // 4 * (64 * self._down) + warp % 4 * 16)
-        fragments = Fragments(acc, row, const(0), 64, self._thread)
-        if staging is None:
-            write_directly(b, fragments, self._product, work)
-            return
-        to = _tensor_map(b, "out_map", self._product.result.tensor, staging.layout)
-        write_by_tma(b, fragments, self._product, work, staging, to)
+    def _write(self, acc: Tensor, work: Work, writer: StagedWriter | None) -> None:
+        b, thread = self._b, self._b.group.thread % self._threads
+        row = b.let("warp_m", thread // WARPGROUP * (64 * self._down) + thread // 32 % 4 * 16)
+        fragments = Fragments(acc, row, const(0), 64, thread, self._product.halves)
+        if writer:
+            writer.write(fragments, work)
+        else:
+            self._output.write_registers(work, lambda: fragments.runs(b))
 
 
-def _tensor_map(b: Builder, name: str, tensor: Tensor, layout: Layout, parts: int = 1) -> TensorMap:
-    batch, outer, inner = tensor.shape
-    box = (layout.width, layout.outer // parts, 1)
-    return TensorMap(
-        tensor.type,
-        b.fresh(name),
-        tensor.buffer,
-        (inner, outer, batch),
-        (inner, inner * outer),
-        box,
-        layout.span,
-    )
+def _descriptor(layout: Layout, k_major: bool) -> instruction.Descriptor:
+    return instruction.Descriptor(k_major, layout.span, layout.outer * layout.span)
+
+
+def _offset(operand: instruction.Descriptor, step: Expr) -> Expr:
+    """The bytes from a tile's start to the k of this instruction."""
+    if not operand.k_major:
+        return step * (16 * operand.swizzle_bytes)
+    steps = operand.swizzle_bytes // STEP_BYTES  # in a panel
+    return step // steps * operand.panel_bytes + step % steps * STEP_BYTES

@@ -12,6 +12,7 @@ from warptune_compiler.space import Config
 from warptune_compiler.targets import CudaTarget
 from warptune_compiler.templates import winograd
 from warptune_compiler.templates.cuda import cost
+from warptune_compiler.templates.cuda.defaults import choose_default
 from warptune_compiler.templates.cuda.main_loop import Choices, MainLoop
 from warptune_compiler.templates.cuda.matmul import can_use, is_precise_enough, overlaps
 from warptune_compiler.templates.cuda.mma import Mma
@@ -59,7 +60,8 @@ class _Winograd(Template[Conv2d, CudaTarget]):
         # F(2x2), whose error is far inside the bound on any data.
         planes = (self.workload.layout == "nchw",)
         own = {"transform_threads": (128,), "stage_input": (True,), "stage_output": planes}
-        return self.fastest(**own, **{**self.loop.default_candidates, "split_k": (1,)})
+        unsplit = self._loops[2].default_candidates()[0]
+        return choose_default(self, [{**unsplit, **own, "overlap": (True,)}])
 
     def why_invalid(self, config: Config) -> str | None:
         size, threads = int(config["tile"]), int(config["transform_threads"])
@@ -77,11 +79,11 @@ class _Winograd(Template[Conv2d, CudaTarget]):
 
     def emit(self, b: Builder, arguments: Arguments, config: Config) -> None:
         stages = Stages(b, winograd.Tiling(self.workload, int(config["tile"])), arguments)
-        threads = int(config["transform_threads"])
+        threads, overlaps = int(config["transform_threads"]), bool(config["overlap"])
         stages.transform_weights(min(128, self.target.max_threads_per_block))
-        stages.transform_input(threads, bool(config["stage_input"]))
-        self.loop(self.target, stages.product).emit(b, config, follows=True)
-        stages.transform_output(threads, bool(config["stage_output"]), bool(config["overlap"]))
+        stages.transform_input(threads, bool(config["stage_input"]), overlaps)
+        self.loop(self.target, stages.product, "w" in self.workload.constants).emit(b, config)
+        stages.transform_output(threads, bool(config["stage_output"]), overlaps)
 
 
 class WinogradSimt(_Winograd):

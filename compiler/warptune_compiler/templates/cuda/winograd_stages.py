@@ -102,12 +102,11 @@ class Stages:
                 for point, value in enumerate(_flat(both_ways(b, tiling.weights, taps))):
                     b.store(self._u.at(point, result, source), cast(value, self._u.type))
 
-    def transform_input(self, threads: int, staged: bool) -> None:
+    def transform_input(self, threads: int, staged: bool, overlaps: bool) -> None:
         b, conv, span = self._b, self._conv, self._tiling.span
-        with b.launch("transform_input", self._blocks(self._v, threads), threads) as (
-            block,
-            thread,
-        ):
+        with b.launch(
+            "transform_input", self._blocks(self._v, threads), threads, overlaps=overlaps
+        ) as (block, thread):
             patch = self._patch(self._v, threads, block, thread)
             staging = patch.staging(b) if staged else None
             tile, channel = patch.first_tile + patch.tile, patch.first_channel + patch.channel

@@ -12,23 +12,38 @@ from warptune_compiler.ir.memory import Buffer
 from warptune_compiler.ir.types import F16, F32, I32, U32, Type
 from warptune_compiler.targets import CpuTarget
 
+_AVX = ("avx2", "avx512")
+
 
 def c_source(program: Program, target: CpuTarget) -> str:
     return _CPrinter(target).program(program)
 
 
-def _bfloat_conversion(widens: bool, lanes: int, words: str, result: str) -> list[str]:
-    def converted(value: str, to: str) -> str:
-        return f"__builtin_convertvector({value}, {to})" if lanes > 1 else f"({to})({value})"
+def _resized(value: str, name: str, type: str, lanes: int, instruction: str | None) -> list[str]:
+    """Declares `name`: the integers of `value` in another width. GCC 12 would split a vector."""
+    if lanes == 1:
+        return [f"{type} {name} = {value};"]
+    if instruction is None:
+        return [f"{type} {name} = __builtin_convertvector({value}, {type});"]
+    return [f"{type} {name};", f'__asm__("{instruction} %1, %0" : "=v"({name}) : "v"({value}));']
 
+
+def _bfloat_conversion(isa: str, widens: bool, lanes: int, words: str, result: str) -> list[str]:
     if widens:
-        shifted = f"{words} w = {converted('x', words)} << 16;"
-        return [shifted, f"{result} y;", "__builtin_memcpy(&y, &w, sizeof y);", "return y;"]
+        widened = _resized("x", "w", words, lanes, "vpmovzxwd" if isa in _AVX else None)
+        return [
+            *widened,
+            "w <<= 16;",
+            f"{result} y;",
+            "__builtin_memcpy(&y, &w, sizeof y);",
+            "return y;",
+        ]
     return [
         f"{words} w, nan = ({words})({'-' * (lanes == 1)}(x != x));",
         "__builtin_memcpy(&w, &x, sizeof w);",
         "w = ((w + 0x7fff + (w >> 16 & 1)) & ~nan) | (nan & 0x7fc00000);",
-        f"return {converted('w >> 16', result)};",
+        *_resized("w >> 16", "y", result, lanes, "vpmovdw" if isa == "avx512" else None),
+        "return y;",
     ]
 
 
@@ -147,8 +162,9 @@ class _CPrinter(Printer):
             raise CompileError(f"no conversion from {source} to {result}")
         widens, lanes = result.scalar == "f32", source.lanes
         if "bf16" in (source.scalar, result.scalar):
-            return _bfloat_conversion(widens, lanes, self.type(U32.x(lanes)), self.type(result))
-        if self._target.isa not in ("avx2", "avx512"):
+            words = self.type(U32.x(lanes))
+            return _bfloat_conversion(self._target.isa, widens, lanes, words, self.type(result))
+        if self._target.isa not in _AVX:
             return _portable_half_conversion(widens, lanes, self.type(result))
         # As assembly, since including immintrin.h would double the time of a build.
         text = "vcvtph2ps %1, %0" if widens else "vcvtps2ph $0, %1, %0"
@@ -167,7 +183,7 @@ class _CPrinter(Printer):
         type, name = self.type(expr.type), f"{expr.op}_{expr.type}"
         test = "b < a" if expr.op == "min" else "a < b"
         body = [f"return {test} ? b : a;"]
-        if expr.type.lanes > 1 and expr.type.is_float and self._target.isa in ("avx2", "avx512"):
+        if expr.type.lanes > 1 and expr.type.is_float and self._target.isa in _AVX:
             instruction = f'__asm__("v{expr.op}ps %1, %2, %0" : "=v"(y) : "v"(a), "v"(b));'
             body = [f"{type} y;", instruction, "return y;"]
         elif expr.type.lanes > 1:

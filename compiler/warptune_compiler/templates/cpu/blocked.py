@@ -42,7 +42,7 @@ class BlockedProduct:
 
     def emit(self) -> None:
         b, p, size = self._b, self._product, self._blocking
-        if size.pack_b == "whole":
+        if size.packs_all_of_b:
             self._pack_all_of_b()
         self._declare_workspace()
         if isinstance(p.a, Patches) and not size.pack_a:
@@ -83,7 +83,8 @@ class BlockedProduct:
         b, p, tile, lanes = self._b, self._product, self._tile, self._simd.lanes
         count = ceil_div(p.n, tile.columns)
         shape = p.batch, count, ceil_div(p.k, lanes) * lanes, tile.width
-        self._panels = b.workspace("packed_b", F32, shape)
+        type = p.a.type if self._blocking.pack_b == "compact" else F32
+        self._panels = b.workspace("packed_b", type, shape)
         with b.launch("pack_b", p.batch * count, self._threads, prepares=True) as (block, _):
             batch, panel = b.let("item", block // count), b.let("panel", block % count)
             at = batch, panel * tile.columns, const(0)
@@ -149,7 +150,7 @@ class BlockedProduct:
     def _packed(self, at: Block, j: Expr, k: Expr) -> Ref:
         """A row of the panel at `j` in the block."""
         size, columns = self._blocking, self._tile.columns
-        if size.pack_b == "whole":
+        if size.packs_all_of_b:
             return self._panels.at(at.batch, (at.n + j) // columns, at.k + k, 0)
         return self._panels.at(at.thread, j // columns if size.rows_outside else 0, k, 0)
 
@@ -184,14 +185,11 @@ class BlockedProduct:
 
     def _accumulate(self, acc: Accumulators, tile: Tile) -> None:
         b, size, kernel = self._b, self._blocking, tile.kernel
-        ahead = TileLookahead(b, self._product, size, tile)
-        if size.lookahead and size.pack_b == "whole":
-            pitch = self._panels.shape[2] * kernel.width
-            ahead.follow(self._packed(tile.block, tile.j, const(0)), pitch)
+        packed = self._panels if size.packs_all_of_b else None
+        ahead = TileLookahead(b, self._product, size, tile, packed) if size.lookahead else None
         for start, depth, rows in self._each_run(tile):
-            fetch = Lookahead(partial(ahead.fetch, rows, start), ahead.spacing)
-            panel = self._panel(tile, start)
-            kernel.accumulate(b, acc, rows, panel, depth, fetch if size.lookahead else None)
+            fetch = Lookahead(partial(ahead.fetch, rows, start), ahead.spacing) if ahead else None
+            kernel.accumulate(b, acc, rows, self._panel(tile, start), depth, fetch)
 
     def _each_run(self, tile: Tile) -> Iterator[tuple[Expr, Expr, list[Row]]]:
         """Loops over the pieces of the block's stretch of k that lie in order in a's rows."""

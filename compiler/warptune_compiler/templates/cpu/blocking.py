@@ -17,10 +17,15 @@ class Blocking:
     n: int
     k: int
     pack_a: bool
-    pack_b: str  # "none", "block", or "whole": in a launch of its own, which `bind` can make
+    pack_b: str  # "none", "block", "whole", or "compact": whole, but left in 16 bits
     rows_outside: bool
     balanced: bool
     lookahead: bool
+
+    @property
+    def packs_all_of_b(self) -> bool:
+        """In a launch of its own, which `bind` can make."""
+        return self.pack_b in ("whole", "compact")
 
     def last_rows(self, m: Expr) -> int:
         """The rows of the shorter tile that ends a fixed m, or 0 if there is none."""

@@ -12,7 +12,7 @@ from warptune_compiler.templates.cpu.vectors import Vectors
 _CYCLES_PER_US = 3000
 _BLOCK_CYCLES = 150
 _LAUNCH_US = 1.5
-_STEALING_US = 0.3
+_STEALING_US = 2.0  # a stolen block's data is in another core's cache
 _UNEVEN_CORES = 0.06  # how much longer the slowest core takes over its share than the others
 
 

@@ -70,9 +70,9 @@ class CpuDepthwise(CpuTemplate[Conv2d]):
 
     def choose_default(self) -> Config:
         return self.fastest(
-            pixels=(4, 7, 8),
+            pixels=(4, 7, 8, 14),
             block_rows=(1, 4, 8, 16),
-            block_channels=(64, 256, 1024),
+            block_channels=(16, 64, 256, 1024),
             balanced=(False, True),
         )
 
@@ -90,23 +90,27 @@ class CpuDepthwise(CpuTemplate[Conv2d]):
         taps = conv.kernel[1]
         loads = min((plan.pixels - 1) * conv.stride[1] + taps, plan.pixels * taps)
         picks = loads if results > 1 else 0
-        line = max((plan.pixels * taps + picks) / 2, 4 * taps, loads + taps) + 0.3 * loads
+        # The channels of a block use only some of the cache's sets, if the pitch is a power of two.
+        crowding = max(gcd(64, vectors) * lanes / plan.channels, 1) if conv.layout == "nhwc" else 1
+        inner = 4 * (conv.kernel[0] + 1) * conv.width * plan.channels * crowding
+        fetching = loads * cost.vector_cycles(self.target, inner)
+        line = max((plan.pixels * taps + picks) / 2, 4 * taps, fetching) + 0.3 * (loads + taps)
         strips = cdiv(conv.out_height, plan.rows)
         lines_read = strips * _lines_read(conv, plan.rows)
         cycles = tiles * (conv.kernel[0] * sources * line + 2 * plan.pixels + 10)
         if conv.layout == "nchw":
             transposed = lines_read * conv.width + conv.out_height * conv.out_width
             cycles += 6 * images * vectors * transposed
+        # The hardware prefetches neither short runs of channels, nor many pixels at once.
+        disorder = 0.015 * loads + (16 / plan.channels if plan.channels < conv.out_channels else 0)
         work = cost.Work(
             blocks=images * strips * cdiv(conv.out_channels, plan.channels),
             cycles=cycles,
             padded_flops=2 * tiles * plan.pixels * lanes * sources * prod(conv.kernel),
             useful_flops=conv.flops,
-            # Part of a pixel's channels is a short run, which the hardware does not prefetch.
-            traffic_bytes=conv.bytes_moved
-            * (1 + 16 / plan.channels * (plan.channels < conv.out_channels)),
+            traffic_bytes=conv.bytes_moved * (1 + disorder),
             compulsory_bytes=conv.bytes_moved,
-            inner_bytes=4 * conv.kernel[0] * conv.width * plan.channels,
+            inner_bytes=inner,
             block_bytes=4 * _lines_read(conv, plan.rows) * conv.width * plan.channels,
             bytes_in_flight=4 * plan.pixels * lanes,
             balanced=plan.balanced,

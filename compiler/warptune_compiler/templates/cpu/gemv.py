@@ -33,7 +33,8 @@ class CpuGemv(CpuTemplate[Gemv]):
 
     def preferred(self) -> bool:
         _, m, n, _ = self._largest
-        return m <= 8 or n < 16
+        most_rows = 3 if "b" in self.workload.constants else 8  # constants are packed for free
+        return m <= most_rows or n < 16
 
     @cached_property
     def _largest(self) -> tuple[int, int, int, int]:
@@ -58,7 +59,7 @@ class CpuGemv(CpuTemplate[Gemv]):
     def choose_default(self) -> Config:
         return self.fastest(
             rows=(1, 2, 4),
-            streams=(2, 4),
+            streams=(2, 4, 8),
             prefetch_bytes=(512,),
             block_n=(4, 64, 256),
             balanced=(False, True),
@@ -91,6 +92,7 @@ class CpuGemv(CpuTemplate[Gemv]):
             block_bytes=4 * (m + streams) * k,
             bytes_in_flight=streams * max(int(config["prefetch_bytes"]), 64),
             balanced=bool(config["balanced"]),
+            prefetches=m <= rows,  # else the memory waits while later rows use the same weights
         )
         return cost.features(self.simd(config).target, work)
 

@@ -11,7 +11,7 @@ from warptune_compiler.ir.expr import Expr, bitcast, cast, ceil_div, const, mini
 from warptune_compiler.ir.memory import Ref
 from warptune_compiler.ir.types import I32, U32
 from warptune_compiler.templates.cpu.microkernel import Microkernel
-from warptune_compiler.templates.cpu.packing import cut_into_runs
+from warptune_compiler.templates.cpu.packing import Runs, cut_into_runs
 from warptune_compiler.templates.cpu.vectors import Vectors
 from warptune_compiler.templates.int4 import MLC_ZERO, Checkpoint
 
@@ -65,6 +65,14 @@ class Int4Strips:
                     for nibble in range(CODES_A_WORD):
                         weight = self.as_floats((word >> 4 * nibble) & 15) * scale - offset
                         b.store(to.shifted((row + nibble) * tile.width + j * lanes), weight)
+
+    def stored_panel(self, tile: Microkernel, column: Expr, k: Expr, depth: int) -> Runs:
+        """The words that `decode` reads."""
+        lanes, word = self._simd.lanes, k // CODES_A_WORD
+        strips = (column // lanes + half * self._strips_a_half for half in range(tile.halves))
+        firsts = [self.words.at(strip, 0, word, 0) for strip in strips]
+        length, pitch = cdiv(depth, CODES_A_WORD) * lanes, self.words.at(1, 0, 0, 0).index
+        return Runs(firsts, length, tile.columns // lanes, pitch)
 
     def _repack(self) -> None:
         b, source, (strips, _, words, lanes) = self._b, self.source, self.words.shape

@@ -12,12 +12,13 @@ from dataclasses import dataclass
 from warptune.internal.integers import cdiv
 from warptune_compiler.intrinsics.cpu import prefetch_l2
 from warptune_compiler.ir.builder import Builder
-from warptune_compiler.ir.expr import Expr, ceil_div, select
-from warptune_compiler.ir.memory import Ref
+from warptune_compiler.ir.expr import Expr, select
+from warptune_compiler.ir.memory import Tensor
 from warptune_compiler.templates.cpu.blocking import Blocking, Tile
-from warptune_compiler.templates.cpu.microkernel import LINE_STEPS, Microkernel, Row
+from warptune_compiler.templates.cpu.microkernel import LINE_STEPS, Row
 from warptune_compiler.templates.cpu.operands import Operands
 from warptune_compiler.templates.cpu.output import Output
+from warptune_compiler.templates.cpu.packing import Runs
 from warptune_compiler.templates.product import Patches
 
 _MOST_STREAMS = 4
@@ -25,15 +26,14 @@ _MOST_STREAMS = 4
 
 @dataclass(frozen=True)
 class PanelPrefetch:
-    """The tiles of `rows` rows fetch the panel at `first` between them, while they use another.
+    """A block's `tiles` fetch a panel between them, while each makes `depth` steps with another.
 
     It is read as a few streams at once, which keeps more of the hardware's prefetchers busy.
     """
 
-    kernel: Microkernel
-    first: Ref
+    panel: Runs
+    tiles: int
     depth: int
-    rows: int
     done: Expr  # the steps of k that earlier tiles have made
 
     @property
@@ -43,43 +43,58 @@ class PanelPrefetch:
         return next(fitting, 2)
 
     def fetch(self, b: Builder, k: Expr) -> None:
-        streams, lines = self._streams(self.spacing), self.depth * self.kernel.width // LINE_STEPS
-        line = b.let("line", (self.done + k) // self.spacing)
-        for stream in range(streams):
-            at = self.first.shifted((line + stream * cdiv(lines, streams)) * LINE_STEPS)
-            b.do(prefetch_l2(at, 0))
+        streams = self._streams(self.spacing)
+        length, line = (
+            cdiv(self.panel.lines, streams),
+            b.let("line", (self.done + k) // self.spacing),
+        )
+        with b.when(line < length):
+            for stream in range(streams):
+                b.do(prefetch_l2(self.panel.line(line + stream * length), 0))
 
     def _streams(self, spacing: int) -> int:
-        return cdiv(self.kernel.width * spacing, LINE_STEPS * cdiv(self.rows, self.kernel.rows))
+        return cdiv(self.panel.lines * spacing, self.tiles * self.depth)
 
 
 class TileLookahead:
-    def __init__(self, b: Builder, product: Operands, blocking: Blocking, tile: Tile) -> None:
+    """`packed` holds all of the weights' panels, if a launch of their own has packed them."""
+
+    def __init__(
+        self, b: Builder, product: Operands, blocking: Blocking, tile: Tile, packed: Tensor | None
+    ) -> None:
         self._b, self._product, self._blocking, self._tile = b, product, blocking, tile
-        self._weights: PanelPrefetch | None = None
+        at, kernel, depth = tile.block, blocking.tile, tile.block.depth.high
+        column, k = self._next_panel()
+        if packed is None:
+            panel = product.stored_panel(kernel, (at.batch, column, k), depth)
+        else:
+            panel = Runs(
+                [packed.at(at.batch, column // kernel.columns, k, 0)], depth * kernel.width
+            )
+        done = tile.i // kernel.rows * at.depth
+        self._weights = PanelPrefetch(panel, blocking.m // kernel.rows, depth, done)
 
     @property
     def spacing(self) -> int:
-        return self._weights.spacing if self._weights else LINE_STEPS
+        return self._weights.spacing
 
-    def follow(self, panel: Ref, pitch: Expr) -> None:
-        """Fetch the panel that is used after this one, of weights that are all packed."""
-        size, tile, at = self._blocking, self._tile, self._tile.block
-        columns, width = size.tile.columns, size.tile.width
-        panels, has_more_k = ceil_div(at.columns, columns), at.k + size.k < self._product.k
-        # After the block's last stretch of k come the next block's panels.
-        distance = select(has_more_k, size.k * width, panels * pitch - at.k * width)
-        if not size.rows_outside:
-            has_next = tile.j + columns < at.columns
-            distance = select(has_next, pitch, distance - (panels - 1) * pitch)
-        first = panel.shifted(self._b.let("distance", distance))
-        done = tile.i // size.tile.rows * at.depth
-        self._weights = PanelPrefetch(size.tile, first, at.depth.high, size.m, done)
+    def _next_panel(self) -> tuple[Expr, Expr]:
+        """The column and k of the panel that takes this one's place, once all rows have used it."""
+        p, size, tile, at = self._product, self._blocking, self._tile, self._tile.block
+        has_more_k = at.k + size.k < p.k
+        column = select(has_more_k | (at.m + size.m < p.m), at.n, at.n + size.n)
+        k = select(has_more_k, at.k + size.k, 0)
+        if size.rows_outside:
+            column += tile.j
+        else:
+            has_next = tile.j + size.tile.columns < at.columns
+            column = select(has_next, at.n + tile.j + size.tile.columns, column)
+            k = select(has_next, at.k, k)
+        return self._b.let("next_column", column), self._b.let("next_k", k)
 
     def fetch(self, rows: Sequence[Row], start: Expr, k: Expr) -> None:
         """Before step `k` of a run of `rows`, which is at `start` in the block's stretch."""
-        if self._weights:
-            self._weights.fetch(self._b, start + k)
+        self._weights.fetch(self._b, start + k)
         with self._b.when((k % LINE_STEPS).eq(0)):
             self._next_rows(rows, k)
             self._result(start + k)

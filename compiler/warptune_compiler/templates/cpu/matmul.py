@@ -58,6 +58,8 @@ class CpuMatmul(CpuTemplate[ProductOrConv]):
         pack_b = ["block"]
         if isinstance(p.b, Dense):
             pack_b += ["whole"] if p.b.k_major else ["whole", "none"]
+            if p.b.type != F32:
+                pack_b.append("compact")
         return {
             "rows": covering(m, ROWS),
             "vectors": vector_choices(cdiv(n, lanes), p.result.halves),
@@ -74,15 +76,16 @@ class CpuMatmul(CpuTemplate[ProductOrConv]):
         }
 
     def choose_default(self) -> Config:
+        depth = 128 if self._product.k.high > 160 else 256  # a panel should fit in L1
         return self.fastest(
             rows=(1, 4, 6, 8),
             vectors=(1, 2, 3, 4, 8),
             block_m=(32, 64, 256),
             block_n=(64, 256),
-            block_k=(16, 128) if isinstance(self.workload, Gemv) else (128,),
+            block_k=(16, depth) if isinstance(self.workload, Gemv) else (depth,),
             pack_a=(False, True),
-            pack_b=("whole",) if self._b_is_constant else ("block", "none"),
-            balanced=(True,),
+            pack_b=("whole", "compact") if self._b_is_constant else ("block", "none"),
+            balanced=(False, True),
         )
 
     def why_invalid(self, config: Config) -> str | None:

@@ -45,11 +45,16 @@ class BlockedCost:
         )
 
     @property
+    def _panel_bytes(self) -> int:
+        """Of a weight, as the micro-kernel reads it."""
+        return self.product.a.type.bytes if self.size.pack_b in ("none", "compact") else 4
+
+    @property
     def _reused_bytes(self) -> int:
         """The weights that each row of tiles comes back to."""
         size, k = self.size, self.product.largest[3]
         width = size.n * size.tile.halves if size.rows_outside else size.tile.width
-        return 4 * min(size.k, k) * width
+        return self._panel_bytes * min(size.k, k) * width
 
     @property
     def _block_bytes(self) -> int:
@@ -64,9 +69,9 @@ class BlockedCost:
         tiles = {tile.rows: m // tile.rows, last: 1} if last else {tile.rows: cdiv(m, tile.rows)}
         # Weights that are read in place share a few sets of the cache.
         reused = self._reused_bytes * (2 if size.pack_b == "none" and n > tile.width else 1)
-        total = 0.0
+        total, widening = 0.0, tile.vectors * (1 if self._panel_bytes < 4 else 0)
         for rows, count in tiles.items():
-            step = tile.cycles(rows, cost.vector_cycles(target, reused))
+            step = tile.cycles(rows, cost.vector_cycles(target, reused)) + widening
             sums = rows * tile.vectors
             edges = cdiv(k, size.k) * (25 + 1.5 * sums) + sums * (4 + size.rows_outside)
             total += count * (k * step + edges + self._image_cycles(rows))
@@ -83,9 +88,11 @@ class BlockedCost:
     def _b_cycles(self) -> float:
         """To pack or decode the weights."""
         size, b, (_, m, n, k) = self.size, self.product.b, self.product.largest
-        packs = {"none": 0, "block": cdiv(m, size.m), "whole": 0 if self.b_is_constant else 2}
+        packs = cdiv(m, size.m) if size.pack_b == "block" else 0
+        if size.packs_all_of_b and not self.b_is_constant:
+            packs = 2
         each = 3 if isinstance(b, Int4Strips) else 6 if b.k_major else 2.5
-        return packs[size.pack_b] * each * k * n * size.tile.halves / size.tile.simd.lanes
+        return packs * each * k * n * size.tile.halves / size.tile.simd.lanes
 
     def _a_cycles(self) -> float:
         """To pack a, or to copy an image."""

@@ -12,7 +12,13 @@ from warptune_compiler.ir.memory import Ref
 from warptune_compiler.templates.cpu.channels_last import channels_last
 from warptune_compiler.templates.cpu.int4_strips import Int4Strips
 from warptune_compiler.templates.cpu.microkernel import Microkernel
-from warptune_compiler.templates.cpu.packing import copy_block, extent, matrix_from, transpose_block
+from warptune_compiler.templates.cpu.packing import (
+    Runs,
+    copy_block,
+    extent,
+    matrix_from,
+    transpose_block,
+)
 from warptune_compiler.templates.cpu.vectors import Vectors
 from warptune_compiler.templates.int4 import Checkpoint
 from warptune_compiler.templates.product import (
@@ -52,7 +58,7 @@ class Operands:
     def pack_panel(
         self, b: Builder, tile: Microkernel, to: Ref, at: tuple[Expr, Expr, Expr], depth: Expr
     ) -> None:
-        """Writes a tile's weights as [depth, width] in float32, `at` a batch, column and k."""
+        """Writes a tile's weights as [depth, width], `at` a batch, column and k."""
         if isinstance(self.b, Int4Strips):
             self.b.decode(tile, to, at[1], at[2], depth)
             return
@@ -67,7 +73,16 @@ class Operands:
             filled = ceil_div(columns, simd.lanes) * simd.lanes
             for column in b.loop("column", tile.columns, filled, simd.lanes):
                 for row in b.loop("row", depth):
-                    b.store(packed(row, column), simd.zero)
+                    simd.store(b, packed(row, column), simd.zero)
+
+    def stored_panel(self, tile: Microkernel, at: tuple[Expr, Expr, Expr], depth: int) -> Runs:
+        """The memory that `pack_panel` reads."""
+        batch, n, k = at
+        if isinstance(self.b, Int4Strips):
+            return self.b.stored_panel(tile, n, k, depth)
+        firsts = [self.b.at(batch, n, k, half) for half in range(tile.halves)]
+        length, count = (depth, tile.columns) if self.b.k_major else (tile.columns, depth)
+        return Runs(firsts, length, count, self.b.pitch)
 
 
 def _weight(weights: Dense, corner: tuple[Expr, Expr, Expr, Expr], row: Expr, column: Expr) -> Ref:

@@ -1,19 +1,51 @@
-"""Copies pieces of operands into float32 buffers that the micro-kernel reads in order."""
+"""Copies pieces of operands into buffers that the micro-kernel reads in order."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 
 from warptune.internal.integers import cdiv
 from warptune_compiler.ir.builder import Builder
-from warptune_compiler.ir.expr import Expr, cast, const, maximum, minimum
-from warptune_compiler.ir.memory import Ref
+from warptune_compiler.ir.expr import Expr, cast, const, maximum, minimum, select
+from warptune_compiler.ir.memory import Index, Ref
 from warptune_compiler.ir.types import F32
-from warptune_compiler.templates.cpu.vectors import Vectors
+from warptune_compiler.templates.cpu.vectors import CACHE_LINE, Vectors
 from warptune_compiler.templates.product import Patches
 
 Place = Callable[[Expr, Expr], Ref]
 """From a row and a column to an element."""
+
+
+@dataclass(frozen=True)
+class Runs:
+    """Memory: from each of `firsts`, `count` runs of `length` elements, which are `pitch` apart."""
+
+    firsts: Sequence[Ref]
+    length: int
+    count: int = 1
+    pitch: Index = 0
+
+    @property
+    def lines(self) -> int:
+        return len(self.firsts) * self.count * self._lines_a_run
+
+    def line(self, index: Expr) -> Ref:
+        """One of its cache lines."""
+        first, run = self.firsts[0], index // self._lines_a_run
+        offset = index * (CACHE_LINE // first.type.bytes)
+        if self.lines == self._lines_a_run:
+            return first.shifted(offset)
+        for i, other in enumerate(self.firsts[1:], 1):
+            first = Ref(
+                first.type, first.buffer, select(run < i * self.count, first.index, other.index)
+            )
+        within = index % self._lines_a_run * (CACHE_LINE // first.type.bytes)
+        return first.shifted(run % self.count * self.pitch + within)
+
+    @property
+    def _lines_a_run(self) -> int:
+        return cdiv(self.length * self.firsts[0].type.bytes, CACHE_LINE)
 
 
 def matrix_from(first: Ref, pitch: int) -> Place:
@@ -37,7 +69,9 @@ def copy_block(
     """Both are contiguous along columns. `to` is filled up to a whole vector."""
     for row in b.loop("row", rows):
         for column in b.loop("column", columns, step=simd.lanes):
-            b.store(to(row, column), simd.load(source(row, column), simd.left(columns, column)))
+            simd.store(
+                b, to(row, column), simd.load(source(row, column), simd.left(columns, column))
+            )
 
 
 def transpose_block(
@@ -52,7 +86,7 @@ def transpose_block(
             ]
             lines = [b.let("line", simd.load(source(row, c), simd.left(rows, row))) for c in at]
             for i, line in enumerate(simd.transpose(b, lines)):
-                b.store(to(row + i, column), line)
+                simd.store(b, to(row + i, column), line)
 
 
 def cut_into_runs(

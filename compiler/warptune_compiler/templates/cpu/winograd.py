@@ -28,7 +28,7 @@ from warptune_compiler.templates.cpu.microkernel import (
     Row,
 )
 from warptune_compiler.templates.cpu.output import Output
-from warptune_compiler.templates.cpu.packing import cut_into_runs, matrix_from, odd_lines
+from warptune_compiler.templates.cpu.packing import Runs, cut_into_runs, matrix_from, odd_lines
 from warptune_compiler.templates.cpu.vectors import Vectors
 from warptune_compiler.templates.product import Result, is_inside, pixel_row, result_of
 from warptune_compiler.templates.template import Arguments, covering
@@ -240,7 +240,12 @@ class _Stages:
         """Fetches the weights of the next point, which follow these."""
         plan, depth = self._plan, self._conv.in_channels
         following, done = weights.shifted(depth * plan.kernel.width), i // plan.kernel.rows * depth
-        panel = PanelPrefetch(plan.kernel, following, depth, plan.tiles, done)
+        panel = PanelPrefetch(
+            Runs([following], depth * plan.kernel.width),
+            plan.tiles // plan.kernel.rows,
+            depth,
+            done,
+        )
         return Lookahead(partial(panel.fetch, self._b), panel.spacing) if plan.lookahead else None
 
     def _transform_outputs(self, thread: Expr, first: Expr, i: Expr, channel: Expr) -> None:

@@ -118,7 +118,9 @@ def test_a_failing_set_up_fails_each_step_with_its_cause(host):
         CXX="no-such-compiler",
         WARPTUNE_EMULATOR_CACHE=str(host.folder / "cache"),
     )
-    assert printed.count("no C++ compiler: install one") == 2
+    smoke, defaults = printed.split("== defaults, for")
+    assert "no C++ compiler" in smoke
+    assert "no C++ compiler" in defaults
     assert printed.endswith("smoke failed, defaults failed\n")
 
 

@@ -1,12 +1,12 @@
 #!/usr/bin/env bash
 # Fetches the wheels that an offline GPU host lacks: Python 3.12 on x86-64, with PyTorch for CUDA 13.
-# offline_wheels.txt names them. The host is taken to have what such hosts usually have: NumPy, SciPy,
-# cuda-bindings, NVRTC, nvidia-ml-py, ml-dtypes, threadpoolctl, httpx, jinja2, typer, rich, psutil,
-# and pytest with xdist and timeout. Name any of those that it lacks in EXTRA_WHEELS.
+# offline_wheels.txt names them, each with its module. The host is taken to have what such hosts
+# usually have: NumPy, SciPy, cuda-bindings, NVRTC, ml-dtypes, threadpoolctl, httpx, jinja2, typer,
+# rich, psutil, and pytest with xdist and timeout. Name any of those that it lacks in EXTRA_WHEELS.
 set -euo pipefail
 root=$(cd "$(dirname "$0")/.." && pwd)
 folder=${1:-$root/wheels}
-needed=($(<"$root/scripts/offline_wheels.txt") ${EXTRA_WHEELS:-})
+needed=($(cut -d' ' -f1 "$root/scripts/offline_wheels.txt") ${EXTRA_WHEELS:-})
 names=$(IFS='|'; echo "${needed[*]}")
 mkdir -p "$folder"
 rm -f "$folder"/*.whl  # two versions of one package would be unpacked over each other

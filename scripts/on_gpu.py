@@ -186,9 +186,8 @@ def unpack(wheels, folder):
         except zipfile.BadZipFile:
             refuse(f"{wheel} is damaged")
     sys.path.insert(0, folder)
-    names = (ROOT / "scripts/offline_wheels.txt").read_text().split()
-    modules = {name: name.removesuffix("-cpu").replace("-", "_") for name in names}
-    if missing := [name for name, module in modules.items() if not find_spec(module)]:
+    needed = map(str.split, (ROOT / "scripts/offline_wheels.txt").read_text().splitlines())
+    if missing := [name for name, module in needed if not find_spec(module)]:
         refuse(f"neither this Python nor {wheels} has {', '.join(missing)}")
 
 

@@ -156,6 +156,6 @@ def test_missing_wheels_are_named_at_once_and_none_is_unpacked_in_place(host):
         wheel.writestr("alembic/__init__.py", "")
     before = set(host.folder.rglob("*"))
     printed = host.call(status=2, python=(sys.executable, "-S"))
-    assert "has annotated-types, mako, pydantic" in printed
+    assert "has annotated-types, mako, nvidia-ml-py, pydantic" in printed
     assert "scripts/offline_wheels.sh" in printed
     assert set(host.folder.rglob("*")) == before

@@ -7,6 +7,7 @@ import pytest
 from tests.making import SAMPLES, THOROUGH, conv, gemv, matmul, span
 from tests.workers.harness import assert_bundle_right, assert_right, target_of
 from warptune.internal.host import can_run
+from warptune_compiler.buckets import buckets
 from warptune_compiler.build import build, functions
 from warptune_compiler.codegen.c import c_source
 from warptune_compiler.passes.pipeline import lower
@@ -70,10 +71,52 @@ def test_sampled_schedules_with_avx2(workload):
         assert_bundle_right(build(workload, target, schedule), "cpu")
 
 
-def source_of(workload, schedule):
+@pytest.mark.parametrize(
+    ("workload", "packed", "size"),
+    [
+        (
+            matmul(span(1, 512), 128, 96, constants=["b"], pack_once=True, **LLAMA),
+            "packed_b",
+            4 * 256 * 96,
+        ),
+        (gemv(span(1, 64), 128, 96, "bfloat16", pack_once=True), "packed_b", 2 * 128 * 96),
+        (
+            conv(6, 16, 64, "float32", batch=span(1, 8), layout="nchw", pack_once=True),
+            "packed_b",
+            4 * 64 * 144,
+        ),
+        (
+            matmul(span(1, 4096), 512, 1024, quant=int4("gptq", 128, act_order=True)),
+            "words",
+            512 * 1024 // 2,
+        ),
+    ],
+    ids=describe,
+)
+def test_buckets_share_one_packed_copy(workload, packed, size):
+    keys, rng = set(), Random(0)
+    for bucket in buckets(workload):
+        space = search_space(bucket.workload, SIX_CORES)
+        for schedule in (space.sample(rng) for _ in range(3)):
+            if not workload.pack_once:
+                schedule = Schedule(schedule.template, {**schedule.knobs, "threads": 6})
+            program = program_of(bucket.workload, schedule)
+            launches = [kernel.launch for kernel in program.kernels]
+            keys.add(tuple(launch.prepares for launch in launches if launch.prepares))
+            read = {each.name for one in launches if not one.prepares for each in one.arguments}
+            assert workload.inputs[1].name not in read
+    assert len(keys) == 1
+    assert {piece.name: piece.bytes for piece in program.workspace}[packed] == size
+
+
+def program_of(workload, schedule):
     complete = search_space(workload, SIX_CORES).complete(schedule)
     ((_, function),) = functions(workload, SIX_CORES, complete)
-    return c_source(lower(function, SIX_CORES), SIX_CORES)
+    return lower(function, SIX_CORES)
+
+
+def source_of(workload, schedule):
+    return c_source(program_of(workload, schedule), SIX_CORES)
 
 
 @pytest.mark.parametrize(

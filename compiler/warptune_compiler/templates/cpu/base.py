@@ -5,14 +5,18 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from functools import cached_property
+from typing import TypeVar
 
+from warptune.operators.fused import FusedWorkload
 from warptune_compiler.space import Config, Knob, Value
 from warptune_compiler.targets import CpuTarget
 from warptune_compiler.templates.cpu import cost
 from warptune_compiler.templates.cpu.vectors import Vectors
-from warptune_compiler.templates.template import Template, W
+from warptune_compiler.templates.template import Template
 
 _LONGEST_SHARE_US = 250  # with more work than this for each thread, more threads always win
+
+W = TypeVar("W", bound=FusedWorkload)
 
 
 class CpuTemplate(Template[W, CpuTarget]):
@@ -28,7 +32,8 @@ class CpuTemplate(Template[W, CpuTarget]):
 
     def simd(self, config: Config) -> Vectors:
         """The vectors of the target, which is cut down to the schedule's threads."""
-        return Vectors(replace(self.target, threads=int(config["threads"])))
+        target = replace(self.target, threads=int(config["threads"]))
+        return Vectors(target, packs_alone=self.workload.pack_once)
 
     def _thread_counts(self) -> tuple[int, ...]:
         """All of the target's and, for a small kernel, the powers of two below."""

@@ -85,7 +85,8 @@ class BlockedProduct:
         shape = p.batch, count, ceil_div(p.k, lanes) * lanes, tile.width
         type = p.a.type if self._blocking.pack_b == "compact" else F32
         self._panels = b.workspace("packed_b", type, shape)
-        with b.launch("pack_b", p.batch * count, self._threads, prepares=True) as (block, _):
+        threads = self._simd.packing_threads
+        with b.launch("pack_b", p.batch * count, threads, prepares=True) as (block, _):
             batch, panel = b.let("item", block // count), b.let("panel", block % count)
             at = batch, panel * tile.columns, const(0)
             p.pack_panel(b, tile, self._panels.at(batch, panel, 0, 0), at, p.k)
@@ -133,12 +134,12 @@ class BlockedProduct:
     def _each_row_of_tiles(self, at: Block) -> Iterator[tuple[Expr, Microkernel]]:
         tile, last = self._tile, self._blocking.last_rows(self._product.m)
         for i in self._b.loop("i", at.rows, step=tile.rows):
-            for is_full in self._b.either(i + tile.rows <= at.rows if last else const(True)):
+            for is_full in self._b.either(at.rows - i > last if last else const(True)):
                 yield i, tile if is_full else replace(tile, rows=last)
 
     def _place(self, kernel: Microkernel, at: Block, i: Expr, j: Expr) -> Tile:
         b, p, size, row, column = self._b, self._product, self._blocking, at.m + i, at.n + j
-        all_rows = p.m.is_multiple_of(self._tile.rows) or size.last_rows(p.m) > 0
+        all_rows = size.fits_rows(p.m)
         all_columns = p.n.is_multiple_of(kernel.columns)
         if not all_rows and not size.pack_a:
             row, all_rows = minimum(row, p.m - kernel.rows), True

@@ -6,8 +6,10 @@ from dataclasses import dataclass
 
 from warptune_compiler.ir.expr import Expr, constant
 from warptune_compiler.templates.cpu.microkernel import Microkernel
+from warptune_compiler.templates.product import least
 
 _NEGLIGIBLE_ROWS = 0.015  # the share of m that is cheaper to compute twice than to compile for
+_MANY_TILES = 16  # the same for a range of m
 
 
 @dataclass(frozen=True)
@@ -28,9 +30,15 @@ class Blocking:
         return self.pack_b in ("whole", "compact")
 
     def last_rows(self, m: Expr) -> int:
-        """The rows of the shorter tile that ends a fixed m, or 0 if there is none."""
+        """The rows of a shorter tile, which is used when no more than that are left; or 0."""
         rows, fixed = self.tile.rows, constant(m)
-        return fixed % rows if fixed and -fixed % rows > fixed * _NEGLIGIBLE_ROWS else 0
+        if fixed is None:
+            return rows // 2 if least(m) < _MANY_TILES * rows else 0
+        return fixed % rows if -fixed % rows > fixed * _NEGLIGIBLE_ROWS else 0
+
+    def fits_rows(self, m: Expr) -> bool:
+        """Whether the tiles end exactly where m does."""
+        return m.is_multiple_of(self.tile.rows) or bool(constant(m) and self.last_rows(m))
 
 
 @dataclass(frozen=True)

@@ -28,7 +28,7 @@ def channels_last(
 def nhwc_weights(b: Builder, simd: Vectors, w: Tensor) -> Tensor:
     results, sources, height, width = w.shape
     to = b.workspace("w_nhwc", w.type, [height, width, sources, results])
-    with b.launch("reorder_weights", sources, simd.target.threads, prepares=True) as (source, _):
+    with b.launch("reorder_weights", sources, simd.packing_threads, prepares=True) as (source, _):
         for result in b.loop("result", results):
             for y in b.loop("y", height):
                 for x in b.loop("x", width):

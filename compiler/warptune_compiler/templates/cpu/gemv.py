@@ -29,7 +29,7 @@ class CpuGemv(CpuTemplate[Gemv]):
 
     @classmethod
     def applies(cls, workload: Gemv, target: CpuTarget) -> bool:
-        return workload.layout == "nt" and not workload.quant
+        return workload.layout == "nt" and not workload.quant and not workload.pack_once
 
     def preferred(self) -> bool:
         _, m, n, _ = self._largest

@@ -76,7 +76,7 @@ class Int4Strips:
 
     def _repack(self) -> None:
         b, source, (strips, _, words, lanes) = self._b, self.source, self.words.shape
-        with b.launch("repack", strips, self._simd.target.threads, prepares=True) as (strip, _):
+        with b.launch("repack", strips, self._simd.packing_threads, prepares=True) as (strip, _):
             half, first = strip // self._strips_a_half, strip % self._strips_a_half * lanes
             for group in b.loop("group", self.groups):
                 for j in b.loop("j", lanes):

@@ -11,6 +11,7 @@ from warptune.operators.fields import ends
 from warptune.operators.product import ProductWorkload
 from warptune.workloads import Conv2d, Gemv, Workload
 from warptune_compiler.ir.builder import Builder
+from warptune_compiler.ir.expr import constant
 from warptune_compiler.ir.types import F32
 from warptune_compiler.space import Config, Value
 from warptune_compiler.targets import CpuTarget
@@ -52,33 +53,50 @@ class CpuMatmul(CpuTemplate[ProductOrConv]):
         return prepare_operands(Builder(self.name), simd, self.workload, self.sketch())
 
     def choices(self) -> Mapping[str, Sequence[Value]]:
-        p, lanes = self._product, Vectors(self.target).lanes
+        p = self._product
         _, m, n, k = p.largest
         a_in_place = isinstance(p.a, Patches) or (p.a.type == F32 and not p.sorted_weights)
-        pack_b = ["block"]
-        if isinstance(p.b, Dense):
-            pack_b += ["whole"] if p.b.k_major else ["whole", "none"]
-            if p.b.type != F32:
-                pack_b.append("compact")
         return {
             "rows": covering(m, ROWS),
-            "vectors": vector_choices(cdiv(n, lanes), p.result.halves),
+            "vectors": self._vector_choices(),
             "unroll": (1, 2, 4),
             "prefetch": PREFETCHES,
             "block_m": covering(m, (16, 32, 64, 128, 256, 512, 1024)),
             "block_n": covering(n, (32, 64, 128, 256, 512, 1024, 2048)),
             "block_k": covering(k, (16, 64, 128, 256, 512, 1024, 4096)),
             "pack_a": (False, True) if a_in_place else (True,),
-            "pack_b": pack_b,
+            "pack_b": self._pack_b_choices(),
             "rows_outside": (False, True),
             "balanced": (False, True),
             "lookahead": (True, False),
         }
 
+    def _vector_choices(self) -> Sequence[int]:
+        p, simd = self._product, Vectors(self.target)
+        offered = vector_choices(cdiv(p.n.high, simd.lanes), p.result.halves)
+        if not self.workload.pack_once or not isinstance(p.b, Dense):
+            return offered
+        # Every schedule has the same panels: the widest that leave room for six rows.
+        widest = 4 if simd.registers == 32 else 2
+        return (widest if constant(p.n) is None else min(widest, offered[-1]),)
+
+    def _pack_b_choices(self) -> Sequence[str]:
+        weights = self._product.b
+        if not isinstance(weights, Dense):
+            return ["block"]
+        if self.workload.pack_once:
+            return ["whole" if weights.type == F32 else "compact"]
+        offered = ["block", "whole"]
+        if not weights.k_major:
+            offered.append("none")
+        if weights.type != F32:
+            offered.append("compact")
+        return offered
+
     def choose_default(self) -> Config:
         depth = 128 if self._product.k.high > 160 else 256  # a panel should fit in L1
         return self.fastest(
-            rows=(1, 4, 6, 8),
+            rows=(1, 2, 4, 6, 8),
             vectors=(1, 2, 3, 4, 8),
             block_m=(32, 64, 256),
             block_n=(64, 256),

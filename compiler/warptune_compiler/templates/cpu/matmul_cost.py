@@ -25,8 +25,7 @@ class BlockedCost:
 
     def work(self) -> cost.Work:
         size, tile, (batch, m, n, k) = self.size, self.size.tile, self.product.largest
-        last = size.last_rows(self.product.m)
-        padded_m = m if last else cdiv(m, tile.rows) * tile.rows
+        padded_m = sum(rows * count for rows, count in self._tiles.items())
         padded_flops = 2 * batch * padded_m * cdiv(n, tile.columns) * tile.width * k
         blocks = batch * cdiv(m, size.m) * cdiv(n, size.n)
         return cost.Work(
@@ -43,6 +42,15 @@ class BlockedCost:
             largest_block=min(size.m, m) * min(size.n, n) / (batch * m * n),
             prefetches=size.lookahead,
         )
+
+    @property
+    def _tiles(self) -> dict[int, int]:
+        """How many tiles of each height cover the largest m."""
+        rows, m = self.size.tile.rows, self.product.m
+        last = self.size.last_rows(m)
+        if 0 < m.high % rows <= last:
+            return {rows: m.high // rows, last: 1}
+        return {rows: cdiv(m.high, rows)}
 
     @property
     def _panel_bytes(self) -> int:
@@ -64,14 +72,12 @@ class BlockedCost:
         return 2 * self._reused_bytes + 4 * (size.m * size.k + sums)
 
     def _tile_cycles(self) -> float:
-        size, tile, (_, m, n, k) = self.size, self.size.tile, self.product.largest
-        last, target = size.last_rows(self.product.m), tile.simd.target
-        tiles = {tile.rows: m // tile.rows, last: 1} if last else {tile.rows: cdiv(m, tile.rows)}
+        size, tile, (_, _, n, k) = self.size, self.size.tile, self.product.largest
         # Weights that are read in place share a few sets of the cache.
         reused = self._reused_bytes * (2 if size.pack_b == "none" and n > tile.width else 1)
         total, widening = 0.0, tile.vectors * (1 if self._panel_bytes < 4 else 0)
-        for rows, count in tiles.items():
-            step = tile.cycles(rows, cost.vector_cycles(target, reused)) + widening
+        for rows, count in self._tiles.items():
+            step = tile.cycles(rows, cost.vector_cycles(tile.simd.target, reused)) + widening
             sums = rows * tile.vectors
             edges = cdiv(k, size.k) * (25 + 1.5 * sums) + sums * (4 + size.rows_outside)
             total += count * (k * step + edges + self._image_cycles(rows))

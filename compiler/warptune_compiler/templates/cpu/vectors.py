@@ -20,6 +20,12 @@ _LANES_AND_REGISTERS = {"avx512": (16, 32), "avx2": (8, 16), "sse2": (4, 16), "n
 @dataclass(frozen=True)
 class Vectors:
     target: CpuTarget
+    packs_alone: bool = False
+
+    @property
+    def packing_threads(self) -> int:
+        """Of a launch that prepares weights. With one, it is the same launch in every schedule."""
+        return 1 if self.packs_alone else self.target.threads
 
     @property
     def lanes(self) -> int:

@@ -52,7 +52,8 @@ class CpuWinograd(CpuTemplate[Conv2d]):
 
     @classmethod
     def applies(cls, workload: Conv2d, target: CpuTarget) -> bool:
-        return winograd.suits(workload)
+        # Its weights depend on the tile, and are several times as large.
+        return winograd.suits(workload) and (not workload.pack_once or workload.algorithm != "auto")
 
     def choices(self) -> Mapping[str, Sequence[Value]]:
         tiles, channels = self._tiles(2), self.workload.out_channels

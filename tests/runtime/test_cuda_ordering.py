@@ -1,0 +1,213 @@
+"""Overlapping calls and in-kernel counters, from Python and from the C export."""
+
+import ctypes
+import os
+import shutil
+import subprocess
+from dataclasses import replace
+from functools import cache
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import warptune
+from tests.compiler.kernels import GEMV, SIDE, gemv_arrays, split_gemv
+from tests.emulator import raw
+from tests.needs import require
+from tests.workers.harness import CUDA_TARGETS, GPU, in_emulator, on_gpu, target_of
+from warptune.internal.bundle import Bundle
+from warptune.internal.cuda.driver import check, cu
+from warptune.internal.export import export_c
+from warptune.internal.tensors import Memory
+from warptune_compiler.build import package
+from warptune_compiler.space import Schedule
+from warptune_workers.backends import graphs
+
+HOPPERS = ["emulator:sm_90", GPU]
+
+
+def call(target, function, *arguments):
+    if target == "cuda":
+        return on_gpu(function, *arguments)
+    return in_emulator(target.removeprefix("emulator:"), function, *arguments)
+
+
+@cache
+def bundle_for(target, packs=False):
+    device = target_of(target)
+    function = split_gemv("counters", overlaps=device.capability >= 90, packs=packs)
+    return package(function, GEMV, device, Schedule("split_gemv", {})).to_bytes()
+
+
+def with_plan(data, change):
+    bundle = Bundle.read(data)
+    manifest = bundle.manifest.model_copy(update={"plans": (change(*bundle.manifest.plans),)})
+    return replace(bundle, manifest=manifest).to_bytes()
+
+
+class Operands:
+    def __init__(self):
+        raw.use_device()
+        arrays, self.expected = gemv_arrays()
+        self.a, self.b = raw.upload(arrays["a"][None]), raw.upload(arrays["b"])
+        self.weights = arrays["b"]
+        self.streams = [int(check(cu.cuStreamCreate(1))) for _ in range(2)]
+
+    def new_out(self):
+        return raw.upload(np.full((1, SIDE), np.nan, np.float32))
+
+    def assert_right(self, out, expected=None):
+        check(cu.cuCtxSynchronize())
+        expected = self.expected if expected is None else expected
+        np.testing.assert_array_equal(raw.download(out, np.float32)[0], expected)
+
+
+def leftovers(size):
+    """Workspaces that could pass for counters."""
+    yield from (np.full(size, octet, np.uint8) for octet in (0, 1, 0xFF))
+    for kind, count in ((np.uint32, 3), (np.uint64, 1), (np.uint64, 3)):
+        yield np.full(size // kind().nbytes, count, kind).view(np.uint8)
+
+
+def over_leftovers(data):
+    x, kernel = Operands(), warptune.load(data)
+    for leftover in leftovers(kernel.workspace_bytes()):
+        out = x.new_out()
+        kernel(a=x.a, b=x.b, out=out, workspace=raw.upload(leftover))
+        x.assert_right(out)
+
+
+def after_an_unfinished_call(data):
+    """Only three of a tile's four blocks ran, so its counter was left one short."""
+
+    def cut_short(plan):
+        launch = plan.launches[0].model_copy(update={"blocks": 3})
+        return plan.model_copy(update={"launches": (launch,)})
+
+    x, kernel = Operands(), warptune.load(data)
+    out, workspace = x.new_out(), raw.upload(np.zeros(kernel.workspace_bytes(), np.uint8))
+    warptune.load(with_plan(data, cut_short))(a=x.new_out(), b=x.b, out=out, workspace=workspace)
+    assert raw.download(workspace, np.uint8)[:16].any()
+    kernel(a=x.a, b=x.b, out=out, workspace=workspace)
+    x.assert_right(out)
+
+
+def replayed_on_two_streams(data):
+    x = Operands()
+    layer, outs = warptune.load(data).bind(b=x.b), [x.new_out(), x.new_out()]
+    replays = [
+        graphs.capture(0, stream, [lambda s=stream, o=out: layer(a=x.a, out=o, stream=s)] * 2)
+        for stream, out in zip(x.streams, outs, strict=True)
+    ]
+    for factor in (1, 2, 3):
+        scaled = gemv_arrays()[0]["a"] * factor
+        check(cu.cuMemcpyHtoD(x.a.pointer, scaled.ctypes.data, scaled.nbytes))
+        check(cu.cuCtxSynchronize())
+        for replay in replays:
+            replay()
+        for out in outs:
+            x.assert_right(out, factor * x.expected)
+
+
+@pytest.mark.parametrize("target", CUDA_TARGETS)
+@pytest.mark.parametrize("use", [over_leftovers, after_an_unfinished_call, replayed_on_two_streams])
+def test_counters_hold(use, target):
+    call(target, use, bundle_for(target))
+
+
+def chained(data):
+    """Each call reads what the one before it writes."""
+    x = Operands()
+    layer, first, second = warptune.load(data).bind(b=x.b), x.new_out(), x.new_out()
+    layer(a=x.a, out=first, stream=x.streams[0])
+    layer(a=first, out=second, stream=x.streams[0])
+    x.assert_right(second, x.weights @ x.expected)
+
+
+def weights_from_the_call_before(data, binds=False):
+    x, kernel = Operands(), warptune.load(data)
+    out, weights = x.new_out(), raw.upload(x.weights)
+    second = kernel.bind(b=weights) if binds else lambda **rest: kernel(b=weights, **rest)
+    kernel(a=x.a, b=x.b, out=Memory(weights.pointer, out.layout), stream=x.streams[0])
+    second(a=x.a, out=out, stream=x.streams[0])
+    x.assert_right(out, np.vstack([x.expected, x.weights[1:]]) @ gemv_arrays()[0]["a"])
+
+
+@pytest.mark.parametrize("target", HOPPERS)
+@pytest.mark.parametrize("packs", [False, True])
+@pytest.mark.parametrize("use", [chained, weights_from_the_call_before])
+def test_an_overlapping_call_sees_what_the_launch_before_it_wrote(use, packs, target):
+    call(target, use, bundle_for(target, packs))
+
+
+def test_bound_weights_are_read_early_unless_overlap_is_taken_out():
+    """Changing bound weights is against the rules, and so it shows when they are read."""
+    data = bundle_for("emulator:sm_90")
+    report = in_emulator("sm_90", raw.fault_of, weights_from_the_call_before, data, True)
+    assert "race with an earlier launch that writes this memory" in report
+    serial = with_plan(data, lambda plan: plan.without_overlap())
+    in_emulator("sm_90", weights_from_the_call_before, serial, True)
+
+
+def path_of_the_driver():
+    raw.use_device()
+    paths = {line.split()[-1] for line in Path("/proc/self/maps").read_text().splitlines()}
+    libraries = (path for path in paths if "/libcuda.so" in path or "/emulator/" in path)
+    return next(path for path in libraries if hasattr(ctypes.CDLL(path), "cuInit"))
+
+
+def exported(target, data, folder):
+    """A shared library of the C export, linked with the target's driver."""
+    nvcc = require(shutil.which("nvcc", path=f"{os.environ['PATH']}:/usr/local/cuda/bin"), "nvcc")
+    for file, text in export_c(Bundle.read(data), "k").items():
+        (folder / file).write_text(text)
+    flags = ["-shared", "-cudart=none", "-Xcompiler=-fPIC,-Wall,-Werror"]
+    driver = f"-Xlinker=--no-undefined,{call(target, path_of_the_driver)}"
+    subprocess.run([nvcc, *flags, folder / "k.c", driver, "-o", folder / "k.so"], check=True)
+    return str(folder / "k.so")
+
+
+class Export:
+    def __init__(self, path):
+        self._library = ctypes.CDLL(path)
+        self._library.warptune_k_workspace_bytes.restype = ctypes.c_size_t
+        self.workspace_bytes = self._library.warptune_k_workspace_bytes()
+
+    def __call__(self, *tensors, ready=0):
+        """The last tensor is the workspace."""
+        pointers = (ctypes.c_void_p(each.pointer) for each in tensors)
+        size = ctypes.c_size_t(self.workspace_bytes)
+        assert self._library.warptune_k(*pointers, size, ready, None) == 0
+
+
+def repeated_from_c(path):
+    x, kernel = Operands(), Export(path)
+    for leftover in leftovers(kernel.workspace_bytes):
+        outs, workspace = [x.new_out() for _ in range(3)], raw.upload(leftover)
+        for ready, out in enumerate(outs):
+            kernel(x.a, x.b, out, workspace, ready=ready)
+        for out in outs:
+            x.assert_right(out)
+
+
+def rewritten_from_c(path, ready):
+    """The launch before writes the weights again, with the values that they had."""
+    x, kernel = Operands(), Export(path)
+    same = np.vstack([x.expected, x.weights[1:]])
+    weights, out = raw.upload(same), x.new_out()
+    own, other = (raw.upload(np.zeros(kernel.workspace_bytes, np.uint8)) for _ in range(2))
+    kernel(x.a, weights, out, own)
+    kernel(x.a, x.b, weights, other)
+    kernel(x.a, weights, out, own, ready=ready)
+    x.assert_right(out, same @ gemv_arrays()[0]["a"])
+
+
+@pytest.mark.parametrize("target", HOPPERS)
+@pytest.mark.parametrize("packs", [False, True])
+def test_an_export_reads_early_only_what_is_settled(target, packs, tmp_path):
+    path = exported(target, bundle_for(target, packs), tmp_path)
+    call(target, repeated_from_c, path)
+    call(target, rewritten_from_c, path, 1)
+    if target != "cuda":  # 2 promises that they were not written, and packed weights never are
+        assert ("race" in call(target, raw.fault_of, rewritten_from_c, path, 2)) != packs

@@ -53,10 +53,9 @@ def may_hold(condition: Size, sizes: Mapping[str, int]) -> bool:
 
 
 def _can_run(launch: Launch, ready: Mapping[str, Memory], sizes: Mapping[str, int]) -> bool:
-    return all(
-        each.name in sizes if isinstance(each, SizeArgument) else each.written or each.name in ready
-        for each in launch.arguments
-    )
+    dimensions = (each.name for each in launch.arguments if isinstance(each, SizeArgument))
+    inputs = (each.name for each in launch.buffers if not each.written)
+    return all(name in sizes for name in dimensions) and all(name in ready for name in inputs)
 
 
 def _prepare(

@@ -29,7 +29,7 @@ SIDE, TILE = 128, 64
 GEMV = gemv(1, SIDE, SIDE, "float32", layout="nt")
 
 
-def split_gemv(reduction, splits=4, overlaps=False, packs=False, in_role=False):
+def split_gemv(reduction, splits=4, overlaps=False, packs=False, in_role=False, cluster=1):
     """GEMV, with k split over blocks that meet through "counters" or a "cluster"."""
     b, tiles, depth = Builder("split_gemv"), SIDE // TILE, SIDE // splits
     a, weights = b.tensor("a", F32, [SIDE]), b.tensor("b", F32, [SIDE, SIDE])
@@ -61,7 +61,7 @@ def split_gemv(reduction, splits=4, overlaps=False, packs=False, in_role=False):
             for j, value in enumerate(values):
                 b.store(out.at(tile * TILE + 4 * i + j), value)
 
-    options = {"cluster": splits if reduction == "cluster" else 1, "overlaps": overlaps}
+    options = {"cluster": splits if reduction == "cluster" else cluster, "overlaps": overlaps}
     if overlaps:
         options["early"] = (weights.buffer,)
     with b.launch("gemv", tiles * splits, TILE + 32 * in_role, **options) as (block, _):

@@ -121,7 +121,7 @@ def random_function(rng, merged):
             )
             store(buffers[0][0].at(i), data[block, i])
             for _ in range(rng.randint(1, 5)):
-                (source, values), shift, turns = (
+                (source, values), shift, repeats = (
                     rng.choice(buffers[-2:]),
                     rng.randrange(threads),
                     rng.randint(1, 3),
@@ -131,9 +131,9 @@ def random_function(rng, merged):
                     values[:, (3 * lanes + shift) % threads],
                 )
                 store(fresh.at(i), source[(3 * i + shift) % threads])
-                for _ in b.loop("turn", turns):
+                for _ in b.loop("repeat", repeats):
                     store(fresh.at(i), fresh[(i + 1) % threads] + 1.0)
-                buffers.append((fresh, np.roll(values, -turns, 1) + turns))
+                buffers.append((fresh, np.roll(values, -repeats, 1) + repeats))
             (last, ours), (other, theirs) = buffers[-1], rng.choice(buffers)
             b.store(data.at(block, i), last[threads - 1 - i] + other[i])
             expected[:, :threads] = ours[:, ::-1] + theirs

@@ -5,6 +5,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+from tests.compiler.kernels import SM_90, passed
 from tests.making import conv, matmul, problem
 from tests.workers.harness import in_emulator
 from warptune import DeviceError
@@ -16,17 +17,12 @@ from warptune_compiler.ir import walk
 from warptune_compiler.ir.builder import Builder
 from warptune_compiler.ir.memory import arena
 from warptune_compiler.ir.types import F32
-from warptune_compiler.passes.insert_barriers import insert_barriers
 from warptune_compiler.passes.lower_rings import lower_rings
-from warptune_compiler.passes.merge_shared import merge_shared
-from warptune_compiler.passes.split import split
 from warptune_compiler.space import Schedule
-from warptune_compiler.targets import parse_target
 from warptune_compiler.templates.registry import search_space
 from warptune_compiler.testing import run_program
 from warptune_compiler.verify.verifier import verify
 
-SM_90 = parse_target("sm_90")
 WINOGRAD = (
     conv(8, 64, 16, padding=1),
     "winograd_mma",
@@ -72,17 +68,12 @@ TMA = (
 COPIES = matmul(128, 256, 160, "float16"), "matmul_wgmma", {**HOPPER, "producer": "none"}
 
 
-def passed(function):
-    program = split(function)
-    return replace(
-        program, kernels=tuple(insert_barriers(merge_shared(each)) for each in program.kernels)
-    )
-
-
 def program_of(case):
     workload, template, knobs = case
     ((_, function),) = functions(
-        workload, SM_90, search_space(workload, SM_90).complete(Schedule(template, knobs))
+        workload,
+        SM_90,
+        search_space(workload, SM_90).complete(Schedule(template, {"overlap": False, **knobs})),
     )
     return passed(function)
 
@@ -132,15 +123,13 @@ def merged_across_kernels(program):
 
     def change(kernel):
         own = kernel.name == "transform_input"
-        moved = rewritten(
-            kernel,
-            lambda x: (
-                [s.DynamicShared(whole)] * own
-                if isinstance(x, s.DynamicShared)
-                else [replace(x, arena=whole) if isinstance(x, s.View) else x]
-            ),
-        )
-        return requesting(moved, whole.bytes * own)
+
+        def shared(stmt):
+            if isinstance(stmt, s.DynamicShared):
+                return [s.DynamicShared(whole)] if own else []
+            return [replace(stmt, arena=whole) if isinstance(stmt, s.View) else stmt]
+
+        return requesting(rewritten(kernel, shared), whole.bytes if own else 0)
 
     return replace(program, kernels=tuple(map(change, program.kernels)))
 
@@ -325,9 +314,9 @@ def test_a_barrier_in_a_loop_whose_bound_differs_between_threads():
     with b.launch("rotate", 1, 32) as (_, i):
         staged = b.shared("staged", F32, [32])
         b.store(staged.at(i), 0.0)
-        for _ in b.loop("turn", i + 2):
+        for _ in b.loop("repeat", i + 2):
             b.store(staged.at(i), staged[31 - i])
     with pytest.raises(
-        VerifyError, match=r"rotate: a barrier sits under loop turn, whose bounds differ.*staged"
+        VerifyError, match=r"rotate: a barrier sits under loop repeat, whose bounds differ.*staged"
     ):
         verify(passed(b.finish()), SM_90)

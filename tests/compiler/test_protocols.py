@@ -49,6 +49,7 @@ def rows(tiles=7, count=4):
     [
         (SM_80, "counters", {}),
         (SM_90, "counters", {"overlaps": True, "packs": True, "in_role": True}),
+        (SM_90, "counters", {"cluster": 4}),  # the emulator interleaves a cluster's blocks
         (SM_90, "cluster", {"splits": 2, "overlaps": True, "in_role": True}),
         (SM_90, "cluster", {"splits": 4}),
         (SM_90, "cluster", {"splits": 8}),
@@ -210,6 +211,37 @@ def test_the_verifier_and_the_emulator_each_catch(name):
     with pytest.raises(VerifyError, match=refusal):
         verify(program, SM_90)
     assert re.search(report, fault_of(program, arrays))
+
+
+def with_protocol(old, new):
+    """The program whose counters' code has this change, with its blocks interleaved."""
+
+    def change(stmt):
+        how = stmt.value.intrinsic
+        definition, count = re.subn(old, new, how.definition)
+        assert count == 1
+        return [s.Let(stmt.var, replace(stmt.value, intrinsic=replace(how, definition=definition)))]
+
+    def votes(stmt):
+        return isinstance(stmt, s.Let) and stmt.var.name == "last"
+
+    return mutated(passed(split_gemv("counters", cluster=4)), votes, 0, change)
+
+
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [
+        (r"seen - key >= blocks", "false"),  # trusts the leftover
+        (r"atom.relaxed.gpu.global.cas.b64 %0, \[%1\], %2,", "st.relaxed.gpu.global.u64 [%1],"),
+    ],
+)
+def test_a_counter_that_is_not_swapped_in_loses_arrivals(old, new):
+    assert not emulate(with_protocol(old, new), gemv_arrays()[0]).any()
+
+
+@pytest.mark.parametrize(("old", "new"), [("acq_rel", "relaxed"), (r"bar.sync 0, 64;", "")])
+def test_an_arrival_that_does_not_publish_the_shares_is_a_race(old, new):
+    assert "race between blocks" in fault_of(with_protocol(old, new), gemv_arrays()[0])
 
 
 def unguarded(body):

@@ -3,6 +3,7 @@
 import ctypes
 import subprocess
 import sys
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -147,9 +148,11 @@ def calls_to_the_driver(workload, data):
 def test_a_repeated_call_rebuilds_no_tensor_map_and_no_workspace():
     workload = conv(16, 64, 64, padding=1, algorithm="winograd")
     assert "tensor_map" in bundle_of(workload, "sm_90").manifest.model_dump_json()
+    launches = bundle_of(workload, "sm_90").manifest.plans[0].launches
+    expected = Counter("cuLaunchKernelEx" if x.overlaps else "cuLaunchKernel" for x in launches)
     assert run("emulator:sm_90", calls_to_the_driver, workload) == {
         "cuCtxGetCurrent": 1,
-        "cuLaunchKernel": 4,
+        **expected,
     }
 
 

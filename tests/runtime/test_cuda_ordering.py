@@ -1,12 +1,7 @@
 """Overlapping calls and in-kernel counters, from Python and from the C export."""
 
-import ctypes
-import os
-import shutil
-import subprocess
 from dataclasses import replace
 from functools import cache
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -14,23 +9,16 @@ import pytest
 import warptune
 from tests.compiler.kernels import GEMV, SIDE, gemv_arrays, split_gemv
 from tests.emulator import raw
-from tests.needs import require
-from tests.workers.harness import CUDA_TARGETS, GPU, in_emulator, on_gpu, target_of
+from tests.runtime.exporting import Export, call, exported
+from tests.workers.harness import CUDA_TARGETS, GPU, in_emulator, target_of
 from warptune.internal.bundle import Bundle
 from warptune.internal.cuda.driver import check, cu
-from warptune.internal.export import export_c
 from warptune.internal.tensors import Memory
 from warptune_compiler.build import package
 from warptune_compiler.space import Schedule
 from warptune_workers.backends import graphs
 
 HOPPERS = ["emulator:sm_90", GPU]
-
-
-def call(target, function, *arguments):
-    if target == "cuda":
-        return on_gpu(function, *arguments)
-    return in_emulator(target.removeprefix("emulator:"), function, *arguments)
 
 
 @cache
@@ -148,37 +136,6 @@ def test_bound_weights_are_read_early_unless_overlap_is_taken_out():
     assert "race with an earlier launch that writes this memory" in report
     serial = with_plan(data, lambda plan: plan.without_overlap())
     in_emulator("sm_90", weights_from_the_call_before, serial, True)
-
-
-def path_of_the_driver():
-    raw.use_device()
-    paths = {line.split()[-1] for line in Path("/proc/self/maps").read_text().splitlines()}
-    libraries = (path for path in paths if "/libcuda.so" in path or "/emulator/" in path)
-    return next(path for path in libraries if hasattr(ctypes.CDLL(path), "cuInit"))
-
-
-def exported(target, data, folder):
-    """A shared library of the C export, linked with the target's driver."""
-    nvcc = require(shutil.which("nvcc", path=f"{os.environ['PATH']}:/usr/local/cuda/bin"), "nvcc")
-    for file, text in export_c(Bundle.read(data), "k").items():
-        (folder / file).write_text(text)
-    flags = ["-shared", "-cudart=none", "-Xcompiler=-fPIC,-Wall,-Werror"]
-    driver = f"-Xlinker=--no-undefined,{call(target, path_of_the_driver)}"
-    subprocess.run([nvcc, *flags, folder / "k.c", driver, "-o", folder / "k.so"], check=True)
-    return str(folder / "k.so")
-
-
-class Export:
-    def __init__(self, path):
-        self._library = ctypes.CDLL(path)
-        self._library.warptune_k_workspace_bytes.restype = ctypes.c_size_t
-        self.workspace_bytes = self._library.warptune_k_workspace_bytes()
-
-    def __call__(self, *tensors, ready=0):
-        """The last tensor is the workspace."""
-        pointers = (ctypes.c_void_p(each.pointer) for each in tensors)
-        size = ctypes.c_size_t(self.workspace_bytes)
-        assert self._library.warptune_k(*pointers, size, ready, None) == 0
 
 
 def repeated_from_c(path):

@@ -41,9 +41,11 @@ def mma(operand: Type) -> Intrinsic:
 @cache
 def load_matrices(count: int, transposed: bool = False) -> Intrinsic:
     """(to, row): lane 8j + r names row r of matrix j, and register j receives that matrix."""
-    name = f"load_matrices_{count}{'_transposed' * transposed}"
+    name, modifier = f"load_matrices_{count}", ""
+    if transposed:
+        name, modifier = f"{name}_transposed", ".trans"
     statement = asm(
-        f"ldmatrix.sync.aligned.m8n8.x{count}{'.trans' * transposed}.shared.b16 "
+        f"ldmatrix.sync.aligned.m8n8.x{count}{modifier}.shared.b16 "
         f"{registers(0, count)}, [%{count}];",
         elements("=r", "to", count),
         [shared("row")],

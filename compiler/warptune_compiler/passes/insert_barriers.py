@@ -138,9 +138,9 @@ class _Planner:
         # Both sides run, in different threads.
         otherwise, after = self.block(stmt.otherwise, after, barrier)
         guarded = s.If(stmt.condition, then, otherwise)
-        return tuple(self._guards.pushed_inside(guarded)) if count_barriers((guarded,)) else (
-            guarded,
-        ), after
+        if count_barriers((guarded,)):
+            return tuple(self._guards.pushed_inside(guarded)), after
+        return (guarded,), after
 
     def _loop(self, loop: s.For, hazards: Hazards, barrier: s.Barrier) -> Planned:
         trips = [constant(bound) for bound in (loop.start, loop.stop, loop.step)]

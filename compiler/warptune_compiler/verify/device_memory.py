@@ -2,46 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from typing import NamedTuple
-
 from warptune.internal.plan import SettledArgument
 from warptune_compiler.errors import VerifyError
 from warptune_compiler.intrinsics.grid import grid_wait, launch_dependents
 from warptune_compiler.ir import stmt as s
 from warptune_compiler.ir import walk
-from warptune_compiler.ir.expr import Expr, Var
+from warptune_compiler.ir.expr import Var
 from warptune_compiler.ir.function import Kernel
 from warptune_compiler.ir.intrinsic import Call, Intrinsic
-from warptune_compiler.ir.memory import Buffer, Load, Ref, Scope, TensorMap
+from warptune_compiler.ir.memory import Buffer, Scope
+from warptune_compiler.verify.uses import Use, uses_of
 
 
-class _Access(NamedTuple):
-    buffer: Buffer
-    writes: bool
-    how: Intrinsic | None = None
-
-
-def _accesses(stmt: s.Stmt) -> list[_Access]:
-    """Of the statement itself. A prefetch has no effects, so it is none."""
-    found: list[tuple[Expr, bool, Intrinsic | None]] = []
-    for expr in walk.subexpressions(*walk.operands(stmt)):
-        if isinstance(expr, Load):
-            found.append((expr.ref, False, None))
-        elif isinstance(expr, Call):
-            how = expr.intrinsic
-            found += [(expr.arguments[each.argument], each.writes, how) for each in how.effects]
-    if isinstance(stmt, s.Store):
-        found.append((stmt.ref, True, None))
-    return [
-        _Access(place.buffer, writes, how)
-        for place, writes, how in found
-        if isinstance(place, Ref | TensorMap) and place.buffer.scope is Scope.GLOBAL
-    ]
-
-
-def _all_accesses(block: s.Block) -> Iterator[_Access]:
-    return (access for stmt in walk.statements(block) for access in _accesses(stmt))
+def _uses(stmt: s.Stmt) -> list[Use]:
+    return [use for use in uses_of(stmt) if use.ref.buffer.scope is Scope.GLOBAL]
 
 
 def _calls(stmt: s.Stmt, intrinsic: Intrinsic) -> bool:
@@ -81,10 +55,10 @@ class _Waits:
         for stmt in block:
             if _calls(stmt, launch_dependents):
                 raise VerifyError("it triggers the next launch before it waits for the previous")
-            for access in _accesses(stmt):
-                if access.writes or access.buffer.name not in self._settled:
+            for use in _uses(stmt):
+                if use.writes or use.ref.buffer.name not in self._settled:
                     raise VerifyError(
-                        f"{access.buffer.name} is {'written' if access.writes else 'read'} "
+                        f"{use.ref.buffer.name} is {'written' if use.writes else 'read'} "
                         "before the wait for the previous launch"
                     )
             if _calls(stmt, grid_wait) or self._waits_inside(stmt):
@@ -106,12 +80,13 @@ def check_arrivals(region: s.Region) -> None:
     }
     if not votes:
         return
-    accesses = [each for each in _all_accesses(region.body) if not _is_vote(each.how)]
-    written = {each.buffer for each in accesses if each.writes}
-    exchanged = written & {each.buffer for each in accesses if not each.writes}
-    for each in accesses:
-        if each.buffer in exchanged and each.how and each.how.async_proxy:
-            raise VerifyError(f"{each.buffer.name} goes through TMA, which no arrival orders")
+    stmts = walk.statements(region.body)
+    uses = [use for stmt in stmts for use in _uses(stmt) if not _is_vote(use.how)]
+    written = {use.ref.buffer for use in uses if use.writes}
+    exchanged = written & {use.ref.buffer for use in uses if not use.writes}
+    for use in uses:
+        if use.ref.buffer in exchanged and use.how and use.how.async_proxy:
+            raise VerifyError(f"{use.ref.buffer.name} goes through TMA, which no arrival orders")
     _Arrivals(votes, exchanged).block(region.body, arrived=False, last=False)
 
 
@@ -125,7 +100,8 @@ class _Arrivals:
 
     def block(self, block: s.Block, arrived: bool, last: bool) -> None:
         for stmt in block:
-            for buffer, writes, _ in _accesses(stmt):
+            for use in _uses(stmt):
+                buffer, writes = use.ref.buffer, use.writes
                 if buffer in self._exchanged and writes and arrived:
                     raise VerifyError(f"{buffer.name} is written after the block has arrived")
                 if buffer in self._exchanged and not writes and not last:

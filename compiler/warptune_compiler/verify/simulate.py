@@ -16,28 +16,17 @@ import numpy as np
 from warptune_compiler.errors import VerifyError
 from warptune_compiler.ir import stmt as s
 from warptune_compiler.ir import walk
-from warptune_compiler.ir.expr import Select, Var
-from warptune_compiler.ir.intrinsic import Call, Intrinsic
-from warptune_compiler.ir.memory import Load, Ref, Scope
+from warptune_compiler.ir.expr import Var
+from warptune_compiler.ir.memory import Scope
 from warptune_compiler.verify.history import History, Offsets
 from warptune_compiler.verify.races import ANYONE, Record, overlap
+from warptune_compiler.verify.uses import Use, uses_of
 from warptune_compiler.verify.values import Value, Values
 
 Paths = set[History]
 
 _MOST_PATHS = 256
 _MOST_ITERATIONS = 64  # of a loop whose histories have not come to repeat
-
-
-@dataclass(frozen=True)
-class _Use:
-    ref: Ref
-    writes: bool
-    size: int | None
-    align: int
-    how: Intrinsic | None = None
-    guarded: bool = False  # by a select
-    remote: bool = False
 
 
 @dataclass(frozen=True)
@@ -57,21 +46,6 @@ def simulate(region: s.Region, offsets: Offsets, divergent: set[s.Stmt]) -> None
             path.check_exit(offsets)
 
 
-def _all_uses(stmt: s.Stmt) -> Iterator[_Use]:
-    exprs = list(walk.subexpressions(*walk.operands(stmt)))
-    guarded = any(isinstance(expr, Select) for expr in exprs)
-    for expr in exprs:
-        if isinstance(expr, Load):
-            yield _Use(expr.ref, False, expr.type.bytes, expr.type.bytes, guarded=guarded)
-        elif isinstance(expr, Call):
-            for effect in expr.intrinsic.effects:
-                if isinstance(ref := expr.arguments[effect.argument], Ref):
-                    size, align, how = effect.bytes, effect.align, expr.intrinsic
-                    yield _Use(ref, effect.writes, size, align, how, remote=effect.remote)
-    if isinstance(stmt, s.Store):
-        yield _Use(stmt.ref, True, stmt.value.type.bytes, stmt.value.type.bytes)
-
-
 def _controls(stmt: s.Stmt) -> bool:
     if isinstance(stmt, s.Do):
         how = stmt.call.intrinsic
@@ -88,7 +62,7 @@ class _Simulation:
         self._divergent = divergent
         self._offsets, self._threads, self._values = offsets, np.arange(region.threads), Values()
         self._values.bind(region.thread, self._threads)
-        found = {stmt: list(_all_uses(stmt)) for stmt in walk.statements(region.body)}
+        found = {stmt: list(uses_of(stmt)) for stmt in walk.statements(region.body)}
         uses = list(itertools.chain(*found.values()))
         watched = {
             use.ref.buffer
@@ -129,7 +103,7 @@ class _Simulation:
     def _is_event(self, stmt: s.Stmt) -> bool:
         return bool(self._uses[stmt]) or _controls(stmt) or isinstance(stmt, s.View)
 
-    def _feeding_addresses(self, wanted: Callable[[_Use], bool]) -> set[Var]:
+    def _feeding_addresses(self, wanted: Callable[[Use], bool]) -> set[Var]:
         feeding: set[Var] = set()
         for stmt, uses in reversed(self._uses.items()):
             roots = [use.ref.index for use in uses if wanted(use)]
@@ -165,7 +139,7 @@ class _Simulation:
                 return {self._roles(stmt, path) for path in paths}
         return paths
 
-    def _record(self, use: _Use, who: _Who) -> Record | None:
+    def _record(self, use: Use, who: _Who) -> Record | None:
         buffer = use.ref.buffer
         if buffer.scope is Scope.LOCAL:
             return Record.whole(buffer, True)

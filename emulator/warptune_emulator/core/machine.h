@@ -65,7 +65,7 @@ struct Warp {
   WarpTraffic traffic;
 };
 
-enum class State : u8 { READY, AT_WARP, AT_BARRIER, EXITED };
+enum class State : u8 { READY, YIELDED, AT_WARP, AT_BARRIER, EXITED };
 
 struct Thread {
   u64* registers;

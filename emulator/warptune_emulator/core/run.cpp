@@ -87,7 +87,10 @@ void exit_thread(const Step& step) {
     case Op::prefetch:
       allocation_of(step, step[0] + step.is.offsets[0], 1);
       break;
-    case Op::atomic_ld:
+    case Op::atomic_ld:  // other warps run next, so that what it has read may go stale
+      atomic(step);
+      thread.state = State::YIELDED, ++thread.pc, ++step.machine.progress;
+      return false;
     case Op::atomic_st:
     case Op::atomic_add:
     case Op::atomic_cas:
@@ -211,6 +214,8 @@ u64 run_thread(Machine& machine, Thread& thread) {
 void run_cluster(Machine& machine) {
   for (u64 before = ~0ull; before != machine.progress;) {
     before = machine.progress;
+    for (Thread& thread : machine.threads)
+      if (thread.state == State::YIELDED) thread.state = State::READY;
     for (Warp& warp : machine.warps)
       for (u64 latest = ~0ull; latest != machine.progress;) {
         latest = machine.progress;

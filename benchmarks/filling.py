@@ -70,7 +70,7 @@ def add_trials(database, count):
 
 def add_records(database, numbers):
     schedule = search_space(workload(0), DEVICE.target).default.to_json()
-    with database.writing() as connection:
+    with database.writing(timeouts=False) as connection:
         bundle = records.keep_bundle(connection, b"stand-in")
         shared = {
             "device": DEVICE.key,
@@ -85,7 +85,7 @@ def add_records(database, numbers):
             {
                 "workload": w.to_json(),
                 "lookup_key": keys.lookup_key(w),
-                "family": keys.family(w),
+                "family": w.family,
                 **shared,
             }
             for w in map(workload, numbers)

@@ -28,30 +28,38 @@ from warptune_workers.node.http_work_queue import HttpWorkQueue
 from warptune_workers.node.outbox import Outbox
 from warptune_workers.outcome import Outcome
 
+OPERATOR = filling.workload(0).op
+
 
 def stand_in(url, broker_url, trial_s):
     work_queue, rng, leases = HttpWorkQueue(url), Random(), []
-    welcome = work_queue.register(
+    registered = work_queue.register(
         p.Registration(
-            name="stand-in", version=__version__, device=filling.DEVICE.to_json(), slots=1
+            name="stand-in",
+            version=__version__,
+            device=filling.DEVICE.to_json(),
+            slots=1,
+            operators=[OPERATOR],
         )
     )
 
     def beat():
         while True:
             work_queue.heartbeat(
-                p.Heartbeat(worker_id=welcome.worker_id, state="on", leases=leases[-1:], busy_s=0)
+                p.Heartbeat(
+                    worker_id=registered.worker_id, state="on", leases=leases[-1:], busy_s=0
+                )
             )
-            time.sleep(welcome.heartbeat_s)
+            time.sleep(registered.heartbeat_s)
 
     threading.Thread(target=beat, daemon=True).start()
     app = broker.celery_app(broker_url)
     queue = app.connection_for_read().SimpleQueue(
-        app.amqp.queues[broker.queue_of(filling.DEVICE.key)], no_ack=True
+        app.amqp.queues[broker.queue_of(filling.DEVICE.key, OPERATOR)], no_ack=True
     )
     while True:
-        (_, batch_id), *_ = queue.get().payload
-        if batch := work_queue.claim(p.Claim(worker_id=welcome.worker_id, batch_id=batch_id)):
+        (_, _, batch_id), *_ = queue.get().payload
+        if batch := work_queue.claim(p.Claim(worker_id=registered.worker_id, batch_id=batch_id)):
             leases[:] = [batch.lease]
             with Outbox(batch.lease, work_queue.report) as outbox:
                 for position, schedule in batch.schedules.items():

@@ -7,20 +7,22 @@ import logging
 import socket
 import sys
 import threading
+import uuid
 from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 
 import uvicorn
 
 from warptune.errors import InputError, WarptuneError
 from warptune_service.api.access import Tokens
 from warptune_service.api.app import create_app
-from warptune_service.store import fleet
+from warptune_service.errors import DatabaseAway
+from warptune_service.store import fleet, leader
 from warptune_service.store.database import Database
 from warptune_service.tuning_service import TuningService, own_devices
 from warptune_workers.child import Child, ChildError, Interrupted
 
-_RESTART_S = 2.0
+_RESTART_S, _SHUTDOWN_S = 2.0, 3.0
 
 log = logging.getLogger(__name__)
 
@@ -31,14 +33,14 @@ def serve(
     tokens = Tokens.from_environment()
     fleet.lease_s()
     if broker is not None:
-        from warptune_workers.node.broker import check_url
+        from warptune_workers.node.broker import celery_app
 
-        check_url(broker)
+        celery_app(broker)  # checks the URL, and connects to nothing
     with (
         closing(_listen(host, port, tokens)) as listener,
         closing(Database(location)) as database,
         closing(TuningService(database, None if broker else own_devices())) as service,
-        _coordinator(database.url.render_as_string(hide_password=False), broker),
+        _coordinator(database, broker),
     ):
         sys.setswitchinterval(0.001)  # a handler asks for the interpreter again after each query
         announce(f"http://{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}")
@@ -70,19 +72,23 @@ def _listen(host: str, port: int, tokens: Tokens) -> socket.socket:
 
 
 @contextmanager
-def _coordinator(location: str, broker: str | None) -> Iterator[None]:
+def _coordinator(database: Database, broker: str | None) -> Iterator[None]:
+    """Keep a coordinating child running. When it ends, its lease is freed for the next."""
+    location, service = database.url.render_as_string(hide_password=False), uuid.uuid4().hex
     child, stopped = Child({"OPENBLAS_NUM_THREADS": "1"}, shares_log=True), threading.Event()
 
     def supervise() -> None:
         while not stopped.is_set():
             try:
-                child.call(coordinate_in_child, location, broker)
+                child.call(coordinate_in_child, location, broker, service)
             except Interrupted:
-                return
+                pass
             except ChildError as error:
                 log.error("the coordinator stopped, and will be restarted: %s", error)
-                child.close()
-                stopped.wait(_RESTART_S)
+            child.close()
+            with suppress(DatabaseAway), database.writing() as connection:
+                leader.resign(connection, service)
+            stopped.wait(_RESTART_S)
 
     thread = threading.Thread(target=supervise, name="coordinator", daemon=True)
     thread.start()
@@ -91,13 +97,11 @@ def _coordinator(location: str, broker: str | None) -> Iterator[None]:
     finally:
         stopped.set()
         child.interrupt()
-        thread.join()
-        child.close()
+        thread.join(_SHUTDOWN_S)  # a database that hangs must not keep the service from ending
 
 
-def coordinate_in_child(location: str, broker: str | None) -> None:
-    from warptune_service.coordinator.running import (
-        coordinate,
-    )  # with it come XGBoost and the templates
+def coordinate_in_child(location: str, broker: str | None, service: str) -> None:
+    # Imported here, since XGBoost and the templates come with it.
+    from warptune_service.coordinator.running import coordinate
 
-    coordinate(location, broker)
+    coordinate(location, broker, service)

@@ -1,10 +1,11 @@
 import json
 import subprocess
-from contextlib import closing
+from contextlib import ExitStack, closing
 
 import pytest
 
-from tests.service.servers import WARPTUNE, Postgres, Redis
+from tests.service.fleet import Fleet
+from tests.service.servers import WARPTUNE, Certificate, Postgres, RabbitMq, Redis
 from warptune_service.store.database import Database
 
 
@@ -14,10 +15,33 @@ def postgres():
         yield server
 
 
+@pytest.fixture(scope="session")
+def certificate(tmp_path_factory):
+    return Certificate(tmp_path_factory.mktemp("tls"))
+
+
 @pytest.fixture
-def redis():
-    with closing(Redis()) as server:
+def redis(certificate):
+    with closing(Redis(certificate)) as server:
         yield server
+
+
+@pytest.fixture(scope="session")
+def rabbitmq(tmp_path_factory, certificate):
+    with closing(RabbitMq(tmp_path_factory.mktemp("rabbitmq"), certificate)) as server:
+        yield server
+
+
+@pytest.fixture
+def broker(request):
+    """Redis, unless the test has it as an indirect parameter."""
+    return request.getfixturevalue(getattr(request, "param", "redis"))
+
+
+@pytest.fixture
+def fleet(postgres, broker):
+    with ExitStack() as exits:
+        yield Fleet(postgres.new_database(), broker, exits)
 
 
 @pytest.fixture(params=["sqlite", "postgresql"])

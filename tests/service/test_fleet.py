@@ -1,98 +1,23 @@
-"""Faults, with real PostgreSQL, Redis, a service and Celery workers."""
+"""Faults, with real PostgreSQL, Redis or RabbitMQ, a service and Celery workers."""
 
-import json
 import signal
 import time
 from contextlib import ExitStack, closing
 
 import pytest
 
-from tests.making import matmul
-from tests.service.servers import TOKENS, WARPTUNE, Process, Service, free_port
+from tests.operators.installed import with_softmax
+from tests.service.fleet import Fleet
+from tests.service.servers import free_port
 from tests.waiting import until
 from tests.workers.sabotage import Saboteur
 from warptune import ServiceError
 from warptune_workers.node.broker import Publisher
 
-TRIALS = 20
+on_both_brokers = pytest.mark.parametrize("broker", ["redis", "rabbitmq"], indirect=True)
 
 
-class Fleet:
-    def __init__(self, db, redis, exits):
-        self.db, self.redis, self._exits, self._port = db, redis, exits, free_port()
-        self.service, self._acknowledged = self.serve(), {}
-
-    def serve(self, port=None):
-        environment = {**TOKENS, "WARPTUNE_LEASE_S": "3"}
-        started = Service(
-            self.db, "--broker", self.redis.url, port=port or self._port, environment=environment
-        )
-        return self._exits.enter_context(started)
-
-    def attach(self, **environment):
-        command = [
-            *WARPTUNE,
-            "worker",
-            "--server",
-            self.service.url,
-            "--broker",
-            self.redis.url,
-            "--target",
-            "cpu",
-        ]
-        return self._exits.enter_context(
-            Process(command, {"WARPTUNE_TOKEN": "worker-secret", **environment})
-        )
-
-    def entry(self, worker):
-        return next(
-            (
-                each
-                for each in self.service.items("/v1/workers")
-                if f":{worker.popen.pid}:" in each["name"]
-            ),
-            {},
-        )
-
-    def submit(self, k=24, trials=TRIALS):
-        return self.service.client.submit(matmul(32, 32, k), "cpu", trials)
-
-    def trials(self, task):
-        """Whatever has been seen once must stay as it is."""
-        listed = list(self.service.client.trials(task))
-        known = self._acknowledged.setdefault(task.id, {})
-        assert all(each in listed for each in known.values())
-        known.update((each.id, each) for each in listed)
-        return listed
-
-    def mid_batch(self, task, worker):
-        """Returns once the worker has reported a trial of this task, and is still busy."""
-        until(
-            lambda: (
-                (me := self.entry(worker)).get("state") == "busy"
-                and any(t.worker_id == me["id"] for t in self.trials(task))
-            )
-        )
-
-    def assert_ends_whole(self, task):
-        ended = self.service.client.wait(task, timeout=150)
-        listed = self.trials(task)
-        assert (ended.state, ended.trials_by_status, len(listed)) == (
-            "done",
-            {"ok": task.trials},
-            task.trials,
-        )
-        assert len({json.dumps(each.schedule, sort_keys=True) for each in listed}) == task.trials
-        assert self.service.client.load(ended.best).workload == task.workload
-        return listed
-
-
-@pytest.fixture
-def fleet(postgres, redis):
-    with ExitStack() as exits:
-        yield Fleet(postgres.new_database(), redis, exits)
-
-
+@on_both_brokers
 def test_a_task_waits_for_workers_spreads_over_them_and_outlives_one(fleet):
     task = fleet.submit(trials=32)
     assert (task.state, task.reason) == (
@@ -120,16 +45,19 @@ def test_a_frozen_worker_is_ignored_when_it_thaws(fleet):
     assert until(lambda: fleet.entry(frozen))
 
 
+@on_both_brokers
 def test_a_wiped_broker_and_then_batches_delivered_twice(fleet):
     task, worker = fleet.submit(), fleet.attach()
     fleet.mid_batch(task, worker)
-    fleet.redis.close()
+    fleet.broker.crash()
     until(lambda: "broker cannot be reached" in (fleet.service.client.refresh(task).reason or ""))
-    fleet.redis.start()
-    with closing(Publisher(fleet.redis.url)) as publisher:
+    until(lambda: fleet.health().get("reason") == "the broker cannot be reached")
+    fleet.broker.start()
+    with closing(Publisher(fleet.broker.url)) as publisher:
         for batch in [*range(1, 9)] * 2:
-            publisher.publish(fleet.entry(worker)["device"], batch)
+            publisher.publish(fleet.entry(worker)["device"], "batch_matmul", batch)
     fleet.assert_ends_whole(task)
+    until(lambda: fleet.health()["status"] == "ok")
 
 
 def test_postgresql_crashes_and_then_the_service_is_killed(fleet, postgres):
@@ -178,6 +106,10 @@ def test_a_broken_device_is_set_aside_and_sigterm_drains_a_sound_one(fleet, tmp_
     saboteur.set("idle")
     task, broken = fleet.submit(), fleet.attach(CC=str(saboteur.compiler))
     until(lambda: fleet.entry(broken).get("state") == "set_aside")
+    assert "a kernel that is known to be right" in fleet.entry(broken)["reason"]
+    until(
+        lambda: fleet.entry(broken)["reason"] in (fleet.service.client.refresh(task).reason or "")
+    )
     assert fleet.trials(task) == []
     sound = fleet.attach()
     fleet.mid_batch(task, sound)
@@ -186,3 +118,25 @@ def test_a_broken_device_is_set_aside_and_sigterm_drains_a_sound_one(fleet, tmp_
     assert "taken back" not in fleet.service.log
     saboteur.set("")
     fleet.assert_ends_whole(task)
+
+
+def test_batches_reach_only_the_workers_that_serve_their_operator(postgres, redis):
+    softmax = {"op": "softmax", "rows": 8, "columns": 40, "dtype": "float32"}
+    with ExitStack() as exits:
+        fleet = Fleet(postgres.new_database(), redis, exits, **with_softmax())
+        http, plain = fleet.service.http, fleet.attach()
+        request = {"workload": softmax, "target": "cpu", "trials": 2}
+        path = http.post("/v1/tasks", json=request).raise_for_status().headers["Location"]
+        fleet.assert_ends_whole(fleet.submit(trials=2))
+        waiting = http.get(path).json()
+        assert (waiting["state"], waiting["trials_done"]) == ("queued", 0)
+        assert waiting["reason"].endswith("has a template for the operator softmax")
+
+        extended = fleet.attach(**with_softmax())
+        until(lambda: http.get(path).json()["state"] == "done")
+        trials = fleet.service.items(f"{path}/trials")
+        assert {(t["status"], t["worker_id"]) for t in trials} == {
+            ("ok", fleet.entry(extended)["id"])
+        }
+        extra = set(fleet.entry(extended)["operators"]) - set(fleet.entry(plain)["operators"])
+        assert extra == {"softmax"}

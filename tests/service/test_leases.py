@@ -6,8 +6,10 @@ import pytest
 
 from tests.making import bundle_of, matmul
 from tests.waiting import until
-from warptune import __version__, api
+from warptune import __version__, api, parse_workload
 from warptune_service.coordinator.loop import Coordinator
+from warptune_service.errors import DatabaseAway
+from warptune_service.store import leader
 from warptune_service.store.work_queue import SqlWorkQueue
 from warptune_service.tuning_service import TuningService
 from warptune_workers.devices import cpu_device
@@ -16,36 +18,52 @@ from warptune_workers.outcome import Outcome
 
 
 class Scene:
-    def __init__(self, database, slots=1):
-        self.service, self.work_queue, self.messages = (
-            TuningService(database, None),
-            SqlWorkQueue(database),
-            [],
-        )
-        self.coordinator = Coordinator(
-            database, lambda _, batch: self.messages.append(batch), None, local=False
-        )
-        self.worker = self.attach(slots)
+    """Also the coordinator's channel to its workers."""
 
-    def attach(self, slots=1, version=__version__):
-        return self.work_queue.register(
-            p.Registration(name="test", version=version, device=cpu_device().to_json(), slots=slots)
-        ).worker_id
+    def __init__(self, database, local=False):
+        self.service, self.work_queue = TuningService(database, None), SqlWorkQueue(database)
+        self.messages, self.heartbeats = [], {}
+        self.coordinator = Coordinator(database, self, None, local)
+        self.worker = self.attach()
+
+    def publish(self, device, op, batch_id):
+        self.messages.append(batch_id)
+
+    def ping(self):
+        pass
+
+    def attach(self, operators=("batch_matmul",), slots=1, version=__version__):
+        registration = p.Registration(
+            name="test",
+            version=version,
+            device=cpu_device().to_json(),
+            slots=slots,
+            operators=operators,
+        )
+        worker = self.work_queue.register(registration).worker_id
+        self.heartbeats[worker] = {"state": "on"}
+        return worker
+
+    def submit_gemv(self):
+        workload = parse_workload({"op": "gemv", "n": 64, "k": 64, "dtype": "float32"})
+        return self.service.submit_task(api.TaskRequest(workload=workload, trials=40)).id
+
+    def until_reason(self, task):
+        return until(lambda: self.step() is not None and self.service.task(task).reason)
 
     def submit(self, k=64, trials=40):
         return self.service.submit_task(
             api.TaskRequest(workload=matmul(64, 64, k), trials=trials)
         ).id
 
-    def turn(self):
-        self.work_queue.heartbeat(
-            p.Heartbeat(worker_id=self.worker, state="on", leases=[], busy_s=0)
-        )
-        self.coordinator.turn()
+    def step(self):
+        for worker, news in self.heartbeats.items():
+            self.work_queue.heartbeat(p.Heartbeat(worker_id=worker, leases=[], busy_s=0, **news))
+        self.coordinator.step()
         return self.messages
 
     def claim(self, batch=None):
-        until(lambda: batch in self.turn() if batch else self.turn())
+        until(lambda: batch in self.step() if batch else self.step())
         batch = batch or self.messages[0]
         self.messages[:] = [each for each in self.messages if each != batch]
         return self.work_queue.claim(p.Claim(worker_id=self.worker, batch_id=batch))
@@ -98,7 +116,7 @@ def test_a_silent_workers_batch_goes_on_without_it_and_nothing_counts_twice(scen
 
 def test_a_lost_message_is_published_again(scene):
     scene.submit(trials=2)
-    (batch,) = until(scene.turn)
+    (batch,) = until(scene.step)
     scene.messages.clear()
     assert scene.claim(batch).lease.attempt == 1
 
@@ -107,7 +125,7 @@ def test_a_batch_is_tried_a_bounded_number_of_times(scene):
     task = scene.submit(trials=2)
     for verdict in ("released", "crashed", "released", "crashed", "crashed"):
         scene.close(scene.claim(), verdict)
-    until(lambda: scene.turn() is not None and scene.service.task(task).finished)
+    until(lambda: scene.step() is not None and scene.service.task(task).finished)
     ended = scene.service.task(task)
     assert (ended.state, ended.trials_by_status) == ("failed", {"fault": 2})
     assert "given up after 3 attempts; the last: because" in ended.reason
@@ -155,3 +173,51 @@ def test_a_worker_of_another_release_is_refused(scene):
         p.Refused, match=f"the worker is warptune 9.9.0, and the service is {__version__}"
     ):
         scene.attach(version="9.9.0")
+
+
+def test_a_task_waits_for_a_worker_that_serves_its_operator_and_no_other_can_claim_it(scene):
+    task = scene.submit_gemv()
+    assert scene.until_reason(task).endswith("has a template for the operator gemv")
+    assert scene.messages == []
+    able = scene.attach(["gemv"])
+    batch = until(scene.step)[0]
+    assert scene.work_queue.claim(p.Claim(worker_id=scene.worker, batch_id=batch)) is None
+    assert scene.work_queue.claim(p.Claim(worker_id=able, batch_id=batch)).workload["op"] == "gemv"
+    assert scene.service.task(task).reason is None
+
+
+def test_an_operator_that_few_workers_serve_leaves_room_for_the_others(scene):
+    scene.attach(slots=6)
+    scene.attach(["gemv"])
+    scene.submit_gemv()
+    scene.submit(trials=400)
+    scene.step()
+    queued = Counter(batch.op for batch in scene.coordinator.delivery.open_batches())
+    assert queued == {"gemv": 2, "batch_matmul": 10}  # half as many again as there are slots
+
+
+@pytest.mark.parametrize(("local", "state"), [(True, "failed"), (False, "queued")])
+def test_what_no_worker_can_do_fails_only_if_none_can_come(database, local, state):
+    scene = Scene(database, local)
+    scene.heartbeats[scene.worker] = {"state": "set_aside", "reason": "CUDA_ERROR_UNKNOWN"}
+    causes = {scene.submit(): "is set aside: CUDA_ERROR_UNKNOWN", scene.submit_gemv(): "gemv"}
+    for task, cause in causes.items():
+        assert scene.until_reason(task).endswith(cause)
+        assert scene.service.task(task).state == state
+
+
+def test_a_deposed_coordinator_cannot_write(database, monkeypatch):
+    monkeypatch.setenv("WARPTUNE_LEASE_S", "600")
+    first, second = leader.Leadership(database, "a"), leader.Leadership(database, "b")
+    assert (first.acquire(), second.acquire(), first.renew()) == (True, False, True)
+    first.fenced_database().try_writing()
+    monkeypatch.setenv("WARPTUNE_LEASE_S", "1")
+    until(second.acquire)
+    assert not first.renew()
+    with pytest.raises(DatabaseAway, match="another service took over"):
+        first.fenced_database().try_writing()
+
+    monkeypatch.setenv("WARPTUNE_LEASE_S", "600")
+    with database.writing() as connection:
+        leader.resign(connection, "b")
+    assert leader.Leadership(database, "c").acquire()

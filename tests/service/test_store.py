@@ -15,13 +15,11 @@ from alembic.migration import MigrationContext
 import warptune
 from tests.making import ROOT, assert_close, conv, gemv, matmul, problem, span
 from tests.service.filing import file_record
-from tests.waiting import until
 from tests.workers.harness import in_emulator
 from warptune import InputError, ServiceError, api
 from warptune.internal.bundle import Bundle
 from warptune_service.store import archive, records, tables, work
 from warptune_service.store.database import Database
-from warptune_service.store.leader import Leadership
 from warptune_service.store.paging import Paging
 from warptune_service.tuning_service import TuningService, own_devices
 
@@ -75,15 +73,6 @@ def test_a_database_from_a_newer_release_is_refused_untouched(database, location
             connection.exec_driver_sql("SELECT version_num FROM alembic_version").scalar() == "9999"
         )
         assert "fallbacks" not in sa.inspect(connection).get_table_names()
-
-
-def test_one_lock_decides_who_coordinates(database):
-    first, second = Leadership(database), Leadership(database)
-    assert (first.hold(), second.hold(), first.hold()) == (True, False, True)
-    first.release()
-
-    assert until(second.hold)
-    second.release()
 
 
 def test_a_record_answers_only_for_its_own_workload_and_device(database, service):

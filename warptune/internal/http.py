@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from warptune.api import Problem
 from warptune.errors import InputError, ServiceError
+from warptune.internal.urls import without_secrets
 
 if TYPE_CHECKING:
     import httpx
@@ -26,7 +27,7 @@ def open_http(url: str, token: str | None, timeout_s: float) -> httpx.Client:
         if address.scheme in ("http", "https") and address.host:
             timeout = httpx.Timeout(timeout_s, connect=10.0)
             return httpx.Client(base_url=address, headers=headers, timeout=timeout)
-    raise InputError("server", f"{url!r} is not an http or https address")
+    raise InputError("server", f"{without_secrets(url)!r} is not an http or https address")
 
 
 def request(http: httpx.Client, method: str, path: str, **options: Any) -> httpx.Response:
@@ -36,14 +37,15 @@ def request(http: httpx.Client, method: str, path: str, **options: Any) -> httpx
     try:
         answer = http.request(method, path, **options)
     except httpx.TransportError as error:
-        raise ServiceError(f"cannot reach the service at {http.base_url}: {error}") from None
+        address = without_secrets(str(http.base_url))
+        raise ServiceError(f"cannot reach the service at {address}: {error}") from None
     if answer.is_success:
         return answer
     try:
         problem = Problem.model_validate_json(answer.content)
     except ValueError:
-        status = answer.status_code
-        message = f"{answer.url} answered {status}, and not as a warptune service does"
+        status, address = answer.status_code, without_secrets(str(answer.url))
+        message = f"{address} answered {status}, and not as a warptune service does"
         raise ServiceError(message, None if status == HTTPStatus.NOT_FOUND else status) from None
     if problem.status == HTTPStatus.UNPROCESSABLE_ENTITY:
         raise InputError(problem.field or "", problem.cause)

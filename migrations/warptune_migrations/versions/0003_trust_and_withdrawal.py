@@ -50,7 +50,8 @@ def upgrade() -> None:
         sa.Column("id", sa.Integer(), primary_key=True, autoincrement=False),
         sa.Column("holder", sa.Text(), nullable=False),
         sa.Column("seen_at", sa.Double(), nullable=False),
-        sa.Column("trouble", sa.Text()),
+        sa.Column("database_trouble", sa.Text()),
+        sa.Column("broker_trouble", sa.Text()),
     )
     op.execute(_WITHDRAW_FAILED_FINALISTS)
 

@@ -18,6 +18,7 @@ from warptune_service.api import internal, records, status, tuning
 from warptune_service.api.access import Access, Tokens, role_for
 from warptune_service.api.bodies import Bodies
 from warptune_service.api.problems import MEDIA_TYPE, explain_errors
+from warptune_service.health import Health
 from warptune_service.tuning_service import TuningService
 
 _DASHBOARD = Path(__file__).parents[1] / "dashboard"
@@ -40,6 +41,7 @@ def create_app(service: TuningService, tokens: Tokens) -> FastAPI:
     # FastAPI's own documentation pages would load scripts from a CDN.
     app = FastAPI(title="warptune", version=__version__, docs_url=None, redoc_url=None)
     app.state.service, app.state.tokens = service, tokens
+    app.state.health = Health(service.database)
     # More would only fight over the interpreter, and leave none of it for lookups.
     app.state.for_workers = CapacityLimiter(3)
     for module in (internal, records, tuning, status):

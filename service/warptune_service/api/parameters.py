@@ -7,6 +7,7 @@ from typing import Annotated, Literal
 from fastapi import Depends, Header, Path, Query, Request
 
 from warptune.api import MAX_PAGE
+from warptune_service.health import Health
 from warptune_service.store.paging import Paging
 from warptune_service.tuning_service import TuningService
 
@@ -22,6 +23,11 @@ async def _service(request: Request) -> TuningService:
     return service
 
 
+async def _health(request: Request) -> Health:
+    health: Health = request.app.state.health
+    return health
+
+
 async def _paging(
     limit: Annotated[int, Query(ge=1, le=MAX_PAGE)] = 100,
     cursor: Word = None,
@@ -31,4 +37,5 @@ async def _paging(
 
 
 TheService = Annotated[TuningService, Depends(_service)]
+TheHealth = Annotated[Health, Depends(_health)]
 Paged = Annotated[Paging, Depends(_paging)]

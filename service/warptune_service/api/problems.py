@@ -18,6 +18,7 @@ from warptune_service.errors import DatabaseAway
 from warptune_workers.node.protocol import Refused, Unreachable
 
 MEDIA_TYPE = "application/problem+json"
+_RETRY_AFTER_S = {HTTPStatus.TOO_MANY_REQUESTS: 30, HTTPStatus.SERVICE_UNAVAILABLE: 2}
 
 log = logging.getLogger(__name__)
 
@@ -29,6 +30,8 @@ def problem(
     document = Problem.model_construct(
         title=HTTPStatus(status).phrase, status=status, detail=detail, field=field, cause=cause
     )
+    if wait_s := _RETRY_AFTER_S.get(HTTPStatus(status)):
+        headers = {**(headers or {}), "Retry-After": str(wait_s)}
     # Escaped to ASCII, since the text may quote a request's lone surrogates.
     return Response(json.dumps(dict(document)), status, headers, MEDIA_TYPE)
 
@@ -52,12 +55,14 @@ async def _answer(request: Request, error: Exception) -> Response:
         if first["loc"][0] == "path":
             return problem(404, "nothing has such an id", str(first["loc"][-1]))
         error = problem_of({**first, "loc": first["loc"][1:] or first["loc"]})
+    if isinstance(error, Unreachable) and isinstance(error.__cause__, DatabaseAway):
+        error = error.__cause__
     match error:
         case InputError():
             return problem(422, error.cause, error.field or None)
-        case DatabaseAway() | Unreachable():  # the details name hosts, and /healthz needs no token
+        case DatabaseAway():
             log.warning("%s", error)
-            return problem(503, "the database is not available")
+            return problem(503, error.summary)
         case ServiceError():
             return problem(error.status or 503, str(error))
         case Refused():

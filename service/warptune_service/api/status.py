@@ -2,22 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import asyncio
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, get_args
 
-import sqlalchemy as sa
 from fastapi import APIRouter, Request, Response
 from fastapi.responses import PlainTextResponse
 from prometheus_client import CONTENT_TYPE_LATEST, Metric, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 
 from warptune import __version__, api
-from warptune_service.api.parameters import Paged, TheService
-from warptune_service.store import fleet
-from warptune_service.store.database import Query
+from warptune.errors import ServiceError
+from warptune_service.api.parameters import Paged, TheHealth, TheService
+from warptune_service.store import counts, fleet
+from warptune_service.store.database import Database
 from warptune_service.store.paging import Paging
-from warptune_service.store.tables import batches, tasks, trial_counts
 from warptune_workers.outcome import Status
 
 router = APIRouter()
@@ -43,57 +43,56 @@ async def show_access(request: Request) -> api.Access:
 
 
 @router.get("/healthz")
-def check_health(service: TheService) -> dict[str, str]:
-    with service.database.reading() as connection:
-        connection.execute(sa.select(1))
+async def check_health(health: TheHealth) -> dict[str, str]:
+    """503 if the database fails. `degraded`, with a `reason`, if only tuning is held up."""
+    # Not on the routes' own threads, all of which a hung database may be holding.
+    verdict = await asyncio.to_thread(health.check)
+    if verdict.database:
+        raise ServiceError(verdict.database, 503)
+    if reason := verdict.coordinator or verdict.broker:
+        return {"status": "degraded", "reason": reason, "version": __version__}
     return {"status": "ok", "version": __version__}
 
 
 @router.get("/metrics", response_class=PlainTextResponse)
 def show_metrics(service: TheService) -> Response:
-    with service.database.reading() as connection:
-        collector: Any = _Metrics(connection)
-        return Response(generate_latest(collector), media_type=CONTENT_TYPE_LATEST)
+    collector: Any = _Metrics(service.database)
+    return Response(generate_latest(collector), media_type=CONTENT_TYPE_LATEST)
 
 
 @dataclass(frozen=True)
 class _Metrics:
     """Read from the database, so that every service on it gives the same figures."""
 
-    connection: sa.Connection
+    database: Database
 
     def collect(self) -> Iterator[Metric]:
-        count = sa.func.count()
-        waiting = sa.select(batches.c.device, count).where(batches.c.state == "waiting")
-        devices = [each.key for each in fleet.known_devices(self.connection)]
+        with self.database.reading() as connection:
+            devices = [each.key for each in fleet.known_devices(connection)]
+            waiting = counts.waiting_batches_by_device(connection)
+            tasks, trials = counts.tasks_by_state(connection), counts.trials_by_status(connection)
+            workers = fleet.list_workers(connection, Paging(limit=100_000)).items
         depth = GaugeMetricFamily(
             "warptune_queue_depth", "Batches waiting for a worker", labels=["device"]
         )
-        yield self._filled(depth, waiting, devices)
+        yield _filled(depth, devices, waiting)
         states = GaugeMetricFamily("warptune_tasks", "Tasks by state", labels=["state"])
-        yield self._filled(states, sa.select(tasks.c.state, count), list(get_args(api.State)))
-        trials = CounterMetricFamily("warptune_trials", "Trials by status", labels=["status"])
-        yield self._filled(
-            trials,
-            sa.select(trial_counts.c.status, sa.func.sum(trial_counts.c.trials)),
-            list(get_args(Status)),
-        )
+        yield _filled(states, get_args(api.State), tasks)
+        statuses = CounterMetricFamily("warptune_trials", "Trials by status", labels=["status"])
+        yield _filled(statuses, get_args(Status), trials)
         busy = GaugeMetricFamily(
             "warptune_worker_utilisation",
             "Share of a worker's life spent on batches",
             labels=["worker", "device"],
         )
-        for worker in fleet.list_workers(self.connection, Paging(limit=100_000)).items:
+        for worker in workers:
             busy.add_metric([str(worker.id), worker.device], worker.utilisation)
         yield busy
 
-    def _filled(
-        self,
-        metric: GaugeMetricFamily | CounterMetricFamily,
-        query: Query,
-        labels: list[str],
-    ) -> Metric:
-        rows = self.connection.execute(query.group_by(query.selected_columns[0]))
-        for label, value in (dict.fromkeys(labels, 0) | {row[0]: row[1] for row in rows}).items():
-            metric.add_metric([label], value)
-        return metric
+
+def _filled(
+    metric: GaugeMetricFamily | CounterMetricFamily, labels: Sequence[str], values: dict[str, int]
+) -> Metric:
+    for label, value in (dict.fromkeys(labels, 0) | values).items():
+        metric.add_metric([label], value)
+    return metric

@@ -74,13 +74,11 @@ def _devices() -> str:
 
 
 def _database(location: str | None) -> str:
-    import sqlalchemy as sa
-
-    from warptune_service.store import records
+    from warptune_service.store import counts
     from warptune_service.store.database import Database
 
-    with closing(Database(location)) as database, database.writing() as connection:
-        count = connection.scalar(
-            sa.select(sa.func.count()).select_from(records.CURRENT.subquery())
-        )
-    return f"{database}, with {count} records"
+    with closing(Database(location)) as database:
+        database.require_intact()
+        database.try_writing()
+        with database.reading() as connection:
+            return f"{database}, with {counts.current_records(connection)} records"

@@ -5,118 +5,122 @@ from __future__ import annotations
 import logging
 import time
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from typing import Protocol
 
-import sqlalchemy as sa
-
-from warptune_service.store import fleet, work_queue
-from warptune_service.store.database import Database, Row, now
-from warptune_service.store.tables import batches, jobs, tasks, workers
+from warptune_service.coordinator.capacity import Capacity
+from warptune_service.store import dispatch, fleet
+from warptune_service.store.database import Database, Row
 from warptune_workers.node.protocol import Unreachable
 
-Publish = Callable[[str, int], object]
-"""Takes a device's key and a batch's id to one of that device's workers. Raises `Unreachable`."""
-
-_MOST_PUBLICATIONS = 30
+_PING_S = 2.0
+# After this many publications, repeats slow down, so that a queue that nobody reads stays small.
+_PROMPT_PUBLICATIONS, _SLOWDOWN = 30, 12
 
 log = logging.getLogger(__name__)
 
 
+class Channel(Protocol):
+    """Takes batches' ids to workers. Both calls raise `Unreachable`."""
+
+    def publish(self, device: str, op: str, batch_id: int) -> object: ...
+
+    def ping(self) -> None: ...
+
+
 class Delivery:
-    def __init__(self, database: Database, publish: Publish, owner: str | None) -> None:
-        self._database, self._publish, self._owner = database, publish, owner
-        self._since = time.monotonic()
-        self.trouble: str | None = None
+    def __init__(self, database: Database, channel: Channel, owner: str | None) -> None:
+        self._database, self._channel, self._owner = database, channel, owner
+        self._since, self._tried_at = time.monotonic(), 0.0
+        self._broker_error: str | None = None
+        self._undelivered_jobs: set[int] = set()
+
+    @property
+    def trouble(self) -> str | None:
+        """What is wrong with delivery, in words that name no host."""
+        if self._broker_error:
+            return "the broker cannot be reached"
+        return fleet.NOT_RECEIVING if self._undelivered_jobs else None
+
+    def obstacle(self, job_id: int) -> str | None:
+        """Why this job's batches are not getting to workers."""
+        undelivered = fleet.NOT_RECEIVING if job_id in self._undelivered_jobs else None
+        return self._broker_error or undelivered
 
     def open_batches(self) -> Sequence[Row]:
-        facts = (
-            batches.c[name]
-            for name in (
-                "id",
-                "device",
-                "state",
-                "attempt",
-                "publications",
-                "published_at",
-                "heartbeat_at",
-            )
-        )
-        query = (
-            sa.select(*facts, workers.c.state.label("worker_state"), now().label("now"))
-            .select_from(
-                batches.join(tasks)
-                .join(jobs)
-                .outerjoin(workers, workers.c.id == batches.c.worker_id)
-            )
-            .where(
-                batches.c.state.in_(("waiting", "running")),
-                jobs.c.owner.is_not_distinct_from(self._owner),
-            )
-        )
         with self._database.reading() as connection:
-            return connection.execute(query.order_by(batches.c.id)).all()
+            return dispatch.open_batches(connection, self._owner)
 
     def recover(self, still_open: Sequence[Row]) -> None:
+        """Take batches back from workers that have left or fallen silent."""
         lease_s = fleet.lease_s()
-        # Workers could not be heard while there was no service or database, so give them time.
-        listening = time.monotonic() - self._since > lease_s
+        # Workers could not be heard while there was no service or database: allow two heartbeats.
+        listening = time.monotonic() - self._since > lease_s / 2
         for batch in still_open:
-            if batch.state == "running" and batch.worker_state == "gone":
+            if batch.state != "running":
+                continue
+            if batch.worker_state == "gone":
                 self._take_back(batch, None)
-            elif (
-                batch.state == "running" and listening and batch.now - batch.heartbeat_at > lease_s
-            ):
+            elif listening and batch.now - batch.heartbeat_at > lease_s:
                 self._take_back(batch, "its worker fell silent")
 
-    def send(self, still_open: Sequence[Row], slots: Mapping[str, int]) -> None:
-        """A waiting batch counts as lost only while a slot that could have taken it is idle."""
-        running = Counter(batch.device for batch in still_open if batch.state == "running")
-        patience_s = fleet.lease_s() / 2
-        sent: list[Row] = []
-        for batch in still_open:
-            if batch.state != "waiting" or not slots.get(batch.device):
-                continue
-            running[batch.device] += 1
-            idle = running[batch.device] <= slots[batch.device]
-            if batch.published_at and not (idle and batch.now - batch.published_at > patience_s):
-                continue
-            if batch.publications >= _MOST_PUBLICATIONS:
-                self._take_back(batch, "no worker received it from the broker")
-            elif self._try_to_publish(batch):
+    def send(self, still_open: Sequence[Row], capacity: Capacity) -> None:
+        """Publish new batches, and again those that an idle worker should have claimed by now."""
+        waiting = list(_waiting(still_open, capacity))
+        sent = []
+        for batch, has_idle_worker in waiting:
+            if batch.published_at is None or (has_idle_worker and _is_overdue(batch)):
+                if not self._try(partial(self._channel.publish, batch.device, batch.op, batch.id)):
+                    break
                 sent.append(batch)
-            else:
-                break
         if sent:
-            self._mark_published(sent)
+            with self._database.writing() as connection:
+                dispatch.mark_published(connection, sent)
+        if time.monotonic() - self._tried_at > _PING_S:
+            self._try(self._channel.ping)
+        undelivered = {batch.job_id for batch, idle in waiting if idle and batch.undelivered}
+        undelivered -= {batch.job_id for batch in still_open if batch.state == "running"}
+        if undelivered and not self._undelivered_jobs:
+            log.warning("%s", fleet.NOT_RECEIVING)
+        self._undelivered_jobs = undelivered
 
-    def _try_to_publish(self, batch: Row) -> bool:
+    def _try(self, call: Callable[[], object]) -> bool:
         try:
-            self._publish(batch.device, batch.id)
+            call()
+            self._broker_error = None
         except Unreachable as error:
-            if self.trouble is None:
+            if self._broker_error is None:
                 log.warning("%s", error)
-            self.trouble = str(error)
-            return False
-        self.trouble = None
-        return True
+            self._broker_error = str(error)
+        self._tried_at = time.monotonic()
+        return self._broker_error is None
 
-    def _mark_published(self, sent: Sequence[Row]) -> None:
-        """Those that have been claimed meanwhile need no mark."""
-        attempts = sa.tuple_(batches.c.id, batches.c.attempt)
-        unclaimed = batches.update().where(attempts.in_([(b.id, b.attempt) for b in sent]))
+    def _take_back(self, batch: Row, failure: str | None) -> None:
         with self._database.writing() as connection:
-            connection.execute(
-                unclaimed.values(published_at=now(), publications=batches.c.publications + 1)
+            if dispatch.take_back_if_unchanged(connection, batch, failure):
+                log.info("batch %d is taken back: %s", batch.id, failure or "its worker has left")
+
+
+def _waiting(still_open: Sequence[Row], capacity: Capacity) -> Iterator[tuple[Row, bool]]:
+    """The waiting batches that some worker serves, and whether an idle slot is left for each."""
+    taken = Counter(batch.worker_id for batch in still_open if batch.state == "running")
+    for batch in still_open:
+        if batch.state == "waiting" and capacity.serves(batch.device, batch.op):
+            idle = (
+                worker
+                for worker in capacity.workers
+                if taken[worker.id] < worker.slots
+                and worker.device == batch.device
+                and batch.op in worker.operators
             )
+            if worker := next(idle, None):
+                taken[worker.id] += 1
+            yield batch, worker is not None
 
-    def _take_back(self, seen: Row, blame: str | None) -> None:
-        unchanged = sa.select(batches).where(
-            batches.c.id == seen.id,
-            batches.c.state == seen.state,
-            batches.c.attempt == seen.attempt,
-            batches.c.heartbeat_at.is_not_distinct_from(seen.heartbeat_at),
-        )
-        with self._database.writing() as connection:
-            if batch := connection.execute(unchanged.with_for_update(key_share=True)).first():
-                log.info("batch %d is taken back: %s", batch.id, blame or "its worker has left")
-                work_queue.take_back(connection, batch, blame)
+
+def _is_overdue(batch: Row) -> bool:
+    wait_s = fleet.lease_s() / 2
+    if batch.publications >= _PROMPT_PUBLICATIONS:
+        wait_s *= _SLOWDOWN
+    return bool(batch.now - batch.published_at > wait_s)

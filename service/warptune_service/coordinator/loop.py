@@ -1,4 +1,4 @@
-"""One turn of coordinating: place jobs on devices, and keep every worker's slots full, fairly."""
+"""One step of coordinating: place jobs on devices, and keep every worker's slots full, fairly."""
 
 from __future__ import annotations
 
@@ -8,18 +8,15 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 
-import sqlalchemy as sa
-
-from warptune.api import UNFINISHED
 from warptune.errors import InputError
 from warptune.internal.integers import cdiv
 from warptune_service import targets
-from warptune_service.coordinator.delivery import Delivery, Publish
+from warptune_service.coordinator.capacity import Capacity
+from warptune_service.coordinator.delivery import Channel, Delivery
 from warptune_service.coordinator.job_scheduler import JobScheduler
 from warptune_service.errors import DatabaseAway
-from warptune_service.store import fleet, work
-from warptune_service.store.database import Database, Row, now
-from warptune_service.store.tables import jobs
+from warptune_service.store import dispatch, fleet, work
+from warptune_service.store.database import Database, Row
 from warptune_workers.devices import Device
 
 _ACTIVE_JOBS = 32  # on one device; later ones wait
@@ -30,80 +27,95 @@ log = logging.getLogger(__name__)
 
 
 class Coordinator:
-    """Runs the jobs of `owner`. A service has none, and adopts those whose owners have died."""
+    """Runs the jobs of `owner`. A service has none, and adopts those whose owners have died.
+
+    If it is `local`, no other worker will ever come, so what its workers cannot do fails.
+    """
 
     def __init__(
-        self, database: Database, publish: Publish, owner: str | None, local: bool
+        self, database: Database, channel: Channel, owner: str | None, local: bool
     ) -> None:
         self._database, self._owner, self._local = database, owner, local
-        self._delivery = Delivery(database, publish, owner)
+        self.delivery = Delivery(database, channel, owner)
         self._schedulers: dict[int, JobScheduler] = {}
-        self._slots: dict[str, int] = {}
-        self._tended_at = 0.0
+        self._capacity = Capacity()
+        self._operators: Mapping[int, set[str]] = {}  # that each job still needs
+        self._upkeep_at = 0.0
 
     @property
     def busy(self) -> bool:
         return bool(self._schedulers)
 
-    def turn(self) -> None:
-        if time.monotonic() - self._tended_at > _UPKEEP_S or not self._schedulers:
-            self._tend()
-        still_open = self._delivery.open_batches()
-        self._delivery.recover(still_open)
-        ids, taken = (
-            {batch.id for batch in still_open},
-            Counter(batch.device for batch in still_open),
-        )
+    def step(self) -> None:
+        if time.monotonic() - self._upkeep_at > _UPKEEP_S or not self._schedulers:
+            self._upkeep()
+        still_open = self.delivery.open_batches()
+        self.delivery.recover(still_open)
+        ids = {batch.id for batch in still_open}
         for scheduler in list(self._schedulers.values()):
-            with self._blaming(scheduler.id):
-                scheduler.catch_up(
-                    ids, scheduler.device.key in self._slots and not self._delivery.trouble
-                )
+            with self._failing_job(scheduler.id):
+                obstacle = self.delivery.obstacle(scheduler.id)
+                scheduler.catch_up(ids, self._is_served(scheduler) and not obstacle)
+        taken = Counter(
+            batch.device for batch in still_open if self._capacity.serves(batch.device, batch.op)
+        )
         made = [
-            self._fill(device, self._depth(slots) - taken[device])
-            for device, slots in self._slots.items()
+            self._fill(device, self._depth(self._capacity.slots(device)) - taken[device])
+            for device in self._capacity.devices
         ]
-        self._delivery.send(self._delivery.open_batches() if any(made) else still_open, self._slots)
+        self.delivery.send(
+            self.delivery.open_batches() if any(made) else still_open, self._capacity
+        )
 
     def _depth(self, slots: int) -> int:
-        """In a fleet, spare batches hide the round trip. Alone, they would only know less."""
+        """How many batches to keep open. In a fleet, spare ones hide the round trip."""
         return slots if self._local else slots + cdiv(slots, 2)
 
+    def _is_served(self, scheduler: JobScheduler) -> bool:
+        return not self._capacity.unserved(scheduler.device.key, self._operators[scheduler.id])
+
+    def _active(self, device: str) -> list[JobScheduler]:
+        placed = (each for each in self._schedulers.values() if each.device.key == device)
+        return [each for each in placed if self._is_served(each)]
+
     def _fill(self, device: str, room: int) -> bool:
-        rivals, made = (
-            [each for each in self._schedulers.values() if each.device.key == device],
-            False,
-        )
-        while room > 0 and rivals:
-            scheduler = min(rivals, key=lambda each: (each.open_batches, each.served_at))
+        """Share the room for batches among the device's jobs. Returns whether any advanced."""
+        active, made = self._active(device), False
+        wanting = active.copy()
+        while room > 0 and wanting:
+            scheduler = min(wanting, key=lambda each: (each.open_batches, each.served_at))
+            share = min(cdiv(room, len(wanting)), self._room_for(scheduler, active), _MOST_AT_ONCE)
             before, advanced = scheduler.open_batches, False
-            with self._blaming(scheduler.id):
-                advanced = scheduler.advance(min(cdiv(room, len(rivals)), _MOST_AT_ONCE))
+            with self._failing_job(scheduler.id):
+                advanced = share > 0 and scheduler.advance(share)
             if not advanced:
-                rivals.remove(scheduler)
+                wanting.remove(scheduler)
                 continue
             scheduler.served_at, made = time.monotonic(), True
             room -= scheduler.open_batches - before
         return made
 
-    def _tend(self) -> None:
-        self._tended_at = time.monotonic()
-        unfinished = jobs.c.state.in_(UNFINISHED)
+    def _room_for(self, scheduler: JobScheduler, active: Sequence[JobScheduler]) -> int:
+        """The room on the workers that serve this job, which may be few of the device's."""
+        operators = self._operators[scheduler.id]
+        taken = sum(each.open_batches for each in active if self._operators[each.id] <= operators)
+        return self._depth(self._capacity.slots(scheduler.device.key, operators)) - taken
+
+    def _upkeep(self) -> None:
+        """Learn which workers and jobs there are, and start the jobs that can run."""
+        self._upkeep_at = time.monotonic()
         with self._database.reading() as connection:
-            devices, self._slots = (
-                fleet.known_devices(connection),
-                fleet.slots_by_device(connection, self._owner),
-            )
-            rows = connection.execute(
-                sa.select(jobs, now().label("now")).where(unfinished).order_by(jobs.c.id)
-            ).all()
-        own = [row for row in rows if row.owner == self._owner or self._adopt(row)]
+            self._capacity = Capacity(fleet.live_workers(connection, self._owner))
+            devices = fleet.known_devices(connection)
+            jobs = dispatch.unfinished_jobs(connection)
+            self._operators = dispatch.operators_by_job(connection)
+        own = [job for job in jobs if job.owner == self._owner or self._adopt(job)]
         self._schedulers = {
-            row.id: self._schedulers[row.id] for row in own if row.id in self._schedulers
+            job.id: self._schedulers[job.id] for job in own if job.id in self._schedulers
         }
         for job in own:
-            with self._blaming(job.id):
-                self._tend_job(job, devices)
+            with self._failing_job(job.id):
+                self._place(job, devices)
 
     def _adopt(self, job: Row) -> bool:
         if self._owner is not None or job.now - job.tended_at < fleet.lease_s():
@@ -111,35 +123,54 @@ class Coordinator:
         self._update(job, {"owner": None})
         return True
 
-    def _tend_job(self, job: Row, devices: Sequence[Row]) -> None:
-        offered = [each for each in devices if each.key in self._slots]
-        key = job.device or targets.choose(job.target, offered)
-        reason = self._delivery.trouble
-        if key not in self._slots:
+    def _place(self, job: Row, devices: Sequence[Row]) -> None:
+        """Give a job its device and its scheduler, or else the reason why it waits."""
+        offered = [each for each in devices if each.key in self._capacity.devices]
+        set_aside = [each for each in devices if self._capacity.set_aside(each.key)]
+        key = (
+            job.device
+            or targets.choose(job.target, offered)
+            or targets.choose(job.target, set_aside)
+        )
+        reason: str | None
+        if key is None or not (key in self._capacity.devices or self._capacity.set_aside(key)):
             reason = f"waiting for a worker: {targets.none_matches(key or job.target, offered)}"
-        elif job.id not in self._schedulers:
-            if sum(each.device.key == key for each in self._schedulers.values()) >= _ACTIVE_JOBS:
-                reason = f"waiting for its turn: {_ACTIVE_JOBS} earlier jobs are running on {key}"
-            else:
-                described = next(each for each in devices if each.key == key)._asdict()
-                device = Device.from_json(
-                    {**{k: v for k, v in described.items() if k != "workers"}, "driver": ""}
-                )
+        elif unserved := self._capacity.unserved(key, self._operators[job.id]):
+            reason = f"waiting for a worker: {self._why_unserved(key, unserved[0])}"
+            if self._local:
+                self._fail_tasks(job, key, unserved)
+                return
+        elif job.id not in self._schedulers and len(self._active(key)) >= _ACTIVE_JOBS:
+            reason = f"waiting behind {_ACTIVE_JOBS} earlier jobs on {key}"
+        else:
+            if job.id not in self._schedulers:
+                device = _device(next(each for each in devices if each.key == key))
                 self._schedulers[job.id] = JobScheduler(self._database, job, device, self._local)
+            reason = self.delivery.obstacle(job.id)
         changes = {"device": key, "reason": reason}
         if scheduler := self._schedulers.get(job.id):
             changes |= {"state": "running", "elapsed_s": scheduler.elapsed_s}
         if self._owner or any(getattr(job, name) != value for name, value in changes.items()):
             self._update(job, changes)
 
+    def _why_unserved(self, device: str, op: str) -> str:
+        if worker := self._capacity.set_aside(device, op):
+            return f"worker {worker.name} is set aside: {worker.reason}"
+        return f"no worker of {device} has a template for the operator {op}"
+
+    def _fail_tasks(self, job: Row, device: str, operators: Sequence[str]) -> None:
+        with self._database.writing() as connection:
+            for op in operators:
+                for task_id in dispatch.unfinished_tasks(connection, job.id, op):
+                    work.end_task(connection, task_id, "failed", self._why_unserved(device, op))
+
     def _update(self, job: Row, changes: Mapping[str, object]) -> None:
         with self._database.writing() as connection:
-            unfinished = jobs.update().where(jobs.c.id == job.id, jobs.c.state.in_(UNFINISHED))
-            connection.execute(unfinished.values(**changes, tended_at=now()))
+            dispatch.update_job(connection, job.id, changes)
 
     @contextmanager
-    def _blaming(self, job_id: int) -> Iterator[None]:
-        """One job's trouble ends that job, and no other."""
+    def _failing_job(self, job_id: int) -> Iterator[None]:
+        """An error inside ends this job, and no other."""
         try:
             yield
         except DatabaseAway:
@@ -150,3 +181,9 @@ class Coordinator:
             self._schedulers.pop(job_id, None)
             with self._database.writing() as connection:
                 work.end_job(connection, job_id, "failed", str(error) or repr(error))
+
+
+def _device(row: Row) -> Device:
+    described = row._asdict()
+    del described["workers"]
+    return Device.from_json({**described, "driver": ""})

@@ -5,94 +5,100 @@ from __future__ import annotations
 import logging
 import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import closing, contextmanager, suppress
+from collections.abc import Callable, Sequence
+from contextlib import closing, suppress
 
-from warptune_service.coordinator.delivery import Publish
+from warptune.errors import WarptuneError
+from warptune_service.coordinator.delivery import Channel
 from warptune_service.coordinator.loop import Coordinator
+from warptune_service.coordinator.term import Term
 from warptune_service.errors import DatabaseAway
 from warptune_service.logs import log_to_stderr
+from warptune_service.store import fleet
 from warptune_service.store.database import Database
-from warptune_service.store.leader import Leadership
-from warptune_service.store.tables import workers
 from warptune_service.store.work_queue import SqlWorkQueue
 from warptune_service.tuning_service import own_devices
 from warptune_workers.devices import Device
+from warptune_workers.node.broker import Publisher
 from warptune_workers.node.pool import WorkerPool
 
 _BUSY_PAUSE_S, _IDLE_PAUSE_S, _RETRY_S = 0.03, 0.2, 1.0
-_LONGEST_REST_S = 0.15
+_LONGEST_BUSY_PAUSE_S = 0.15
 _LOCAL_PAUSE_S = 0.25  # a slot that comes free cuts it short
 
 log = logging.getLogger(__name__)
 
 
-def coordinate(location: str, broker: str | None) -> None:
+def coordinate(location: str, broker: str | None, service: str) -> None:
     """The service's coordinating process. It runs until it is killed."""
     log_to_stderr()
     database = Database(location)
-    leadership = Leadership(database)
     while True:
-        while not leadership.hold():
-            time.sleep(_RETRY_S)
-        log.info("coordinating")
-        with suppress(DatabaseAway):
+        with Term(database, service) as term, suppress(DatabaseAway):
+            log.info("coordinating")
             if broker is None:
-                with database.writing() as connection:  # the last coordinator's went with it
-                    connection.execute(
-                        workers.update().where(workers.c.owner.is_(None)).values(state="gone")
-                    )
-                run_locally(database, own_devices(), None, leadership.hold)
+                with term.database.writing() as connection:
+                    fleet.sign_off_workers(connection)  # they went with the last coordinator
+                run_locally(term.database, own_devices(), None, term.goes_on)
             else:
-                from warptune_workers.node.broker import Publisher
-
-                with closing(Publisher(broker)) as publisher:
-                    _run(database, publisher.publish, None, leadership.hold, None)
-        time.sleep(_RETRY_S)
+                _run_with_broker(term, broker)
 
 
 def run_locally(
     database: Database, devices: Sequence[Device], owner: str | None, go_on: Callable[[], bool]
 ) -> None:
+    """A service outwaits a broken database. An `owner` is a command, which must end instead."""
     freed = threading.Event()
-    with _pool(database, owner, freed.set) as pool:
-        pool.add_devices(devices)
-        _run(database, pool.deliver, owner, go_on, freed)
+    pool = WorkerPool(SqlWorkQueue(database, owner), freed.set)
+    stepper = _Stepper(database, pool, owner, local=True)
 
+    def wanted() -> bool:
+        return go_on() and not (owner and database.breakage)
 
-@contextmanager
-def _pool(
-    database: Database, owner: str | None, on_free: Callable[[], None]
-) -> Iterator[WorkerPool]:
-    pool = WorkerPool(SqlWorkQueue(database, owner), on_free)
     try:
-        yield pool
+        pool.add_devices(devices, wanted)
+        while wanted():
+            stepper.step()
+            freed.wait(_LOCAL_PAUSE_S)
+            freed.clear()
+        if owner and (breakage := database.breakage):
+            raise WarptuneError(str(breakage))
     finally:
         pool.stop()
 
 
-def _run(
-    database: Database,
-    publish: Publish,
-    owner: str | None,
-    go_on: Callable[[], bool],
-    freed: threading.Event | None,
-) -> None:
-    coordinator = None
-    while go_on():
-        coordinator = coordinator or Coordinator(database, publish, owner, local=freed is not None)
-        start = time.monotonic()
+def _run_with_broker(term: Term, broker: str) -> None:
+    with closing(Publisher(broker)) as publisher:
+        stepper = _Stepper(term.database, publisher, None, local=False)
+        while term.goes_on():
+            start = time.monotonic()
+            if coordinator := stepper.step():
+                term.broker_trouble = coordinator.delivery.trouble
+                # Under load, a longer pause lets one proposal fill more batches, at the same cost.
+                spent_s = time.monotonic() - start
+                pause_s = min(max(_BUSY_PAUSE_S, 2 * spent_s), _LONGEST_BUSY_PAUSE_S)
+                time.sleep(pause_s if coordinator.busy else _IDLE_PAUSE_S)
+
+
+class _Stepper:
+    """Steps a coordinator. After a database error it starts a new one, from what was committed."""
+
+    def __init__(
+        self, database: Database, channel: Channel, owner: str | None, local: bool
+    ) -> None:
+        self._new = lambda: Coordinator(database, channel, owner, local)
+        self._coordinator: Coordinator | None = None
+        self._logged = ""
+
+    def step(self) -> Coordinator | None:
+        """The coordinator, if its step succeeded."""
+        self._coordinator = self._coordinator or self._new()
         try:
-            coordinator.turn()
+            self._coordinator.step()
+            self._logged = ""
         except DatabaseAway as error:
-            log.warning("%s", error)
-            coordinator = None  # what it holds may not be what was committed
+            if str(error) != self._logged:
+                log.warning("%s", error)
+            self._coordinator, self._logged = None, str(error)
             time.sleep(_RETRY_S)
-            continue
-        if freed is None:
-            # Under load, a longer rest lets one proposal fill more batches, at the same cost.
-            rest_s = min(max(_BUSY_PAUSE_S, 2 * (time.monotonic() - start)), _LONGEST_REST_S)
-            time.sleep(rest_s if coordinator.busy else _IDLE_PAUSE_S)
-        else:
-            freed.wait(_LOCAL_PAUSE_S)
-            freed.clear()
+        return self._coordinator

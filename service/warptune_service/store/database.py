@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
+import copy
 import sqlite3
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
-from pathlib import Path
 from typing import Any
 
 import sqlalchemy as sa
@@ -15,21 +15,32 @@ from sqlalchemy.ext.compiler import compiles
 from sqlalchemy.sql.expression import FunctionElement
 
 import warptune_migrations
-from warptune.errors import InputError, WarptuneError
-from warptune.internal.host import home
-from warptune_service.errors import DatabaseAway
+from warptune.errors import InputError
+from warptune_service.errors import DatabaseBroken, DatabaseDamaged
+from warptune_service.store import engines
+from warptune_service.store.failures import Failures
 
 Row = sa.Row[*tuple[Any, ...]]
 Query = sa.Select[*tuple[Any, ...]]
 
 _WRITERS_LOCK = 0x77745F77
-_BUSY_S = 30
-_POSTGRESQL = {
-    "connect_timeout": 5,
-    "keepalives_idle": 5,
-    "keepalives_interval": 2,
-    "keepalives_count": 3,
-}
+_STALLED_S = 5  # how long a transaction may wait for its own client, which may be frozen
+
+# Set for each transaction, since a pooler keeps no settings for a session. A wait for a lock
+# outlasts a stalled holder.
+_BEGIN_WITH_TIMEOUTS = f"""
+    BEGIN ISOLATION LEVEL READ COMMITTED;
+    SET LOCAL idle_in_transaction_session_timeout = '{_STALLED_S}s';
+    SET LOCAL lock_timeout = '{2 * _STALLED_S}s';
+    SET LOCAL statement_timeout = '60s'
+"""
+_END_STALLED_WRITERS = f"""
+    SELECT pg_terminate_backend(pid) FROM pg_stat_activity
+    WHERE datname = current_database() AND usename = current_user
+      AND application_name = '{engines.APPLICATION_NAME}' AND backend_xid IS NOT NULL
+      AND state = 'active' AND wait_event_type = 'Client'
+      AND query_start < statement_timestamp() - INTERVAL '{_STALLED_S} seconds'
+"""
 
 
 class now(FunctionElement[float]):
@@ -53,11 +64,11 @@ class Database:
     """`location` is a URL or the path of an SQLite file; by default, the one in WARPTUNE_HOME."""
 
     def __init__(self, location: str | None = None) -> None:
-        self.url = _parse(location)
+        self.url = engines.parse_location(location)
         self.is_sqlite = self.url.get_backend_name() == "sqlite"
-        self.engine = self._sqlite_engine() if self.is_sqlite else self._postgresql_engine()
-        # Each read stands alone, which saves the round trips of a transaction.
-        self._reader = self.engine if self.is_sqlite else self._postgresql_engine("AUTOCOMMIT")
+        self.engine = engines.open_engine(self.url)
+        self._failures = Failures(str(self))
+        self._guard: Callable[[sa.Connection], None] = lambda _: None
         try:
             self._migrate()
         except BaseException:
@@ -65,65 +76,73 @@ class Database:
             raise
 
     def __str__(self) -> str:
-        return self.url.render_as_string(hide_password=True)
+        return engines.describe(self.url)
+
+    @property
+    def breakage(self) -> DatabaseBroken | None:
+        """What this process has lately found that retrying will not mend."""
+        return self._failures.breakage
 
     def close(self) -> None:
         self.engine.dispose()
-        self._reader.dispose()
+
+    def guarded(self, guard: Callable[[sa.Connection], None]) -> Database:
+        """The same database, but `guard` runs first in each transaction, and may raise."""
+        view = copy.copy(self)
+        view._guard = guard
+        return view
 
     @contextmanager
     def reading(self) -> Iterator[sa.Connection]:
-        with self._explained(), self._reader.connect() as connection:
+        """A connection on which each statement stands alone."""
+        with self._failures.explained(), self.engine.connect() as connection:
             yield connection
 
     @contextmanager
-    def writing(self, alone: bool = False) -> Iterator[sa.Connection]:
-        """One transaction. `alone` keeps out the others that ask for it; SQLite always does."""
-        with self._explained(), self.engine.connect() as connection, connection.begin():
+    def writing(self, alone: bool = False, timeouts: bool = True) -> Iterator[sa.Connection]:
+        """One transaction. `alone` keeps out the others that ask for it; SQLite always does.
+
+        With `timeouts`, PostgreSQL ends one that is idle for seconds, so do slow work outside.
+        """
+        with self.reading() as connection, connection.begin():
             if self.is_sqlite:
                 connection.exec_driver_sql("BEGIN IMMEDIATE")
-            elif alone:
-                connection.execute(sa.select(sa.func.pg_advisory_xact_lock(_WRITERS_LOCK)))
+            else:
+                connection.exec_driver_sql(_BEGIN_WITH_TIMEOUTS if timeouts else "BEGIN")
+                if alone:
+                    connection.execute(sa.select(sa.func.pg_advisory_xact_lock(_WRITERS_LOCK)))
+            self._guard(connection)
             yield connection
 
-    @contextmanager
-    def _explained(self) -> Iterator[None]:
-        try:
-            yield
-        except (sa.exc.OperationalError, sa.exc.InterfaceError, sa.exc.TimeoutError) as error:
-            cause = str(getattr(error, "orig", error)).strip().partition("\n")[0]
-            raise DatabaseAway(f"the database {self} is not available: {cause}") from error
+    def try_writing(self) -> None:
+        """A write that changes nothing, but waits and fails as a submit would."""
+        write = "PRAGMA user_version = 0" if self.is_sqlite else "SELECT txid_current()"
+        with self.writing(alone=True) as connection:
+            connection.exec_driver_sql(write)
 
-    def _sqlite_engine(self) -> sa.Engine:
-        try:
-            Path(self.url.database or "").parent.mkdir(parents=True, exist_ok=True)
-        except OSError as error:
-            raise InputError("db", f"cannot make the folder of {self}: {error.strerror}") from None
-        # The driver starts no transactions of its own, so `writing` can take the lock up front.
-        options = {"timeout": _BUSY_S, "isolation_level": None, "check_same_thread": False}
-        engine = sa.create_engine(self.url, connect_args=options, max_overflow=-1)
-        sa.event.listen(engine, "connect", lambda raw, _: raw.execute("PRAGMA foreign_keys = ON"))
-        return engine
+    def require_intact(self) -> None:
+        """Have SQLite check the whole file. PostgreSQL has no such check without an extension."""
+        if self.is_sqlite:
+            with self.reading() as connection:
+                verdict = connection.exec_driver_sql("PRAGMA integrity_check(1)").scalar_one()
+            if verdict != "ok":
+                raise DatabaseDamaged(str(self), verdict.splitlines()[-1])
 
-    def _postgresql_engine(self, isolation: str = "READ COMMITTED") -> sa.Engine:
-        try:
-            return sa.create_engine(
-                self.url,
-                connect_args=_POSTGRESQL,
-                isolation_level=isolation,
-                pool_size=12,
-                max_overflow=0,
-            )
-        except ImportError:
-            raise WarptuneError("PostgreSQL needs psycopg: pip install 'warptune[fleet]'") from None
+    def end_stalled_writers(self) -> None:
+        """End transactions whose client froze inside a statement, where no timeout applies."""
+        if not self.is_sqlite:
+            with self.reading() as connection:
+                connection.exec_driver_sql(_END_STALLED_WRITERS)
 
     def _migrate(self) -> None:
         known = warptune_migrations.revisions()
         try:
             with self.reading() as connection:
                 found = _revision(connection)
+        except DatabaseDamaged as error:
+            raise InputError("db", f"{self} cannot be read: {error.cause}") from None
         except sa.exc.DatabaseError as error:
-            raise InputError("db", f"{self} cannot be read: {error.orig}") from None
+            raise InputError("db", f"{self} cannot be read: {error.orig}".strip()) from None
         if found is not None and found not in known:
             raise InputError(
                 "db", f"{self} is from a newer release (revision {found}): upgrade warptune"
@@ -131,22 +150,20 @@ class Database:
         if self.is_sqlite:
             self._use_wal()
         if found != known[-1]:
-            with self.writing(alone=True) as connection:
+            with self.writing(alone=True, timeouts=False) as connection:
                 warptune_migrations.upgrade(connection)
 
     def _use_wal(self) -> None:
-        """The switch does not wait for other openers by itself."""
-        deadline = time.monotonic() + _BUSY_S
-        with closing(self.engine.raw_connection()) as raw:
+        """Switch SQLite to its write-ahead log. That does not wait for other openers by itself."""
+        deadline = time.monotonic() + engines.SQLITE_BUSY_S
+        with self._failures.explained(), closing(self.engine.raw_connection()) as raw:
             while True:
                 try:
                     raw.cursor().execute("PRAGMA journal_mode = WAL")
                     return
                 except sqlite3.OperationalError as error:
                     if error.sqlite_errorcode != sqlite3.SQLITE_BUSY or time.monotonic() > deadline:
-                        raise DatabaseAway(
-                            f"the database {self} is not available: {error}"
-                        ) from None
+                        raise
                     time.sleep(0.05)
 
 
@@ -160,22 +177,3 @@ def _revision(connection: sa.Connection) -> str | None:
     if "alembic_version" in tables:
         return connection.exec_driver_sql("SELECT version_num FROM alembic_version").scalar()
     return None
-
-
-def _parse(location: str | None) -> sa.URL:
-    if not location or "://" not in location:
-        path = Path(location).expanduser() if location else home() / "warptune.db"
-        return sa.URL.create("sqlite", database=str(path.absolute()))
-    try:
-        url = sa.make_url(location)
-    except (sa.exc.ArgumentError, ValueError):
-        raise InputError("db", "is not a database URL") from None
-    if url.get_backend_name() in ("postgres", "postgresql"):
-        return url.set(drivername="postgresql+psycopg")
-    if url.get_backend_name() != "sqlite":
-        raise InputError(
-            "db", f"{url.get_backend_name()} is not supported; use sqlite or postgresql"
-        )
-    if url.database in (None, "", ":memory:"):
-        raise InputError("db", "must be a file, since several processes share it")
-    return _parse(url.database)

@@ -16,7 +16,11 @@ from warptune_service.store.tables import batches, devices, workers
 from warptune_workers.devices import Device
 from warptune_workers.node.protocol import Registration
 
-_SET_ASIDE = "its device keeps failing a kernel that is known to be right"
+NOT_RECEIVING = (
+    "idle workers are not receiving batches from the broker: "
+    "give them the service's broker URL, with the same database number or virtual host"
+)
+_DELIVERY_S = 1.0  # more than a message takes to reach an idle worker
 
 
 def lease_s() -> float:
@@ -29,6 +33,17 @@ def lease_s() -> float:
 
 def is_live() -> sa.ColumnElement[bool]:
     return (workers.c.seen_at > now() - lease_s()) & (workers.c.state != "gone")
+
+
+def operator_of(table: sa.Table) -> sa.ColumnElement[str]:
+    """The `op` of a task's or a batch's workload."""
+    return sa.type_coerce(table.c.workload["op"].as_string(), sa.Text)
+
+
+def is_undelivered() -> sa.ColumnElement[bool]:
+    """Whether a batch was published again for an idle worker, and was not claimed then either."""
+    overdue = (batches.c.publications == 2) & (batches.c.published_at < now() - _DELIVERY_S)
+    return (batches.c.state == "waiting") & (overdue | (batches.c.publications > 2))
 
 
 def device_row(device: Device) -> dict[str, Any]:
@@ -49,7 +64,7 @@ def register_worker(
 ) -> int:
     note_device(connection, device_row(device))
     insert = workers.insert().values(
-        **registration.model_dump(include={"name", "version", "slots"}),
+        **registration.model_dump(include={"name", "version", "slots", "operators"}),
         device=device.key,
         driver=device.driver,
         state="on",
@@ -65,14 +80,15 @@ def known_devices(connection: sa.Connection) -> list[Row]:
     return list(connection.execute(_devices().order_by(devices.c.key)))
 
 
-def slots_by_device(connection: sa.Connection, owner: str | None) -> dict[str, int]:
-    fit = is_live() & (workers.c.state == "on") & workers.c.owner.is_not_distinct_from(owner)
-    query = (
-        sa.select(workers.c.device, sa.func.sum(workers.c.slots))
-        .where(fit)
-        .group_by(workers.c.device)
-    )
-    return {device: int(slots) for device, slots in connection.execute(query)}
+def live_workers(connection: sa.Connection, owner: str | None) -> list[Row]:
+    own = workers.c.owner.is_not_distinct_from(owner) & workers.c.operators.is_not(None)
+    return list(connection.execute(sa.select(workers).where(is_live(), own).order_by(workers.c.id)))
+
+
+def sign_off_workers(connection: sa.Connection) -> None:
+    """Mark the service's workers as gone, without waiting for their leases to run out."""
+    present = workers.update().where(workers.c.owner.is_(None), workers.c.state != "gone")
+    connection.execute(present.values(state="gone"))
 
 
 def list_devices(connection: sa.Connection, paging: Paging) -> api.Page[api.Device]:
@@ -88,7 +104,9 @@ def list_workers(connection: sa.Connection, paging: Paging) -> api.Page[api.Work
         sa.select(workers, devices.c.emulated, busy.label("busy")).join(devices).where(is_live())
     )
     rows, cursor = paging.fetch(connection, query, workers.c.id)
-    return api.Page(items=[_worker(row) for row in rows], next=cursor)
+    queues = sa.select(batches.c.device, operator_of(batches)).where(is_undelivered())
+    undelivered = {(device, op) for device, op in connection.execute(queues)}
+    return api.Page(items=[_worker(row, undelivered) for row in rows], next=cursor)
 
 
 def _devices() -> Query:
@@ -96,10 +114,14 @@ def _devices() -> Query:
     return sa.select(devices, count.scalar_subquery().label("workers"))
 
 
-def _worker(row: Row) -> api.Worker:
+def _worker(row: Row, undelivered: set[tuple[str, str]]) -> api.Worker:
+    state = row.state if row.state != "on" else "busy" if row.busy else "idle"
+    operators = row.operators or []
+    missed = state == "idle" and any((row.device, op) in undelivered for op in operators)
     derived = {
-        "state": row.state if row.state != "on" else "busy" if row.busy else "idle",
-        "reason": _SET_ASIDE if row.state == "set_aside" else None,
+        "state": state,
+        "operators": operators,
+        "reason": NOT_RECEIVING if missed else row.reason,
         "utilisation": min(1.0, row.busy_s / max(row.seen_at - row.started_at, 1e-3)),
         "seen_at": moment(row.seen_at),
     }

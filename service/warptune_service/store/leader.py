@@ -1,54 +1,68 @@
-"""The one lock that decides which service coordinates. It goes when its holder does."""
+"""The lease that decides which service coordinates.
+
+It is a row, not a lock: a frozen service would keep a lock, and a pooler would share one.
+"""
 
 from __future__ import annotations
 
-import fcntl
-from pathlib import Path
-from typing import IO
+import uuid
 
 import sqlalchemy as sa
 
-from warptune_service.store.database import Database
+from warptune_service.errors import DatabaseAway
+from warptune_service.store import fleet
+from warptune_service.store.database import Database, Row, now, upsert
+from warptune_service.store.tables import leader
 
-_KEY = 0x77745F6C
+
+def term_s() -> float:
+    """How long the coordinator may be silent before another service takes over."""
+    return fleet.lease_s() / 2
 
 
 class Leadership:
-    def __init__(self, database: Database) -> None:
+    """One term of a `service` as the coordinator. Once lost, it is never held again."""
+
+    def __init__(self, database: Database, service: str) -> None:
         self._database = database
-        self._held: IO[str] | sa.Connection | None = None
+        self._holder = f"{service}:{uuid.uuid4().hex}"
+        self._is_ours = leader.c.holder == self._holder
 
-    def hold(self) -> bool:
-        """Take the lock, or make sure of still having it."""
-        try:
-            return self._hold_file() if self._database.is_sqlite else self._hold_advisory()
-        except sa.exc.DBAPIError:
-            self.release()
-            return False
+    def acquire(self) -> bool:
+        ours = {"holder": self._holder, "seen_at": now()}
+        lapsed = sa.select(leader.c.id).where(leader.c.seen_at < now() - term_s())
+        with self._database.writing() as connection:
+            if connection.scalar(lapsed.with_for_update(skip_locked=True)):
+                connection.execute(leader.delete())
+            if current(connection) is None:
+                connection.execute(
+                    upsert(connection, leader).values(id=1, **ours).on_conflict_do_nothing()
+                )
+            return connection.scalar(sa.select(leader.c.id).where(self._is_ours)) is not None
 
-    def release(self) -> None:
-        held, self._held = self._held, None
-        if isinstance(held, sa.Connection):
-            held.invalidate()  # back in the pool, it would keep the lock
-        if held is not None:
-            held.close()
+    def renew(self, database_trouble: str | None = None, broker_trouble: str | None = None) -> bool:
+        """Whether the term goes on. The troubles are for every service's health check."""
+        news = {"database_trouble": database_trouble, "broker_trouble": broker_trouble}
+        with self._database.writing() as connection:
+            renewal = leader.update().where(self._is_ours).values(**news, seen_at=now())
+            return bool(connection.execute(renewal).rowcount)
 
-    def _hold_file(self) -> bool:
-        if self._held is None:
-            self._held = Path(f"{self._database.url.database}.coordinator").open("w")  # noqa: SIM115
-            try:
-                fcntl.flock(self._held, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                self.release()
-        return self._held is not None
+    def fenced_database(self) -> Database:
+        """The database, refusing writes once the term is over: a frozen holder cannot know that."""
+        return self._database.guarded(self._require_held)
 
-    def _hold_advisory(self) -> bool:
-        if isinstance(self._held, sa.Connection):
-            return self._held.scalar(sa.select(sa.true())) is True
-        connection = self._database.engine.connect().execution_options(isolation_level="AUTOCOMMIT")
-        self._held = connection
-        # So that the server soon notices a holder whose machine has vanished.
-        connection.exec_driver_sql("SET tcp_keepalives_idle = 5; SET tcp_keepalives_interval = 2")
-        if not connection.scalar(sa.select(sa.func.pg_try_advisory_lock(_KEY))):
-            self.release()
-        return self._held is not None
+    def _require_held(self, connection: sa.Connection) -> None:
+        held = sa.select(leader.c.id).where(self._is_ours).with_for_update(read=True)
+        if connection.scalar(held) is None:
+            raise DatabaseAway("refused a write", str(self._database), "another service took over")
+
+
+def resign(connection: sa.Connection, service: str) -> None:
+    """End any term of this service, so that its successor need not wait."""
+    connection.execute(leader.delete().where(leader.c.holder.startswith(f"{service}:")))
+
+
+def current(connection: sa.Connection) -> Row | None:
+    """The lease, with the seconds since its last renewal as `silent_s`."""
+    silent_s = (now() - leader.c.seen_at).label("silent_s")
+    return connection.execute(sa.select(leader, silent_s)).first()

@@ -80,7 +80,7 @@ leader = Table(
     Column("id", Integer, primary_key=True, autoincrement=False),
     *_required(Text, "holder"),
     *_required(Double, "seen_at"),
-    *_optional(Text, "trouble"),  # what keeps its coordinator from working
+    *_optional(Text, "database_trouble", "broker_trouble"),  # as its coordinator finds them
 )
 
 # A budget. A task that was submitted alone has an unlisted job to itself.

@@ -1,4 +1,4 @@
-"""The service's side of the workers' protocol. Attempt numbers decide whose word counts."""
+"""The service's side of the workers' protocol. Attempt numbers decide whose report counts."""
 
 from __future__ import annotations
 
@@ -22,14 +22,13 @@ _BEATS_PER_LEASE = 5
 
 # Every batch goes through these, so they are built once.
 _WORKER = sa.bindparam("worker", type_=sa.BigInteger)
+_OFFER = sa.select(workers.c.device, workers.c.operators).where(workers.c.id == _WORKER)
 _THIS_BATCH = batches.update().where(batches.c.id == sa.bindparam("batch"))
 _CLOSE = _THIS_BATCH.values(state="closed")
 _CLAIM = (
     _THIS_BATCH.where(batches.c.state == "waiting")
-    .where(
-        batches.c.device
-        == sa.select(workers.c.device).where(workers.c.id == _WORKER).scalar_subquery()
-    )
+    .where(batches.c.device == sa.bindparam("offered"))
+    .where(fleet.operator_of(batches).in_(sa.bindparam("served", expanding=True)))
     .values(state="running", attempt=batches.c.attempt + 1, worker_id=_WORKER, heartbeat_at=now())
     .returning(batches)
 )
@@ -64,7 +63,8 @@ class SqlWorkQueue:
     def heartbeat(self, beat: p.Heartbeat) -> None:
         with self._writing() as connection:
             seen = workers.update().where(workers.c.id == beat.worker_id)
-            connection.execute(seen.values(state=beat.state, busy_s=beat.busy_s, seen_at=now()))
+            news = {"state": beat.state, "reason": beat.reason or None, "busy_s": beat.busy_s}
+            connection.execute(seen.values(**news, seen_at=now()))
             for lease in sorted(beat.leases, key=lambda lease: lease.batch_id):
                 held = batches.update().where(
                     batches.c.id == lease.batch_id, batches.c.attempt == lease.attempt
@@ -74,7 +74,10 @@ class SqlWorkQueue:
     def claim(self, claim: p.Claim) -> p.Batch | None:
         with self._writing() as connection:
             asked = {"batch": claim.batch_id, "worker": claim.worker_id}
-            batch = connection.execute(_CLAIM, asked).first()
+            if (worker := connection.execute(_OFFER, asked).first()) is None:
+                return None
+            offer = {"offered": worker.device, "served": worker.operators or []}
+            batch = connection.execute(_CLAIM, asked | offer).first()
             return _claimed(connection, batch) if batch else None
 
     def report(self, report: p.Report) -> p.ReportResponse:
@@ -112,11 +115,11 @@ def require_compatible(version: str) -> None:
         )
 
 
-def take_back(connection: sa.Connection, batch: Row, blame: str | None) -> None:
-    """Offer a batch again. With `blame`, it may be the cause, so the attempt counts as lost."""
-    lost_attempts = batch.lost_attempts + (blame is not None)
-    hopeless = lost_attempts >= MOST_LOST_ATTEMPTS
-    state = "closed" if hopeless or batch.stopping else "waiting"
+def take_back(connection: sa.Connection, batch: Row, failure: str | None) -> None:
+    """Offer a batch again. After a `failure` that it may have caused, the attempt is lost."""
+    lost_attempts = batch.lost_attempts + (failure is not None)
+    exhausted = lost_attempts >= MOST_LOST_ATTEMPTS
+    state = "closed" if exhausted or batch.stopping else "waiting"
     values = {
         "state": state,
         "lost_attempts": lost_attempts,
@@ -124,11 +127,11 @@ def take_back(connection: sa.Connection, batch: Row, blame: str | None) -> None:
         "publications": 0,
     }
     connection.execute(batches.update().where(batches.c.id == batch.id).values(values))
-    if hopeless and not batch.stopping:
+    if exhausted and not batch.stopping:
         results.give_up(
             connection,
             batch,
-            f"its batch was given up after {lost_attempts} attempts; the last: {blame}"[:1000],
+            f"its batch was given up after {lost_attempts} attempts; the last: {failure}"[:1000],
         )
 
 

@@ -1,4 +1,4 @@
-"""`warptune worker`: a machine's devices, fed from their models' Celery queues."""
+"""`warptune worker`: a machine's devices, fed from a Celery queue for each model and operator."""
 
 from __future__ import annotations
 
@@ -46,16 +46,18 @@ def _consume(app: object, pool: WorkerPool) -> None:
 
     assert isinstance(app, Celery)
 
-    def run_batch(device: str, batch_id: int) -> None:
-        pool.deliver(device, batch_id).wait()
+    def run_batch(device: str, op: str, batch_id: int) -> None:
+        pool.publish(device, op, batch_id).wait()
 
     app.task(name=broker.TASK)(run_batch)
     signals.worker_shutting_down.connect(lambda **_: pool.drain(), weak=False)
+    queues = {broker.queue_of(r.device.key, op) for r in pool.runners for op in r.operators}
     # Threads, since prefork's children cannot start processes and solo sends no heartbeats.
     app.Worker(
         pool="threads",
+        consumer_cls=broker.consumer_class(),
         concurrency=sum(runner.slots for runner in pool.runners),
-        queues=sorted({broker.queue_of(runner.device.key) for runner in pool.runners}),
+        queues=sorted(queues),
         hostname=f"warptune-{os.getpid()}@{socket.gethostname()}",
         quiet=True,
         without_gossip=True,

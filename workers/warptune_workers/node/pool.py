@@ -27,9 +27,14 @@ class WorkerPool:
         self._inboxes: dict[str, SimpleQueue[_Delivery | None]] = {}
         self._slots: list[tuple[threading.Thread, SimpleQueue[_Delivery | None]]] = []
 
-    def add_devices(self, devices: Iterable[Device]) -> None:
+    def add_devices(
+        self, devices: Iterable[Device], go_on: Callable[[], bool] = lambda: True
+    ) -> None:
+        """Register each device, waiting for a service that is away as long as `go_on` allows."""
         for device in devices:
             runner = Runner(self._work_queue, Evaluator(device, self._builders))
+            if not runner.start(go_on):
+                return
             self.runners.append(runner)
             inbox = self._inboxes.setdefault(device.key, SimpleQueue())
             for _ in range(runner.slots):
@@ -39,11 +44,17 @@ class WorkerPool:
                 self._slots.append((slot, inbox))
                 slot.start()
 
-    def deliver(self, device_key: str, batch_id: int) -> threading.Event:
-        """Give a batch to the first free slot. The event is set when that slot is free again."""
+    def publish(self, device: str, op: str, batch_id: int) -> threading.Event:
+        """Give a batch to the first free slot. The event is set when that slot is free again.
+
+        A device's runners are of one installation, so they all serve the same operators.
+        """
         done = threading.Event()
-        self._inboxes[device_key].put((batch_id, done))
+        self._inboxes[device].put((batch_id, done))
         return done
+
+    def ping(self) -> None:
+        """The queues are in this process, so they can always be reached."""
 
     def drain(self) -> None:
         for runner in self.runners:

@@ -15,6 +15,7 @@ from typing import TypeVar
 
 from warptune import __version__
 from warptune.errors import InputError, WarptuneError
+from warptune_compiler.templates.registry import served_operators
 from warptune_workers.evaluator import Evaluator
 from warptune_workers.node.batches import DeviceBroken, require_health, run_batch
 from warptune_workers.node.protocol import (
@@ -32,7 +33,7 @@ from warptune_workers.node.protocol import (
 from warptune_workers.outcome import shorten
 
 _RETRY_S = 0.5
-_BEATS_BETWEEN_PROBES = 10
+_HEARTBEATS_BETWEEN_PROBES = 10
 
 _Sent = TypeVar("_Sent")
 _Answer = TypeVar("_Answer")
@@ -49,7 +50,9 @@ class Runner:
         self.device = evaluator.device
         # On a GPU, one batch builds while the other is measured.
         self.slots = 2 if self.device.kind == "cuda" and not self.device.emulated else 1
+        self.operators = served_operators(self.device.target)
         self.state: WorkerState = "on"
+        self._why_set_aside = ""
         self.refusal: Refused | None = None
         self._work_queue = work_queue
         self._evaluator = evaluator
@@ -57,23 +60,33 @@ class Runner:
         self._busy_s, self._counted_at = 0.0, time.monotonic()
         self._counting = threading.Lock()
         self._stopped = threading.Event()
-        name = f"{socket.gethostname()}:{os.getpid()}:{self.device.index}"
-        registration = Registration(
-            name=name, version=__version__, device=self.device.to_json(), slots=self.slots
+        self._heartbeats = threading.Thread(
+            target=self._send_heartbeats, name="heartbeat", daemon=True
         )
-        self._registered = self._patiently(work_queue.register, registration)
-        self._pulse = threading.Thread(target=self._keep_beating, name="heartbeat", daemon=True)
-        self._pulse.start()
+
+    def start(self, go_on: Callable[[], bool]) -> bool:
+        """Register, and begin heartbeats. False if `go_on` gave up on a service that is away."""
+        registration = Registration(
+            name=f"{socket.gethostname()}:{os.getpid()}:{self.device.index}",
+            version=__version__,
+            device=self.device.to_json(),
+            slots=self.slots,
+            operators=self.operators,
+        )
+        try:
+            self._registered = self._retrying(self._work_queue.register, registration, go_on)
+        except _Stopped:
+            return False
+        self._heartbeats.start()
+        return True
 
     def run(self, batch_id: int) -> None:
-        """Take a batch and see it through. While the device is set aside, this does not return."""
-        if self.state != "on":
-            return
+        """Claim a batch and run it. While the device is set aside, this does not return."""
         with suppress(_Stopped, Refused):
             claim = Claim(worker_id=self._registered.worker_id, batch_id=batch_id)
-            if batch := self._patiently(self._work_queue.claim, claim):
+            if self.state == "on" and (batch := self._retrying(self._work_queue.claim, claim)):
                 with self._holding(batch.lease):
-                    self._patiently(self._work_queue.close, self._attempt(batch))
+                    self._retrying(self._work_queue.close, self._attempt(batch))
         self._await_recovery()
 
     def drain(self) -> None:
@@ -85,13 +98,13 @@ class Runner:
         self.state = "gone"
         self._stopped.set()
         self._evaluator.close()
-        self._pulse.join()
-        self._beat()
+        self._heartbeats.join()
+        self._send_heartbeat()
 
     def _attempt(self, batch: Batch) -> BatchResult:
         try:
             return run_batch(
-                batch, self._evaluator, partial(self._patiently, self._work_queue.report)
+                batch, self._evaluator, partial(self._retrying, self._work_queue.report)
             )
         except InputError as error:
             return BatchResult(lease=batch.lease, verdict="failed", message=shorten(str(error)))
@@ -103,7 +116,7 @@ class Runner:
             return self._explain(batch.lease, error)
 
     def _explain(self, lease: Lease, error: Exception) -> BatchResult:
-        """Blame the shutdown, else the device, else the batch."""
+        """Put an error down to the shutdown, else the device, else the batch."""
         if self._stopped.is_set():
             return BatchResult(lease=lease, verdict="released")
         log.error("batch %d: %s", lease.batch_id, error, exc_info=log.isEnabledFor(logging.INFO))
@@ -114,12 +127,12 @@ class Runner:
     def _set_aside(self, lease: Lease, cause: Exception) -> BatchResult:
         if self.state == "on":
             log.error("set aside: %s", cause)
-            self.state = "set_aside"
-            self._beat()
+            self._why_set_aside, self.state = shorten(str(cause)), "set_aside"
+            self._send_heartbeat()
         return BatchResult(lease=lease, verdict="released")
 
     def _await_recovery(self) -> None:
-        pause_s = _BEATS_BETWEEN_PROBES * self._registered.heartbeat_s
+        pause_s = _HEARTBEATS_BETWEEN_PROBES * self._registered.heartbeat_s
         while self.state == "set_aside":
             probe_at = time.monotonic() + pause_s
             while self.state == "set_aside" and time.monotonic() < probe_at:
@@ -135,8 +148,13 @@ class Runner:
             return False
         return True
 
-    def _patiently(self, call: Callable[[_Sent], _Answer], message: _Sent) -> _Answer:
-        """A result in hand is worth the wait for a service that is restarting."""
+    def _retrying(
+        self,
+        call: Callable[[_Sent], _Answer],
+        message: _Sent,
+        go_on: Callable[[], bool] = lambda: True,
+    ) -> _Answer:
+        """Repeat a call until the service answers. It may be restarting, and results are dear."""
         warned = False
         while True:
             try:
@@ -145,7 +163,7 @@ class Runner:
                 if not warned:
                     log.warning("%s; trying again", error)
                 warned = True
-            if self._stopped.wait(_RETRY_S):
+            if self._stopped.wait(_RETRY_S) or not go_on():
                 raise _Stopped
 
     @contextmanager
@@ -165,16 +183,17 @@ class Runner:
             self._counted_at = now
             return self._busy_s
 
-    def _keep_beating(self) -> None:
+    def _send_heartbeats(self) -> None:
         while not self._stopped.wait(self._registered.heartbeat_s):
-            self._beat()
+            self._send_heartbeat()
 
-    def _beat(self) -> None:
+    def _send_heartbeat(self) -> None:
         beat = Heartbeat(
             worker_id=self._registered.worker_id,
             state=self.state,
             leases=list(self._leases.copy()),
             busy_s=self._count_busy_time(),
+            reason=self._why_set_aside if self.state == "set_aside" else "",
         )
         try:
             self._work_queue.heartbeat(beat)

@@ -5,13 +5,13 @@ x-broker: &broker
   WARPTUNE_BROKER: redis://:${REDIS_PASSWORD:?set REDIS_PASSWORD}@redis:6379/0
 
 x-warptune: &warptune
-  build: .
   image: warptune
   init: true
   restart: unless-stopped
 
 x-worker: &worker
   <<: *warptune
+  pull_policy: never  # it runs the image that `service` builds
   environment:
     <<: *broker
     WARPTUNE_SERVER: http://service:8000
@@ -51,6 +51,8 @@ services:
 
   service:
     <<: *warptune
+    build: .
+    pull_policy: build
     command: [serve, --host, 0.0.0.0, --port, "8000"]
     environment:
       <<: *broker

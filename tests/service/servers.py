@@ -242,7 +242,9 @@ class Postgres:
         self.start()
 
     def start(self):
-        options = f"-p {self.port} -h 127.0.0.1 -k {self._folder}"
+        options = (
+            f"-p {self.port} -h 127.0.0.1 -k {self._folder} -F"  # no fsync: only processes crash
+        )
         self._run("pg_ctl", "-w", "-l", f"{self._folder}/log", "-o", options, "start")
 
     def crash(self):

@@ -33,6 +33,12 @@ def test_it_is_valid_and_no_secret_has_a_default():
     assert set(services) == {"postgres", "redis", "service", "cpu-worker", "gpu-worker"}
     assert all("healthcheck" in each for each in services.values())
     assert services["gpu-worker"]["profiles"] == ["gpu"]
+    ours = {name: each for name, each in services.items() if each["image"] == "warptune"}
+    assert {name: ("build" in each, each["pull_policy"]) for name, each in ours.items()} == {
+        "service": (True, "build"),
+        "cpu-worker": (False, "never"),
+        "gpu-worker": (False, "never"),
+    }
     assert "postgres-secret" not in json.dumps(services["cpu-worker"])
     for name in SECRETS:
         assert f"set {name}" in configuration({**SECRETS, name: ""}).stderr

@@ -58,10 +58,9 @@ class Process:
     def __enter__(self):
         return self
 
-    def __exit__(self, failure, *_):
+    def __exit__(self, *_):
         self.stop(signal.SIGKILL)
-        if failure:
-            print(self.log[-3000:])
+        print(self.log[-3000:])  # pytest shows it if the test has failed
 
     @property
     def log(self):

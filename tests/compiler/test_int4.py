@@ -49,7 +49,8 @@ def cases():
 
 
 @pytest.mark.parametrize(
-    ("target", "template"), [("cpu", "cpu_int4"), ("sm_80", "gemv_mma"), ("sm_80", "gemv_simt")]
+    ("target", "template"),
+    [("cpu", "cpu_int4"), ("sm_80", "gemv_mma"), ("sm_80", "gemv_simt"), ("sm_90", "int4_mma")],
 )
 @pytest.mark.parametrize(("form", "layout", "tensors", "expected"), list(cases()))
 def test_known_words_and_extreme_zero_points(form, layout, tensors, expected, target, template):

@@ -29,10 +29,6 @@ class Checkpoint:
     order: Tensor | None = None  # with `act_order`, the stored row at each sorted position
 
     @property
-    def gemv(self) -> ProductWorkload:
-        return self.workload
-
-    @property
     def quant(self) -> Quant:
         assert self.workload.quant is not None
         return self.workload.quant

@@ -1,52 +1,80 @@
-"""What the GEMV templates share: limits, features, and the last step of a block's reduction."""
+"""What the GEMV and 4-bit templates share: knobs, limits, features, and the launch's frame."""
 
 from __future__ import annotations
 
 from abc import abstractmethod
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
+from typing import ClassVar
 
+from warptune.internal.integers import cdiv
+from warptune.operators.gemv import MAX_GEMV_ROWS
+from warptune.operators.product import ProductWorkload
 from warptune.workloads import Gemv
 from warptune_compiler.allocator import Request, shared_bytes
+from warptune_compiler.intrinsics.eviction import prefetch_line
 from warptune_compiler.ir.builder import Builder
 from warptune_compiler.ir.expr import Expr
-from warptune_compiler.ir.memory import Tensor
-from warptune_compiler.ir.types import F32
-from warptune_compiler.space import Config
+from warptune_compiler.space import ESTIMATE, Config, Value
 from warptune_compiler.targets import CudaTarget
-from warptune_compiler.templates.cuda import cost
-from warptune_compiler.templates.cuda.epilogue import write
+from warptune_compiler.templates.cuda import cost, split_k
 from warptune_compiler.templates.cuda.main_loop import Choices
 from warptune_compiler.templates.cuda.matmul import overlaps
 from warptune_compiler.templates.cuda.partition import SPLITS, Partition, Work
-from warptune_compiler.templates.cuda.weights import Weights, weights_of
-from warptune_compiler.templates.product import Product
-from warptune_compiler.templates.template import Arguments, Template, covering
+from warptune_compiler.templates.cuda.split_k import Output, SharedSums
+from warptune_compiler.templates.cuda.streams import RingDesign
+from warptune_compiler.templates.cuda.weights import Int4Weights, PlainWeights, Weights
+from warptune_compiler.templates.template import Arguments, Template, covering, grid
+
+ENOUGH_IN_FLIGHT = 32 << 10  # bytes for each multiprocessor, to hide a busy memory's latency
 
 _BURST_BYTES = 64  # of device memory
+_COPY_INSTRUCTIONS = 75  # what `cost.Launch.copying_warps` counts as one warp's
 
 
 @dataclass(frozen=True)
 class Shape:
     """What a schedule makes of a block."""
 
-    cut: Partition  # its k is what the block covers in one turn of its loop
-    threads: int
-    layers: int  # of partial sums, which meet in shared memory
-    registers: int
-    instructions: float  # of one thread, in one turn
-    loads: int  # the same
-    run_bytes: int  # what neighbouring threads read of one line together
-    staged: Request = (0, 16)
+    cut: Partition  # its k is one step of the main loop
+    threads: int  # that compute
+    registers: int  # of each of those
+    instructions: float  # the same, in one step
+    shared_reads: float  # bytes that the block reads from shared memory or L1, in one step
+    run_bytes: int  # of weights, that neighbouring threads read together
+    sums: SharedSums | None  # where the warps add up their sums, if they do
+    ring: RingDesign | None = None
+    staged: Request = (0, 16)  # the activations, if they are copied before the loop
+    tensor_flops_per_us: float | None = None
 
     @property
+    def launch_threads(self) -> int:
+        return self.threads + (self.ring.producer_threads if self.ring else 0)
+
+    @cached_property
     def shared_bytes(self) -> int:
-        return shared_bytes([[self.staged], [(4 * self.layers * self.cut.m * self.cut.n, 16)]])
+        after = [split_k.shared_request(self.cut)]
+        if self.sums:
+            after.append(self.sums.request())
+        if self.ring is None:
+            return shared_bytes([[self.staged], after])
+        if self.ring.by_tma:  # a role cannot reuse the bytes of its ring
+            return shared_bytes([[*self.ring.requests(), (16 * self.ring.stages, 8), *after]])
+        return shared_bytes([self.ring.requests(), after])
 
 
-class GemvTemplate(Template[Gemv, CudaTarget]):
-    operators = (Gemv,)
+def is_gemv(workload: ProductWorkload) -> bool:
+    """Whether it is a GEMV, or the few rows of a layer that serves both prompt and decoding."""
+    m = workload.m if isinstance(workload.m, int) else workload.m.max
+    decodes = workload.quant is not None or (workload.pack_once and workload.layout[0] == "n")
+    return isinstance(workload, Gemv) or (decodes and m <= MAX_GEMV_ROWS)
+
+
+class GemvTemplate(Template[ProductWorkload, CudaTarget]):
+    operators = (ProductWorkload,)
+    kernel_name: ClassVar[str] = "gemv"
+    smallest: ClassVar[Choices] = {}  # default candidates for where none of the usual ones fits
 
     @abstractmethod
     def own_choices(self) -> Choices: ...
@@ -55,94 +83,172 @@ class GemvTemplate(Template[Gemv, CudaTarget]):
     def shape(self, weights: Weights, config: Config) -> Shape: ...
 
     @abstractmethod
-    def accumulate(
-        self, b: Builder, weights: Weights, work: Work, thread: Expr, config: Config
-    ) -> Tensor:
-        """Returns the block's partial sums, as [layer, row, column] in shared memory."""
+    def compute(
+        self, b: Builder, weights: Weights, work: Work, output: Output, config: Config
+    ) -> None:
+        """Write one block's code."""
+
+    def plain_weights(self, arguments: Arguments, load_bytes: int) -> PlainWeights:
+        return PlainWeights.in_place(self.workload, arguments, load_bytes)
+
+    def why_misshapen(self, weights: Weights, config: Config) -> str | None:
+        """What rules a schedule out before it has a `shape`."""
+        return None
 
     def alignment(self) -> Mapping[str, int]:
-        return {
-            "k" if self.workload.layout == "nt" else "n": 4
-            if self.workload.dtype == "float32"
-            else 8
-        }
+        run = 4 if self.workload.dtype == "float32" else 8
+        return {"k" if self.workload.layout == "nt" else "n": run}
 
     @cached_property
-    def _sketches(self) -> dict[int, Weights]:
-        return {
-            size: weights_of(self.workload, self.sketch(self.alignment()), size)
-            for size in (4, 8, 16)
-        }
-
-    @property
     def largest(self) -> tuple[int, int, int, int]:
-        return self._sketches[16].product.largest
+        return self.sketched().product.largest
+
+    @cached_property
+    def weight_bytes(self) -> float:
+        batch, _, _, k = self.largest
+        return batch * self.workload.columns * k * self.sketched().bytes_per_weight
+
+    def sketched(self, load_bytes: int = 16) -> Weights:
+        """Weights that belong to no function, for rules and features."""
+        if load_bytes not in self._sketches:
+            self._sketches[load_bytes] = self._weights(self.sketch(self.alignment()), load_bytes)
+        return self._sketches[load_bytes]
 
     def choices(self) -> Choices:
         splits = covering(self.largest[3] // 128, SPLITS)
-        return {**self.own_choices(), "split_k": splits, "overlap": overlaps(self.target)}
+        return {
+            **self.own_choices(),
+            "evict_first": (False, True),
+            "split_k": splits,
+            "reduction": split_k.reductions(self.target) if len(splits) > 1 else ("launch",),
+            "overlap": overlaps(self.target),
+        }
+
+    def partition(self, weights: Weights, config: Config, m: int, n: int, k: int) -> Partition:
+        splits, group = int(config["split_k"]), int(config.get("group_m", 1))
+        reduction = str(config["reduction"])
+        return Partition(weights.product, m, n, k, splits, group, reduction=reduction)
+
+    def best_streaming(self, **default_candidates: Iterable[Value]) -> Config:
+        """As `fastest`, but where memory is the bound, among those that can keep it busy."""
+        lists = (map(k.nearest, default_candidates.get(k.name, k.values[:1])) for k in self.knobs)
+        choices = {k.name: dict.fromkeys(each) for k, each in zip(self.knobs, lists, strict=True)}
+        configs = map(self._with_rules, grid(**choices))
+        valid = [config for config in configs if self.why_invalid(config) is None]
+        return min(valid, key=self._rank) if valid else self.fastest(**self.smallest)
 
     def why_invalid(self, config: Config) -> str | None:
-        shape = self.shape(self._sketches[_load_bytes(config)], config)
-        if not 32 <= shape.threads <= self.target.max_threads_per_block:
+        weights = self.sketched(_load_bytes(config))
+        if reason := self.why_misshapen(weights, config):
+            return reason
+        shape = self.shape(weights, config)
+        if shape.threads < 32 or shape.launch_threads > self.target.max_threads_per_block:
             return f"a block has from 32 to {self.target.max_threads_per_block} threads"
-        if shape.registers > cost.register_limit(shape.threads):
+        reallocated = shape.ring.consumer_registers if shape.ring else None
+        if shape.registers > (reallocated or cost.register_limit(shape.launch_threads)):
             return "the sums and loads do not fit in the registers"
-        if shape.shared_bytes > self.target.max_shared_bytes:
-            return cost.too_much_shared(self.target, shape.shared_bytes)
-        if config["overlap"] and config["split_k"] == 1:
-            return "with one launch there is nothing to overlap"
+        if (needed := shape.shared_bytes) > self.target.max_shared_bytes:
+            return cost.too_much_shared(self.target, needed)
         return shape.cut.why_invalid()
 
     def features(self, config: Config) -> Mapping[str, float]:
-        weights = self._sketches[_load_bytes(config)]
-        shape, (_, m, n, _) = self.shape(weights, config), self.largest
-        cut, busy = shape.cut, shape.threads * min(1, n / shape.cut.n)
-        iteration_bytes, iterations = busy * shape.loads * weights.load_bytes, cut.most.steps
-        vector_bytes = min(cut.m, m) * cut.k * cut.product.a.type.bytes
-        waste = max(1.0, _BURST_BYTES / shape.run_bytes)
-        launch = cost.Launch(
-            blocks=cut.most.pieces,
-            threads=shape.threads,
-            registers=shape.registers,
-            shared_bytes=shape.shared_bytes,
-            flops=2 * shape.threads * shape.instructions * iterations,
-            flops_per_us=cost.SIMT_FLOPS_PER_US,
-            traffic_bytes=iterations * (iteration_bytes * waste + vector_bytes / 4),
-            shared_traffic_bytes=iterations
-            * (iteration_bytes + vector_bytes * shape.threads / 32 / shape.layers),
-            bytes_in_flight=iteration_bytes,
-            useful_flops=self.workload.flops / (16 if self.tensor_cores else 1),
-            compulsory_bytes=self.workload.bytes_moved * cut.most.down * waste**0.5,
-            serial_us=cost.LATENCY_US + 0.02 * shape.layers,
-        )
-        return cost.features(
-            self.target, launch, cut.adding_us(self.target, bool(config["overlap"]))
-        )
+        weights = self.sketched(_load_bytes(config))
+        shape = self.shape(weights, config)
+        adding_us = split_k.adding_us(shape.cut, self.target, bool(config["overlap"]))
+        return cost.features(self.target, self._launch(weights, shape), adding_us)
 
     def emit(self, b: Builder, arguments: Arguments, config: Config) -> None:
-        weights = weights_of(self.workload, arguments, _load_bytes(config))
+        weights, overlap = self._weights(arguments, _load_bytes(config)), bool(config["overlap"])
         weights.prepare(b, min(256, self.target.max_threads_per_block))
         shape = self.shape(weights, config)
-        computed = shape.cut.redirected(b)
-        with b.launch("gemv", shape.cut.count, shape.threads) as (block, thread):
-            work = shape.cut.work(b, block)
-            partial = self.accumulate(b, weights, work, thread, config)
-            _add_layers(b, partial, computed, work, thread, shape.threads)
-        shape.cut.add_shares(b, self.target, computed, bool(config["overlap"]))
+        cut, output = shape.cut, Output(b, shape.cut)
+        options = {"cluster": cut.cluster_blocks, "overlaps": overlap}
+        with b.launch(self.kernel_name, cut.count, shape.launch_threads, **options) as (block, _):
+            self.compute(b, weights, cut.work(b, block), output, config)
+        output.close(self.target, overlap)
+
+    @cached_property
+    def _sketches(self) -> dict[int, Weights]:
+        return {}
+
+    def _weights(self, arguments: Arguments, load_bytes: int) -> Weights:
+        if self.workload.quant:
+            return Int4Weights(self.workload, arguments)
+        return self.plain_weights(arguments, load_bytes)
+
+    @cached_property
+    def _totals(self) -> tuple[int, int]:
+        """The workload's operations and bytes, which it works out anew each time."""
+        return self.workload.flops, self.workload.bytes_moved
+
+    @property
+    def is_streaming(self) -> bool:
+        """Whether the weights are enough to keep every multiprocessor's loads in flight."""
+        return self.weight_bytes >= 2 * ENOUGH_IN_FLIGHT * self.target.multiprocessors
+
+    def _with_rules(self, config: Config) -> Config:
+        """A call is one launch, and weights that it reads once leave L2 first."""
+        splits, has_clusters = int(config["split_k"]), "cluster" in split_k.reductions(self.target)
+        reduction = "cluster" if has_clusters and splits <= 8 else "last_block"
+        read_once = self.largest[1] <= int(config.get("batch_rows", config.get("tile_m", 64)))
+        return {
+            **config,
+            "reduction": "launch" if splits == 1 else reduction,
+            "overlap": overlaps(self.target)[-1],
+            "evict_first": self.is_streaming and read_once and config.get("feed") != "copies",
+        }
+
+    def _rank(self, config: Config) -> tuple[int, float]:
+        features = self.features(config)
+        if not self.is_streaming or self.largest[1] > 16:
+            return 0, features[ESTIMATE]
+        shortfalls = (
+            features["bytes_in_flight"] < ENOUGH_IN_FLIGHT,
+            features["occupancy"] < 1 / 8,  # two warps for each scheduler
+            # The next call overlaps this one only if its blocks fit beside these.
+            features["shared_bytes"] > self.target.max_shared_bytes // 2 - 1024,
+        )
+        return sum(shortfalls), features[ESTIMATE]
+
+    def _launch(self, weights: Weights, shape: Shape) -> cost.Launch:
+        cut, p, (_, m, n, _) = shape.cut, weights.product, self.largest
+        steps, ring = cut.most.steps, shape.ring
+        step_bytes = min(cut.n, n) * p.halves * cut.k * weights.bytes_per_weight
+        activation_bytes = min(cut.m, m) * cut.k * p.a.type.bytes
+        waste = max(1.0, _BURST_BYTES / shape.run_bytes)
+        is_cached = self.weight_bytes < self.target.l2_bytes / 2
+        passes = 1 if is_cached else cdiv(cut.most.down, cut.group)
+        flops, issuing_warps = 2 * shape.threads * shape.instructions * steps, 0.0
+        if shape.tensor_flops_per_us:
+            flops = 2 * cut.m * cut.n * p.halves * cut.k * steps
+            issuing_warps = shape.threads / 32 * shape.instructions / _COPY_INSTRUCTIONS
+        useful_flops, bytes_moved = self._totals
+        layers = shape.sums.layers if shape.sums else 1
+        reallocates = ring and ring.consumer_registers
+        return cost.Launch(
+            blocks=cut.most.pieces,
+            threads=shape.launch_threads,
+            registers=cost.register_limit(shape.launch_threads) if reallocates else shape.registers,
+            shared_bytes=shape.shared_bytes,
+            flops=flops,
+            flops_per_us=shape.tensor_flops_per_us or cost.SIMT_FLOPS_PER_US,
+            traffic_bytes=steps * (step_bytes * waste + activation_bytes / (1 if ring else 4)),
+            shared_traffic_bytes=steps * (shape.shared_reads + (ring.stage_bytes if ring else 0)),
+            bytes_in_flight=step_bytes * (min(ring.stages - 1, steps) if ring else 1),
+            useful_flops=useful_flops,
+            compulsory_bytes=(bytes_moved + self.weight_bytes * (passes - 1)) * waste**0.5,
+            serial_us=2 * cost.LATENCY_US + cut.m * cut.n * layers / 12_000,
+            steps=steps,
+            copying_warps=issuing_warps,
+        )
+
+
+def prefetch_load(b: Builder, weights: Weights, batch: Expr, column: Expr, k: Expr) -> None:
+    """Asks L2 for what `weights.load` will read there."""
+    for place, valid in weights.places(batch, column, k):
+        with b.when(valid):
+            b.do(prefetch_line(place))
 
 
 def _load_bytes(config: Config) -> int:
     return int(config.get("load_bytes", 16))
-
-
-def _add_layers(
-    b: Builder, partial: Tensor, product: Product, work: Work, thread: Expr, threads: int
-) -> None:
-    layers, rows, columns = partial.shape
-    for index in b.loop("index", rows * columns, thread, threads):
-        row, column = b.let("row", index // columns), b.let("column", index % columns)
-        total = b.local("total", F32, fill=0.0)
-        for layer in b.unrolled("layer", layers):
-            b.store(total.at(), total[()] + partial[layer, row, column])
-        write(b, product, work.slot, work.m + row, work.n + column, [total[()]])

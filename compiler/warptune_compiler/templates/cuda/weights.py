@@ -1,154 +1,242 @@
-"""A GEMV's weights as threads read them: one wide load at a time, then decoded in registers."""
+"""Weights as threads read them: one wide load at a time, from global memory or from a ring."""
 
 from __future__ import annotations
 
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from functools import reduce
-from operator import or_
 
-from warptune.internal.integers import cdiv, round_up
-from warptune.workloads import Gemv
-from warptune_compiler.intrinsics.scalar import fma_pair, mask_and_set
+from warptune.internal.integers import round_up
+from warptune.operators.product import ProductWorkload
+from warptune_compiler.intrinsics.eviction import load_once
 from warptune_compiler.ir.builder import Builder
-from warptune_compiler.ir.expr import (
-    Expr,
-    bitcast,
-    cast,
-    ceil_div,
-    const,
-    lanes_of,
-    minimum,
-    select,
-)
-from warptune_compiler.ir.memory import Tensor
-from warptune_compiler.ir.types import F16, F32, U8, U16, U32, bits
+from warptune_compiler.ir.expr import Expr, const, lanes_of, minimum, select
+from warptune_compiler.ir.memory import Ref
+from warptune_compiler.ir.types import I32, U32, bits
 from warptune_compiler.templates.cuda.epilogue import unpack, widest
-from warptune_compiler.templates.int4 import MLC_ZERO, Checkpoint
+from warptune_compiler.templates.cuda.packed_int4 import (
+    FRAGMENT_DEPTH,
+    FRAGMENT_PAIRS,
+    FRAGMENT_WORDS,
+    Factors,
+    Packing,
+)
+from warptune_compiler.templates.cuda.partition import Partition, Work
+from warptune_compiler.templates.cuda.streams import PlainLayout, Source, Stream
+from warptune_compiler.templates.cuda.tiles import Layout, Tile
+from warptune_compiler.templates.int4 import Checkpoint
 from warptune_compiler.templates.product import Dense, Product, product_of, result_of
 from warptune_compiler.templates.template import Arguments
-
-_CHUNK = 32  # 4-bit codes in a 16-byte load
-_NEGATIVE_ZEROS = 0x80008000
 
 
 @dataclass(frozen=True)
 class Loaded:
-    words: Expr
-    factors: tuple[tuple[Expr, Expr], ...] = ()  # each word's scale and zero point
+    """A thread's weights for `depth` of k and `columns` columns of the result, in every half."""
+
+    words: Sequence[Expr]
+    factors: Sequence[Factors] = ()  # of 4-bit weights, for each `factor_span` of the fragment
+
+
+@dataclass(frozen=True)
+class Stage:
+    """The weights' buffers in the slot of a ring that holds the step from `k` on."""
+
+    tiles: Sequence[Tile]
+    depth: int
+    k: Expr
 
 
 class PlainWeights:
-    """One load holds `depth` steps of k for each of `columns` columns; one of the two is 1."""
+    """As the caller gives them. A load takes a contiguous run from each of one or two lines."""
 
-    def __init__(self, gemv: Gemv, arguments: Arguments, most_bytes: int = 16) -> None:
-        self.product = product_of(gemv, arguments)
-        operand = self.product.b
-        self._run = min(widest(operand.type, operand.contiguous), most_bytes // operand.type.bytes)
-        self.columns, self.depth = (1, self._run) if operand.k_major else (self._run, 1)
-        self.load_bytes = self._run * operand.type.bytes
+    def __init__(
+        self, workload: ProductWorkload, arguments: Arguments, run: int, paired: bool = False
+    ) -> None:
+        """`paired` loads two lines along k, as a tensor-core operand needs them."""
+        self.product = p = product_of(workload, arguments)
+        self.activations = Source(arguments["a"], p.k)
+        self.source = Source(p.b.tensor, p.b.contiguous)
+        self.k_major, self.bytes_per_weight = p.b.k_major, p.b.type.bytes
+        lines = 2 if paired else p.halves
+        self._lines = [divmod(line, p.halves) for line in range(lines)]  # (column, half)
+        self.columns, self.depth = (lines // p.halves, run) if self.k_major else (run, 1)
+        self.load_bytes, self.loads = run * p.b.type.bytes, lines
+
+    @staticmethod
+    def in_place(workload: ProductWorkload, arguments: Arguments, most_bytes: int) -> PlainWeights:
+        """With the longest run that their alignment in global memory allows."""
+        operand = product_of(workload, arguments).b
+        run = min(widest(operand.type, operand.contiguous), most_bytes // operand.type.bytes)
+        return PlainWeights(workload, arguments, run)
 
     def prepare(self, b: Builder, threads: int) -> None:
-        """They are read in place."""
+        """They need no packing."""
 
-    def load(self, b: Builder, batch: Expr, column: Expr, k: Expr, valid: Expr) -> Loaded:
-        words = self.product.b.at(batch, column, k).load(bits(self.load_bytes))
-        return Loaded(b.let("words", select(valid, words, 0)))
+    def places(self, batch: Expr, column: Expr, k: Expr) -> Iterator[tuple[Ref, Expr]]:
+        """Each address of a load, and whether it is inside the weights."""
+        p = self.product
+        for i, half in self._lines:
+            yield p.b.at(batch, column + i, k, half), (column + i < p.n) & (k < p.k)
 
-    def floats(self, b: Builder, loaded: Loaded) -> list[Expr]:
-        return [b.let("weight", value) for value in unpack(loaded.words, self.product.b.type)]
+    def load(self, b: Builder, batch: Expr, column: Expr, k: Expr, evict_first: bool) -> Loaded:
+        places = self.places(batch, column, k)
+        return Loaded([_load(b, *place, self.load_bytes, evict_first) for place in places])
 
-    def pairs(self, b: Builder, loaded: Loaded) -> list[Expr]:
-        return lanes_of(loaded.words)
+    def activation_runs(self, k: Expr) -> list[tuple[Expr, int]]:
+        """Where the activations that match a load at `k` start, and how many there are of each."""
+        return [(k, self.depth)]
+
+    def floats(self, b: Builder, loaded: Loaded) -> list[list[Expr]]:
+        """A list along k for each column, with the halves of a column side by side."""
+        type = self.product.b.type
+        lines = [[b.let("weight", x) for x in unpack(words, type)] for words in loaded.words]
+        return lines if self.k_major else [[x] for xs in zip(*lines, strict=True) for x in xs]
+
+    def operands(self, b: Builder, loaded: Loaded) -> Iterator[list[Expr]]:
+        """The four registers of each tensor-core instruction. A sum takes k in any order."""
+        first, second = map(lanes_of, loaded.words)
+        for i in range(0, len(first), 2):
+            yield [first[i], second[i], first[i + 1], second[i + 1]]
+
+    def why_not_streamed(self, cut: Partition) -> str | None:
+        if cut.k * self.product.a.type.bytes % 16:
+            return "a stage needs whole runs of 16 bytes along k"
+        return None
+
+    def layouts(self, cut: Partition) -> list[Layout]:
+        shape = (cut.n, cut.k) if self.k_major else (cut.k, cut.n)
+        return [PlainLayout(self.product.b.type, *shape, False)] * self.product.halves
+
+    def streams(self, work: Work) -> list[Stream]:
+        def stream(half: int) -> Stream:
+            column = work.n + self.product.n * half
+            if self.k_major:
+                return Stream("weights", self.source, lambda k: (work.batch, column, k))
+            return Stream("weights", self.source, lambda k: (work.batch, k, column))
+
+        return [stream(half) for half in range(self.product.halves)]
+
+    def read(self, b: Builder, stage: Stage, column: Expr, offset: Expr) -> Loaded:
+        """As `load`, with the column and k counted within a stage."""
+        at = (column, offset) if self.k_major else (offset, column)
+        return Loaded([b.let("words", tile.at(*at).load(bits(16))) for tile in stage.tiles])
 
 
 class Int4Weights:
-    """Every format is repacked to [n, k/8] words that have the even k in their low halves.
+    """Packed in fragments. A load is one lane's 16 bytes, and `k` counts 16 for each such load.
 
-    So a shift and a mask give two neighbouring codes, each in the low bits of a 16-bit float.
+    Past the end of k the activations are zero, so any finite weight will do there.
     """
 
-    columns, depth, load_bytes = 1, _CHUNK, 16
+    depth, load_bytes, loads, k_major = 16, 16, 1, True
 
-    def __init__(self, gemv: Gemv, arguments: Arguments) -> None:
-        self._source, a, out = Checkpoint(gemv, arguments), arguments["a"], arguments["out"]
-        self._type, self._gemv = a.type, gemv
-        # The main loops take only sizes and the activations from this.
-        left = Dense(a, True)
-        batch, m, n = out.shape
-        self.product = Product(batch, m, n, a.shape[2], left, left, result_of(gemv, arguments))
+    def __init__(self, workload: ProductWorkload, arguments: Arguments) -> None:
+        self.packing, self._checkpoint = Packing(workload), Checkpoint(workload, arguments)
+        a, result = Dense(arguments["a"], True), result_of(workload, arguments)
+        self.columns, self.bytes_per_weight = 2 // result.halves, self.packing.bytes_per_weight
+        # The order itself exists only once `prepare` has run.
+        contiguous = const(1) if self._checkpoint.quant.act_order else a.contiguous
+        self.activations = Source(a.tensor, contiguous)
+        # Only sizes and the result are taken from this, so `a` stands in for the weights.
+        k = const(round_up(workload.terms, FRAGMENT_DEPTH))
+        self.product = Product(*arguments["out"].shape, k, a, a, result)
 
     def prepare(self, b: Builder, threads: int) -> None:
-        source, n, groups = self._source, self.product.n, self._gemv.groups
-        count = cdiv(source.k, _CHUNK) * 4
-        self._words = b.workspace("words", U32, [n, count])
-        self._scales = b.workspace("row_scales", self._type, [n, groups])
-        self._zeros: Tensor | None = (
-            b.workspace("row_zeros", U8, [n, round_up(groups, 2)]) if source.has_zeros else None
-        )
-        with b.launch("repack", ceil_div(n * count, threads), threads, prepares=True) as (
-            block,
-            thread,
-        ):
-            index = b.let("index", block * threads + thread)
-            column, i = b.let("column", index // count), b.let("word", index % count)
-            with b.when(column < n):
-                word = b.let("codes", source.word(column, i))
-                moved = (((word >> 4 * j) & 15) << (j % 2 * 16 + j // 2 * 4) for j in range(8))
-                b.store(self._words.at(column, i), reduce(or_, moved))
-                with b.when(i < groups):
-                    b.store(self._scales.at(column, i), source.scale(column, i))
-                # Two at a time, so that no two blocks write halves of one 16-bit unit.
-                if self._zeros is not None:
-                    with b.when(i * 2 < groups):
-                        low, high = (
-                            source.zero(column, minimum(i * 2 + x, groups - 1)) for x in (0, 1)
-                        )
-                        b.store(self._zeros.at(column, i * 2), cast(low | high << 8, U16))
+        self._packed = self.packing.pack(b, self._checkpoint, threads)
+        a = self.activations
+        self.activations = Source(a.tensor, a.contiguous, self._packed.order)
 
-    def load(self, b: Builder, batch: Expr, column: Expr, k: Expr, valid: Expr) -> Loaded:
-        """Past the end of k the activations are zero, so any finite weight will do."""
-        words = b.let("words", select(valid, self._words.at(column, k // 8).load(bits(16)), 0))
-        size, groups = self._gemv.group_size, self._gemv.groups
-        factors = []
-        for offset in (0,) if size % _CHUNK == 0 or groups == 1 else range(0, _CHUNK, 8):
-            group = b.let("group", minimum((k + offset) // size, groups - 1))
-            scale = b.let("scale", select(valid, self._scales[column, group], 0.0))
-            zero = const(MLC_ZERO, U32)
-            if self._zeros is not None:
-                zero = b.let("zero", cast(select(valid, self._zeros[column, group], 0), U32))
-            factors.append((scale, zero))
-        return Loaded(words, tuple(factors * (4 // len(factors))))
+    def places(self, batch: Expr, column: Expr, k: Expr) -> Iterator[tuple[Ref, Expr]]:
+        p = self.product
+        yield self._packed.codes.at(0, *self._position(column, k)), (column < p.n) & (k < p.k)
 
-    def floats(self, b: Builder, loaded: Loaded) -> list[Expr]:
-        """Under the exponent of 2^23, a code's bits are worth exactly their integer value."""
-        values = []
-        for word, (scale, zero) in zip(lanes_of(loaded.words), loaded.factors, strict=True):
-            for j in range(8):
-                shift = j // 2 * 4
-                exponent = (150 - shift) << 23
-                code = mask_and_set(
-                    word >> 16 if j % 2 else word, const(15 << shift, U32), const(exponent, U32)
-                )
-                centred = bitcast(code, F32) - bitcast(zero << shift | exponent, F32)
-                values.append(b.let("weight", centred * cast(scale, F32)))
-        return values
+    def load(self, b: Builder, batch: Expr, column: Expr, k: Expr, evict_first: bool) -> Loaded:
+        packing, ((place, valid),) = self.packing, self.places(batch, column, k)
+        words, factors = _load(b, place, valid, 16, evict_first), []
+        strip, g = self._pair(minimum(column, self.product.n - 1))
+        for position in self._factor_positions(k):
+            group = minimum(packing.group_of(position), packing.workload.groups - 1)
+            first = self._packed.factors.at(0, group, strip * packing.strip_factor_words)
+            factors.append(packing.read_factors(b, first, g))
+        return Loaded([words], factors)
 
-    def pairs(self, b: Builder, loaded: Loaded) -> list[Expr]:
-        """The same on two halves at once: under 1024 for float16, and 128 for bfloat16."""
-        exponent, one = (0x64006400, 0x3C003C00) if self._type == F16 else (0x43004300, 0x3F803F80)
-        fma, values = fma_pair(self._type), []
-        for word, (scale, zero) in zip(lanes_of(loaded.words), loaded.factors, strict=True):
-            scales = b.let("scales", cast(bitcast(scale, U16), U32) * 0x10001)
-            offsets = b.let("offsets", zero * 0x10001 | (exponent | _NEGATIVE_ZEROS))
-            for shift in range(0, 16, 4):
-                codes = mask_and_set(word >> shift, const(0xF000F, U32), const(exponent, U32))
-                centred = fma(codes, const(one, U32), offsets)
-                values.append(b.let("pair", fma(centred, scales, const(_NEGATIVE_ZEROS, U32))))
-        return values
+    def activation_runs(self, k: Expr) -> list[tuple[Expr, int]]:
+        first = k // FRAGMENT_DEPTH * FRAGMENT_DEPTH + k // 16 % 4 * 2
+        return [(first + offset, 2) for offset in range(0, FRAGMENT_DEPTH, 8)]
+
+    def floats(self, b: Builder, loaded: Loaded) -> list[list[Expr]]:
+        return [
+            [x for each in self._words(loaded) for x in self.packing.floats(b, *each, c)]
+            for c in range(2)
+        ]
+
+    def operands(self, b: Builder, loaded: Loaded) -> Iterator[list[Expr]]:
+        for word, factors in self._words(loaded):
+            yield self.packing.operand(b, word, factors)
+
+    def why_not_streamed(self, cut: Partition) -> str | None:
+        if cut.k % FRAGMENT_DEPTH or cut.n % (FRAGMENT_PAIRS * self.columns):
+            return "a stage needs whole fragments of 16 columns and 64 of k"
+        return None
+
+    def layouts(self, cut: Partition) -> list[Layout]:
+        packing, strips = self.packing, cut.n // (FRAGMENT_PAIRS * self.columns)
+        return [
+            PlainLayout(U32, strips, cut.k // FRAGMENT_DEPTH * FRAGMENT_WORDS, False),
+            PlainLayout(
+                U32, packing.groups_within(cut.k), strips * packing.strip_factor_words, False
+            ),
+        ]
+
+    def streams(self, work: Work) -> list[Stream]:
+        packing, (strip, _) = self.packing, self._pair(work.n)
+        codes, factors = (Source(x, x.shape[2]) for x in (self._packed.codes, self._packed.factors))
+        left = strip * packing.strip_factor_words
+        return [
+            Stream("codes", codes, lambda k: (const(0), *self._position(work.n, k))),
+            Stream("factors", factors, lambda k: (const(0), packing.group_of(k), left)),
+        ]
+
+    def read(self, b: Builder, stage: Stage, column: Expr, offset: Expr) -> Loaded:
+        packing, (codes, factors), (strip, g) = self.packing, stage.tiles, self._pair(column)
+        words = b.let("words", codes.at(*self._position(column, offset)).load(bits(16)))
+        start, found = self._start_in_group(b, stage), []
+        for position in self._factor_positions(offset):
+            line = packing.group_of(start + position)
+            first = factors.at(line, strip * packing.strip_factor_words)
+            found.append(packing.read_factors(b, first, g))
+        return Loaded([words], found)
+
+    def _start_in_group(self, b: Builder, stage: Stage) -> Expr:
+        """How far into its group a stage starts, where that changes the groups inside it."""
+        size = self.packing.group_size
+        if size is None or size % stage.depth == 0 or stage.depth % size == 0:
+            return const(0)
+        # In a variable, or the verifier would follow the addresses through every step of k.
+        return b.local("start", I32, fill=stage.k % size)[()]
+
+    def _pair(self, column: Expr) -> tuple[Expr, Expr]:
+        """The strip of a column of the result, and its pair within that."""
+        pair = column // self.columns
+        return pair // FRAGMENT_PAIRS, pair % FRAGMENT_PAIRS
+
+    def _position(self, column: Expr, k: Expr) -> tuple[Expr, Expr]:
+        """The strip and the first word of a load."""
+        strip, g = self._pair(column)
+        return strip, k // FRAGMENT_DEPTH * FRAGMENT_WORDS + g * 16 + k // 16 % 4 * 4
+
+    def _factor_positions(self, k: Expr) -> list[Expr]:
+        first = k // FRAGMENT_DEPTH * FRAGMENT_DEPTH
+        return [first + offset for offset in range(0, FRAGMENT_DEPTH, self.packing.factor_span)]
+
+    def _words(self, loaded: Loaded) -> Iterator[tuple[Expr, list[Factors]]]:
+        span = self.packing.factor_span
+        for j, word in enumerate(lanes_of(loaded.words[0])):
+            yield word, [loaded.factors[(16 * j + offset) // span] for offset in (0, 8)]
 
 
 Weights = PlainWeights | Int4Weights
 
 
-def weights_of(gemv: Gemv, arguments: Arguments, most_bytes: int = 16) -> Weights:
-    return Int4Weights(gemv, arguments) if gemv.quant else PlainWeights(gemv, arguments, most_bytes)
+def _load(b: Builder, ref: Ref, valid: Expr, size: int, evict_first: bool) -> Expr:
+    words = load_once(size)(ref) if evict_first and size >= 4 else ref.load(bits(size))
+    return b.let("words", select(valid, words, 0))

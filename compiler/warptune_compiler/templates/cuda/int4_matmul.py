@@ -1,0 +1,272 @@
+"""4-bit weights at any m: streamed through a ring, and decoded into the tensor cores' operands."""
+
+from __future__ import annotations
+
+from abc import abstractmethod
+from dataclasses import replace
+
+from warptune.internal.integers import cdiv
+from warptune.operators.product import ProductWorkload
+from warptune_compiler.intrinsics import wgmma
+from warptune_compiler.intrinsics.mma import load_matrices, mma
+from warptune_compiler.ir.builder import Builder
+from warptune_compiler.ir.expr import Expr, lanes_of
+from warptune_compiler.ir.memory import Index, Ref
+from warptune_compiler.ir.types import F32, U32
+from warptune_compiler.space import Config
+from warptune_compiler.targets import CudaTarget
+from warptune_compiler.templates.cuda import cost
+from warptune_compiler.templates.cuda.gemv_base import Shape
+from warptune_compiler.templates.cuda.gemv_ring import RingTemplate, open_ring
+from warptune_compiler.templates.cuda.gemv_warps import WarpGrid, WarpSums
+from warptune_compiler.templates.cuda.main_loop import Choices
+from warptune_compiler.templates.cuda.packed_int4 import FRAGMENT_DEPTH
+from warptune_compiler.templates.cuda.partition import Work
+from warptune_compiler.templates.cuda.split_k import Output
+from warptune_compiler.templates.cuda.tiles import Layout, Tile
+from warptune_compiler.templates.cuda.weights import Int4Weights, Stage, Weights
+from warptune_compiler.templates.template import covering
+
+_DECODING = 64  # instructions of a lane, for one fragment
+_MOST_FRAGMENTS = 8  # of a warp, in one step; more would take long to compile, and gain nothing
+_CONSUMER_REGISTERS = 232  # of two warpgroups, with what a third gives up
+
+
+class _Codes:
+    """A lane's words of one fragment of each of its warp's strips, and their factors."""
+
+    def __init__(self, weights: Weights, stage: Stage, sums: WarpSums, k: Expr) -> None:
+        assert isinstance(weights, Int4Weights)
+        b, strips, packing = sums.b, sums.grid.strips, weights.packing
+        self._b, self._packing = b, packing
+        spans, count = (
+            FRAGMENT_DEPTH // packing.factor_span,
+            packing.scale_words + packing.has_zeros,
+        )
+        self._words = b.local("words", U32, [strips, 4])
+        self._factors = b.local("factors", U32, [strips, spans, count])
+        own = b.let("own", k + sums.q * weights.depth)
+        for strip in b.unrolled("strip", strips):
+            loaded = weights.read(b, stage, b.let("column", sums.column(strip)), own)
+            for j, word in enumerate(lanes_of(loaded.words[0])):
+                b.store(self._words.at(strip, j), word)
+            for span, factors in enumerate(loaded.factors):
+                for i, word in enumerate(factors):
+                    b.store(self._factors.at(strip, span, i), word)
+
+    def decode(self, strip: Expr, j: Index, to: Ref) -> None:
+        """Into the four registers of an operand."""
+        spans = ((j * 16 + offset) // self._packing.factor_span for offset in (0, 8))
+        count = self._factors.shape[2].high
+        factors = [[self._factors[strip, span, i] for i in range(count)] for span in spans]
+        for i, word in enumerate(self._packing.operand(self._b, self._words[strip, j], factors)):
+            self._b.store(to.shifted(i), word)
+
+
+class _Int4Matmul(RingTemplate):
+    """`tile_n` counts the weights' columns, so a gated tile has half as many of the result's."""
+
+    tensor_cores, kernel_name = True, "int4_matmul"
+
+    @classmethod
+    def applies(cls, workload: ProductWorkload, target: CudaTarget) -> bool:
+        return workload.quant is not None and workload.dtype != "float32"
+
+    def preferred(self) -> bool:
+        """It rounds each weight, times its scale, to the dtype."""
+        return self.workload.error_bound >= self.workload.default_error_bound
+
+    @abstractmethod
+    def warps(self, config: Config) -> tuple[int, int, int]:
+        """Along m, n and k."""
+
+    @abstractmethod
+    def multiply(self, sums: WarpSums, codes: _Codes, a: Tile, k: Expr) -> None:
+        """Adds a fragment of each of the warp's strips, times the activations from `k` on."""
+
+    def choices(self) -> Choices:
+        group_m = covering(self.largest[1] // 128, (1, 2, 4, 8, 16))
+        return {**super().choices(), **self.ring_choices(), "group_m": group_m}
+
+    def why_misshapen(self, weights: Weights, config: Config) -> str | None:
+        grid, fragments = self._grid(weights, config), self._fragments(config)
+        if not (grid.groups and grid.strips and fragments):
+            return "a warp needs at least 8 rows, 16 columns and 64 of k"
+        if grid.strips * fragments > _MOST_FRAGMENTS:
+            return "a step of the loop is too long"
+        return None
+
+    def shape(self, weights: Weights, config: Config) -> Shape:
+        grid, fragments = self._grid(weights, config), self._fragments(config)
+        cut = self.partition(weights, config, grid.rows, grid.columns, int(config["tile_k"]))
+        activations = Layout(weights.product.a.type, cut.m, cut.k, True, True)
+        ring = self.ring_design(weights, cut, activations, config)
+        each_fragment = grid.strips * (_DECODING + 4 * grid.groups) + 2 * grid.groups
+        return Shape(
+            cut,
+            grid.threads,
+            registers=grid.thread_sums + 4 * grid.groups + 10 * grid.strips + 40,
+            instructions=fragments * each_fragment
+            + self.copy_instructions(weights, ring, grid.threads),
+            shared_reads=grid.threads * fragments * (24 * grid.strips + 32 * grid.groups),
+            run_bytes=512,
+            sums=grid.shared_sums if grid.along > 1 else None,
+            ring=ring,
+            tensor_flops_per_us=cost.tensor_flops_per_us(self.target, 2),
+        )
+
+    def compute(
+        self, b: Builder, weights: Weights, work: Work, output: Output, config: Config
+    ) -> None:
+        shape, grid = self.shape(weights, config), self._grid(weights, config)
+        ring = open_ring(b, weights, shape, work)
+        with ring.consumers():
+            sums = WarpSums(b, grid)
+            for k in ring.each_step():
+                stage = Stage(ring.tiles[1:], shape.cut.k, k)
+                for i in b.unrolled("fragment", self._fragments(config)):
+                    first = b.let("first", (i * grid.along + sums.layer) * FRAGMENT_DEPTH)
+                    self.multiply(sums, _Codes(weights, stage, sums, first), ring.tiles[0], first)
+            if shape.sums:
+                output.write(work, sums.put().runs())
+            else:
+                output.write_registers(work, sums.runs)
+
+    def _grid(self, weights: Weights, config: Config) -> WarpGrid:
+        down, across, along = self.warps(config)
+        groups, strips = int(config["tile_m"]) // (8 * down), int(config["tile_n"]) // (16 * across)
+        return WarpGrid(weights.product.halves, groups, strips, down, across, along)
+
+    def _fragments(self, config: Config) -> int:
+        """Of each of a warp's strips, in one step."""
+        return int(config["tile_k"]) // (FRAGMENT_DEPTH * self.warps(config)[2])
+
+
+class Int4Mma(_Int4Matmul):
+    name = "int4_mma"
+
+    def own_choices(self) -> Choices:
+        (_, m, _, k), columns = self.largest, self.workload.columns
+        return {
+            "tile_m": covering(m, (8, 16, 32, 48, 64, 128)),
+            "tile_n": covering(columns, (16, 32, 64, 128, 256)),
+            "tile_k": covering(k, (64, 128, 256, 512)),
+            "warps_m": (1, 2) if m > 16 else (1,),
+            "warps_n": covering(cdiv(columns, 16), (1, 2, 4, 8)),
+            "warps_k": covering(k // 64, (1, 2, 4, 8)),
+        }
+
+    def choose_default(self) -> Config:
+        m = self.largest[1]
+        common = {"feed": ("tma",), "split_k": (1, 2, 4, 8), "group_m": (8,)}
+        if m > 32:
+            tiles = {"tile_m": (64, 128), "tile_n": (64, 128, 256), "tile_k": (64, 128)}
+            return self.best_streaming(**tiles, warps_n=(4, 8), stages=(4,), **common)
+        tiles = {"tile_m": (max(8, 1 << (m - 1).bit_length()),), "tile_n": (32, 64, 128)}
+        warps = {"warps_n": (2, 4), "warps_k": (1, 2, 4)}
+        return self.best_streaming(**tiles, tile_k=(256,), **warps, stages=(4, 6), **common)
+
+    def warps(self, config: Config) -> tuple[int, int, int]:
+        return int(config["warps_m"]), int(config["warps_n"]), int(config["warps_k"])
+
+    def multiply(self, sums: WarpSums, codes: _Codes, a: Tile, k: Expr) -> None:
+        b, strips, instruction = sums.b, sums.grid.strips, mma(a.layout.type)
+        lane = b.group.thread % 32
+        for half in b.unrolled("half", 2):
+            left = b.local("operands", U32, [2, strips, 4])
+            for i in b.unrolled("i", 2):
+                for strip in b.unrolled("strip", strips):
+                    codes.decode(strip, half * 2 + i, left.at(i, strip, 0))
+            for group in b.unrolled("group", sums.grid.groups):
+                right = b.local("activations", U32, [2, 2])
+                row = a.at(lane % 8, k + half * 32 + lane // 8 * 8, sums.row + group * 8)
+                b.do(load_matrices(4)(right.at(0, 0), row))
+                for i in b.unrolled("i", 2):
+                    for strip in b.unrolled("strip", strips):
+                        total = sums.acc.at(strip, group, 0)
+                        b.do(instruction(total, left.at(i, strip, 0), right.at(i, 0)))
+
+
+class Int4Wgmma(_Int4Matmul):
+    """The weights come from registers. One warpgroup decodes while another multiplies."""
+
+    name = "int4_wgmma"
+
+    @classmethod
+    def applies(cls, workload: ProductWorkload, target: CudaTarget) -> bool:
+        roomy = target.max_threads_per_block >= 384 and target.max_shared_bytes >= 96 << 10
+        return super().applies(workload, target) and target.is_hopper and roomy
+
+    def preferred(self) -> bool:
+        return super().preferred() and self.largest[1] > 16 and self.workload.columns >= 64
+
+    def own_choices(self) -> Choices:
+        (_, m, _, k), columns = self.largest, self.workload.columns
+        return {
+            "tile_m": covering(m, (8, 16, 32, 64, 96, 128, 192, 256)),
+            "tile_n": covering(columns, (64, 128, 256)),
+            "tile_k": covering(k, (64, 128, 256)),
+            "consumers": (1, 2) if columns > 64 else (1,),
+        }
+
+    def choose_default(self) -> Config:
+        m = self.largest[1]
+        return self.best_streaming(
+            tile_m=(max(8, 1 << (m - 1).bit_length()),) if m <= 64 else (64, 128, 256),
+            tile_n=(64, 128, 256),
+            tile_k=(64, 128),
+            consumers=(1, 2),
+            stages=(4, 6),
+            feed=("tma",),
+            split_k=(1, 2, 4, 8),
+            group_m=(8,),
+        )
+
+    def warps(self, config: Config) -> tuple[int, int, int]:
+        return 1, 4 * int(config["consumers"]), 1
+
+    def shape(self, weights: Weights, config: Config) -> Shape:
+        shape, grid = super().shape(weights, config), self._grid(weights, config)
+        assert shape.ring is not None
+        registers, fragments = grid.thread_sums + 24 * grid.strips + 36, self._fragments(config)
+        ring = replace(shape.ring, feeds_wgmma=True)
+        if (
+            ring.by_tma
+            and registers > cost.register_limit(shape.launch_threads)
+            and grid.across > 4
+        ):
+            ring = replace(ring, consumer_registers=_CONSUMER_REGISTERS)
+        # Most of the decoding hides behind another warpgroup's products.
+        instructions = fragments * grid.strips * _DECODING / 2
+        return replace(
+            shape,
+            registers=registers,
+            instructions=instructions + self.copy_instructions(weights, ring, grid.threads),
+            shared_reads=grid.threads * fragments * grid.strips * (24 + 8 * grid.groups),
+            ring=ring,
+            tensor_flops_per_us=cost.tensor_flops_per_us(self.target, 2, wgmma=True),
+        )
+
+    def multiply(self, sums: WarpSums, codes: _Codes, a: Tile, k: Expr) -> None:
+        """Each operand has its own registers, so that decoding it overlaps the product before."""
+        b, layout = sums.b, a.layout
+        described = wgmma.Descriptor(True, layout.span, layout.outer * layout.span)
+        instruction = wgmma.wgmma_from_registers(layout.type, layout.outer, described)
+        panel = a.panel(k // FRAGMENT_DEPTH)
+        self._pin(sums)
+        for j in range(4):
+            left = b.local("operands", U32, [sums.grid.strips, 4])
+            for strip in b.unrolled("strip", sums.grid.strips):
+                codes.decode(strip, j, left.at(strip, 0))
+                for i in b.unrolled("i", 4):
+                    b.do(wgmma.pin_word(left.at(strip, i)))
+            b.do(wgmma.wgmma_fence())
+            for strip in b.unrolled("strip", sums.grid.strips):
+                b.do(instruction(sums.acc.at(strip, 0, 0), left.at(strip, 0), panel, 32 * j, 1))
+            b.do(wgmma.wgmma_commit())
+        b.do(wgmma.wgmma_wait(0)())
+        self._pin(sums)
+
+    def _pin(self, sums: WarpSums) -> None:
+        for i in sums.b.unrolled("i", sums.acc.buffer.size):
+            sums.b.do(wgmma.pin_register(Ref(F32, sums.acc.buffer, i)))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
+from functools import lru_cache
 from typing import NamedTuple
 
 from warptune.internal.integers import round_up
@@ -40,8 +41,11 @@ def shared_bytes(phases: Iterable[Iterable[Request]], always: Iterable[Request] 
     """
     tagged: list[tuple[int | None, Request]] = [(None, request) for request in always]
     tagged += [(i, request) for i, phase in enumerate(phases) for request in phase]
-    tagged = [(phase, request) for phase, request in tagged if request[0]]
+    return _bytes_of(tuple((phase, request) for phase, request in tagged if request[0]))
 
+
+@lru_cache(maxsize=4096)  # a search asks for each of many schedules, and most are alike
+def _bytes_of(tagged: tuple[tuple[int | None, Request], ...]) -> int:
     def live_together(i: int, j: int) -> bool:
         a, b = tagged[i][0], tagged[j][0]
         return a is None or b is None or a == b

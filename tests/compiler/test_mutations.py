@@ -65,6 +65,7 @@ TMA = (
     "matmul_wgmma",
     {**HOPPER, "producer": "warpgroup", "cluster": 2},
 )
+OVERLAPPED = TMA[0], TMA[1], {**TMA[2], "cluster": 1, "overlap": True}
 COPIES = matmul(128, 256, 160, "float16"), "matmul_wgmma", {**HOPPER, "producer": "none"}
 
 
@@ -215,6 +216,11 @@ MUTATIONS = {
         TMA,
         replacing(kind(s.Barrier), 0),
         "matmul: ring is used before a barrier",
+    ),
+    "no wait for the previous launch in the producer": (
+        OVERLAPPED,
+        lambda p: replacing(calls("grid_wait"), 1)(replacing(calls("launch_dependents"), 1)(p)),
+        "matmul: a is read before the wait for the previous launch",
     ),
     "no barrier before exit": (
         TMA,

@@ -120,3 +120,46 @@ def test_rounding_to_float16_matches_numpy_from_subnormals_to_overflow():
         )
     assert expected[0] == 0 and np.isinf(expected[-1])
     np.testing.assert_array_equal(in_emulator("sm_90", run, body)[0], expected.view(np.uint16))
+
+
+def last_blocks_of_two_launches():
+    body = "if (!t && atomicAdd(g, 1) % 4 == 3) g[1] = blockIdx.x;"
+    function = raw.function_of(nvrtc.compile_cuda(f"{HEAD}{body}\n}}", "sm_90").ptx.decode(), "k")
+    data, found = raw.upload(np.zeros(2, np.int32)), []
+    for _ in range(2):
+        raw.launch(function, (4,), 32, 0, data)
+        found.append(raw.download(data, np.int32)[1])
+    return found
+
+
+def test_blocks_with_atomics_arrive_in_another_order_the_second_time():
+    assert in_emulator("sm_90", last_blocks_of_two_launches) == [3, 0]
+
+
+WAIT = 'asm volatile("griddepcontrol.wait;" ::: "memory");'
+TRIGGER = 'asm volatile("griddepcontrol.launch_dependents;");'
+DECLARED = 'asm volatile("// k may read early through parameters 0");'
+
+
+def overlapping(*bodies):
+    """Each body is a launch, which may start before the one ahead of it has ended."""
+    sources = (nvrtc.compile_cuda(f"{HEAD}{body}\n}}", "sm_90").ptx.decode() for body in bodies)
+    functions, data = [raw.function_of(x, "k") for x in sources], raw.upload(np.zeros(64, np.int32))
+    for function in functions:
+        raw.launch(function, (1,), 64, 256, data, overlaps=True)
+    raw.download(data, np.int32)
+
+
+@pytest.mark.parametrize(
+    ("bodies", "report"),
+    [
+        ([f"s[t] = g[t]; {WAIT}"], "race with the previous launch: no griddepcontrol.wait"),
+        ([f"{DECLARED} g[t] = 0; {WAIT}"], "race with the previous launch.*st.global"),
+        ([f"{WAIT} s[t] = __ldg(g + t);"], "a non-coherent load may be moved"),
+        ([f"{WAIT} g[t] = 1;", f"{DECLARED} s[t] = g[t];"], "earlier launch that writes"),
+        ([f"{WAIT} g[t] = 1;", TRIGGER + WAIT, f"{DECLARED} s[t] = g[t];"], "earlier launch"),
+        ([f"{WAIT} g[t] = 1;", WAIT + TRIGGER, f"{DECLARED} s[t] = g[t];"], "^$"),
+    ],
+)
+def test_what_an_overlapping_launch_may_touch_early(bodies, report):
+    assert re.search(report, in_emulator("sm_90", raw.fault_of, overlapping, *bodies))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
+from functools import lru_cache
 from typing import Any, TypeVar
 
 from warptune_compiler.ir.expr import Expr
@@ -100,10 +101,16 @@ def subexpressions(*roots: Expr) -> Iterator[Expr]:
         stack.extend(reversed(expr.children))
 
 
+@lru_cache(maxsize=4096)  # every pass asks again
+def own_expressions(stmt: Stmt) -> tuple[Expr, ...]:
+    """The statement's operands and everything inside them, but nothing of its blocks."""
+    return tuple(subexpressions(*operands(stmt)))
+
+
 def expressions(block: Block) -> Iterator[Expr]:
     """Every expression at any depth."""
     for stmt in statements(block):
-        yield from subexpressions(*operands(stmt))
+        yield from own_expressions(stmt)
 
 
 def intrinsics(block: Block) -> Iterator[Intrinsic]:

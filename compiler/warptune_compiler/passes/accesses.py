@@ -24,7 +24,7 @@ def shared_accesses(stmt: Stmt) -> list[Access]:
 
 
 def _accesses(stmt: Stmt) -> Iterator[Access]:
-    for expr in walk.subexpressions(*walk.operands(stmt)):
+    for expr in walk.own_expressions(stmt):
         if isinstance(expr, Load):
             yield Access(expr.ref, False, expr.type.bytes)
         elif isinstance(expr, Call):

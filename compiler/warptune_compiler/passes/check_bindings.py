@@ -39,7 +39,7 @@ def _why_unbound(body: Block, stray: Stmt) -> str:
 
 def _host_access(block: Block, loops: tuple[str, ...]) -> str | None:
     for stmt in block:
-        for expr in walk.subexpressions(*walk.operands(stmt)):
+        for expr in walk.own_expressions(stmt):
             if isinstance(expr, Ref | TensorMap):
                 where = ""
                 if loops:

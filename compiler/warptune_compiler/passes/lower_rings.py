@@ -15,7 +15,7 @@ from warptune_compiler.ir.builder import Builder
 from warptune_compiler.ir.expr import Expr, select
 from warptune_compiler.ir.function import Kernel
 from warptune_compiler.ir.intrinsic import Call
-from warptune_compiler.ir.memory import Ref, Ring, Tensor
+from warptune_compiler.ir.memory import Ref, Ring, Scope, Tensor
 from warptune_compiler.ir.stmt import Barrier, Region, RingStep, Step, Stmt, Store
 from warptune_compiler.ir.types import I32, U64
 from warptune_compiler.passes.accesses import shared_accesses
@@ -60,6 +60,8 @@ class _Lowering:
         self._read_by_lanes = {each.ref.buffer.ring for each in accesses if each.queue is None}
 
     def statement(self, stmt: Stmt) -> Iterable[Stmt]:
+        if not isinstance(stmt, RingStep) and not _touches_shared(stmt):
+            return [stmt]
         if isinstance(stmt, Store):
             return [Store(self._slotted(stmt.ref, True), self._expr(stmt.value))]
         if not isinstance(stmt, RingStep):
@@ -172,6 +174,11 @@ class _Lowering:
         with self._b.when(lane < ring.cluster):
             alone = ring.cluster == 1
             self._b.do(mbarrier.arrive(empty) if alone else mbarrier.arrive_at_block(empty, lane))
+
+
+def _touches_shared(stmt: Stmt) -> bool:
+    exprs = walk.own_expressions(stmt)
+    return any(isinstance(expr, Ref) and expr.buffer.scope is Scope.SHARED for expr in exprs)
 
 
 def _barrier(ring: Ring, index: Expr) -> Ref:

@@ -48,6 +48,7 @@ def compile_cuda(source: str, arch: str) -> CompiledCuda:
     (program,) = _checked(nvrtc.nvrtcCreateProgram(source.encode(), b"kernel.cu", 0, [], []))
     # A hit in NVRTC's cache would leave ptxas's report out.
     options = [f"--gpu-architecture={arch}", "--std=c++17", "--ptxas-options=-v", "--no-cache"]
+    options.append("--minimal")  # parsing the texture and runtime declarations is wasted time
     try:
         (status,) = nvrtc.nvrtcCompileProgram(program, len(options), [o.encode() for o in options])
         log = _output(program, "ProgramLog").rstrip(b"\0").decode(errors="replace")

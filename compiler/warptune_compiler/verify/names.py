@@ -31,7 +31,7 @@ def check_names(kernel: Kernel) -> None:
 def _check_block(block: s.Block, outer: set[Name]) -> None:
     known = set(outer)
     for stmt in block:
-        for expr in walk.subexpressions(*walk.operands(stmt)):
+        for expr in walk.own_expressions(stmt):
             _check_expression(expr, known)
         match stmt:
             case s.Let():

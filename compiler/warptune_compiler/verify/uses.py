@@ -25,7 +25,7 @@ class Use:
 
 def uses_of(stmt: s.Stmt) -> Iterator[Use]:
     """Not those of the blocks inside it. A prefetch has no effects, so it is no use."""
-    exprs = list(walk.subexpressions(*walk.operands(stmt)))
+    exprs = walk.own_expressions(stmt)
     guarded = any(isinstance(expr, Select) for expr in exprs)
     for expr in exprs:
         if isinstance(expr, Load):

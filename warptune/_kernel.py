@@ -12,7 +12,9 @@ from warptune import _arguments as arguments
 from warptune._binding import BoundPlan, bind_plans
 from warptune.errors import BundleError, InputError
 from warptune.internal.bundle import Bundle, Manifest
+from warptune.internal.cpu import CpuLauncher
 from warptune.internal.launchers import open_launcher
+from warptune.internal.native_call import Dispatch, NativeCall
 from warptune.internal.plan import evaluate
 from warptune.internal.route import Caller, Launcher, make_route, workspace_layout
 from warptune.internal.tensors import (
@@ -133,6 +135,11 @@ class Kernel:
         """With no checks, so that the sizes may be a tracer's symbols."""
         bound = {name: layout.shape for name, layout in self._bound.items()}
         return arguments.result_shape(self._signature, {**bound, **shapes})
+
+    def _native_call(self, dispatch: Dispatch) -> NativeCall:
+        """Of a CPU kernel whose constants are bound."""
+        assert isinstance(self._launcher, CpuLauncher)
+        return NativeCall(self._launcher, self._plans, dispatch, self._names[0])
 
     def _check_group_indices(self, tensors: Mapping[str, Any]) -> None:
         for name, group_size in self._signature.group_indices.items():

@@ -49,5 +49,5 @@ def stocked(tmp_path_factory):
 )
 def test_both_give_the_same_answer(stocked, wanted, answer):
     connection, folder = stocked
-    found, kernel = records.find(connection, wanted, cpu_device().key), folder(wanted, "cpu")
+    found, kernel = records.find(connection, wanted, cpu_device().key), folder.best(wanted, "cpu")
     assert (found and found.record.workload) == (kernel and kernel.workload) == answer

@@ -9,6 +9,7 @@ import struct
 import threading
 from collections.abc import Mapping, Sequence
 from functools import cache
+from typing import Any
 
 from warptune.errors import BundleError, InputError
 from warptune.internal.bundle import Code
@@ -31,6 +32,8 @@ class _Workspace(threading.local):
 
 _workspace = _Workspace()
 _loads = itertools.count()
+_pauses: dict[int | None, Any] = {}  # one for each OpenMP runtime that a kernel has loaded
+_OMP_PAUSE_SOFT = 1
 
 
 class CpuLauncher:
@@ -48,11 +51,15 @@ class CpuLauncher:
                 raise InputError(name, "is on a GPU, and this is a CPU kernel")
         return HOST
 
+    def function(self, module: str, launch: Launch) -> Any:
+        function = self._libraries[module][launch.kernel]
+        function.restype = None
+        return function
+
     def step(
         self, device: int, module: str, launch: Launch, sizes: Mapping[str, int], pick: Picker
     ) -> Step:
-        function = self._libraries[module][launch.kernel]
-        function.restype = None
+        function = self.function(module, launch)
         pack = struct.Struct(f"{len(launch.arguments)}q").pack
         return lambda words, stream: function(pack(*pick(words)))
 
@@ -85,8 +92,20 @@ def load_library(image: bytes) -> ctypes.CDLL:
             file.write(image)
         # The loader knows a library by its path, and descriptors are reused: vary the spelling.
         detour = f"{next(_loads):b}".replace("0", "//").replace("1", "/.")
-        return ctypes.CDLL(f"/proc/self/fd{detour}/{descriptor}")
+        library = ctypes.CDLL(f"/proc/self/fd{detour}/{descriptor}")
     except OSError as error:
         raise BundleError(f"this machine cannot load the bundle's code: {error}") from None
     finally:
         os.close(descriptor)
+    if pause := getattr(library, "omp_pause_resource_all", None):
+        _pauses[ctypes.cast(pause, ctypes.c_void_p).value] = pause
+    return library
+
+
+def _end_openmp_threads() -> None:
+    """A forked child has none of OpenMP's threads, and would wait for them for ever."""
+    for pause in _pauses.values():
+        pause(_OMP_PAUSE_SOFT)
+
+
+os.register_at_fork(before=_end_openmp_threads)

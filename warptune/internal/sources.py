@@ -3,59 +3,81 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from functools import cache, partial
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from functools import cache
 from pathlib import Path
+from typing import Protocol
 
 from warptune._client import Client
 from warptune._kernel import Kernel, load
 from warptune.errors import InputError
 from warptune.internal.bundle import Bundle
-from warptune.operators.matching import Offer, breadth, serves
+from warptune.operators.matching import breadth, serves
 from warptune.operators.registry import operators
 from warptune.workloads import Workload
 
-Source = Callable[[Workload, str], Kernel | None]
-"""From a workload and a kind of device, `cpu` or `cuda`, to its kernel if there is one."""
+
+class Source(Protocol):
+    """`kind` is that of a device: `cpu` or `cuda`."""
+
+    def best(self, workload: Workload, kind: str) -> Kernel | None: ...
+
+    def ranged(self, workload: Workload, kind: str) -> list[Kernel]:
+        """Those that are known to serve the workload at ranges of other sizes."""
 
 
 @contextmanager
 def open_source(source: Client | str | os.PathLike[str], target: str | None) -> Iterator[Source]:
     if isinstance(source, Client):
-        yield cache(partial(_from_service, source, target))
+        yield _Service(source, target)
     elif isinstance(source, str) and source.startswith(("http://", "https://")):
         with Client(source) as client:
-            yield cache(partial(_from_service, client, target))
+            yield _Service(client, target)
     elif Path(source).is_dir():
-        yield cache(partial(_from_folder, _offers_in(Path(source))))
+        yield _Folder(Path(source))
     else:
         raise InputError("source", f"{os.fspath(source)} is neither a folder nor a service's URL")
 
 
-def _from_service(
-    client: Client, target: str | None, workload: Workload, kind: str
-) -> Kernel | None:
-    found = client.lookup(workload, target or kind)
-    return client.load(found) if found else None
+class _Service:
+    def __init__(self, client: Client, target: str | None) -> None:
+        self._client, self._target = client, target
+        self._found: dict[tuple[Workload, str], Kernel | None] = {}
+
+    def best(self, workload: Workload, kind: str) -> Kernel | None:
+        if (workload, kind) not in self._found:
+            found = self._client.lookup(workload, self._target or kind)
+            self._found[workload, kind] = self._client.load(found) if found else None
+        return self._found[workload, kind]
+
+    def ranged(self, workload: Workload, kind: str) -> list[Kernel]:
+        return []  # a lookup gives one record
 
 
-def _offers_in(folder: Path) -> dict[Path, tuple[str, Offer]]:
-    """Each bundle's kind of device and offer. Those of unknown operators are left out."""
-    manifests = {path: Bundle.read(path).manifest for path in sorted(folder.glob("*.wtk"))}
-    return {
-        path: (manifest.target["kind"], manifest.offer)
-        for path, manifest in manifests.items()
-        if manifest.workload_json["op"] in operators()
-    }
+class _Folder:
+    def __init__(self, folder: Path) -> None:
+        """Bundles of operators that are not installed are passed over."""
+        manifests = {path: Bundle.read(path).manifest for path in sorted(folder.glob("*.wtk"))}
+        offers = [
+            (path, manifest.target["kind"], manifest.offer)
+            for path, manifest in manifests.items()
+            if manifest.workload_json["op"] in operators()
+        ]
+        self._offers = sorted(offers, key=lambda each: breadth(each[2].workload))
+        self._load = cache(load)
 
+    def best(self, workload: Workload, kind: str) -> Kernel | None:
+        for path, made_for, offer in self._offers:
+            if made_for == kind and serves(offer, workload):
+                return self._load(path)
+        return None
 
-def _from_folder(
-    offers: dict[Path, tuple[str, Offer]], workload: Workload, kind: str
-) -> Kernel | None:
-    fit = [
-        (breadth(offer.workload), path)
-        for path, (made_for, offer) in offers.items()
-        if made_for == kind and serves(offer, workload)
-    ]
-    return load(min(fit)[1]) if fit else None
+    def ranged(self, workload: Workload, kind: str) -> list[Kernel]:
+        found = []
+        for path, made_for, offer in self._offers:
+            ranges = offer.workload.dynamic
+            with suppress(InputError):  # they are another operator's
+                if made_for == kind and ranges and serves(offer, workload.with_sizes(ranges)):
+                    found.append(self._load(path))
+        return found

@@ -8,7 +8,8 @@ import numpy as np
 from numpy.typing import NDArray
 from onnx.reference import ReferenceEvaluator
 
-from warptune.operators.fused import ACTIVATIONS, Activation
+from warptune.operators.fused import Activation
+from warptune.operators.recognizing import SAMPLES, recognize_activation
 from warptune_service.importers.onnx_model.graph import Graph
 
 _ELEMENTWISE = (
@@ -16,8 +17,6 @@ _ELEMENTWISE = (
     "Relu", "HardSigmoid", "HardSwish", "Gelu", "Swish",
 )  # fmt: skip
 _RUNTIME_OPERATORS: dict[str, Activation] = {"Gelu": "gelu_erf", "FastGelu": "gelu"}
-# The large ones tell a Clip from a Relu.
-_SAMPLES = np.array([*np.linspace(-8, 8, 65), -1e6, 100, 1e6], np.float32)
 _TOLERANCE = 2e-3  # for constants that were rounded to float16
 
 
@@ -34,7 +33,7 @@ def find_activation(graph: Graph, source: str) -> Match | None:
         return Match(name, nodes) if name else None
     values, nodes = _evaluate_from(graph, source)
     for count in range(len(nodes), 0, -1):
-        name = _nearest(values[nodes[count - 1].output[0]])
+        name = recognize_activation(values[nodes[count - 1].output[0]], _TOLERANCE)
         if name and _is_closed(graph, source, nodes[:count]):
             return Match(name, nodes[:count])
     return None
@@ -42,7 +41,7 @@ def find_activation(graph: Graph, source: str) -> Match | None:
 
 def _evaluate_from(graph: Graph, source: str) -> tuple[dict[str, NDArray[Any]], list[Any]]:
     """Runs the elementwise nodes that need only `source` and numbers, on the samples."""
-    values, nodes, names = {source: _SAMPLES}, [], [source]
+    values, nodes, names = {source: SAMPLES}, [], [source]
     for name in names:  # which grows
         for node in graph.consumers(name) or ():
             if node.output[0] not in values and (inputs := _inputs(graph, node, values)):
@@ -61,16 +60,6 @@ def _inputs(graph: Graph, node: Any, values: dict[str, NDArray[Any]]) -> dict[st
     if any(value is None for value in inputs.values()):
         return None
     return {name: np.asarray(value, np.float32) for name, value in inputs.items()}
-
-
-def _nearest(results: NDArray[Any]) -> Activation | None:
-    samples = _SAMPLES.astype(np.float64)
-    errors = {
-        name: np.max(np.abs(results - function(samples)) / np.maximum(np.abs(samples), 1))
-        for name, function in ACTIVATIONS.items()
-    }
-    name = min(errors, key=lambda each: errors[each])
-    return name if name != "none" and errors[name] < _TOLERANCE else None
 
 
 def _is_closed(graph: Graph, source: str, nodes: list[Any]) -> bool:

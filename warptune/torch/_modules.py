@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from itertools import combinations
 from typing import Any
@@ -18,6 +18,8 @@ from warptune.workloads import Workload, parse_workload
 
 Shape = tuple[int, ...]
 
+_BYPASSED = "its TransformerEncoderLayer reads its weights, and does not call it"
+
 
 @dataclass(frozen=True)
 class Layer:
@@ -27,8 +29,18 @@ class Layer:
     why_not: str = ""
 
 
-def survey(root: Any, example_inputs: Sequence[Any]) -> list[Layer]:
-    if not example_inputs:
+@contextmanager
+def evaluating(root: Any) -> Iterator[None]:
+    """In eval mode, or an example would move BatchNorm's statistics. Each module's is put back."""
+    with ExitStack() as undo:
+        for each in root.modules():
+            undo.callback(setattr, each, "training", each.training)
+            each.training = False
+        yield
+
+
+def survey(root: Any, arguments: Sequence[Any], keywords: Mapping[str, Any]) -> list[Layer]:
+    if not arguments and not keywords:
         raise InputError("example_inputs", "are needed, to learn the size of each layer's input")
     layers = {
         each: name
@@ -37,17 +49,40 @@ def survey(root: Any, example_inputs: Sequence[Any]) -> list[Layer]:
     }
     seen: dict[Any, set[Shape]] = defaultdict(set)
 
-    def note(module: Any, arguments: Any, named: Any) -> None:
-        seen[module].add(tuple([*arguments, *named.values()][0].shape))
+    def note(module: Any, given: Any, named: Any) -> None:
+        x = [*given, *named.values()][0]
+        if not x.is_nested:
+            seen[module].add(tuple(x.shape))
 
-    with ExitStack() as undo, torch.no_grad():
-        for each in root.modules():  # or the example would move BatchNorm's statistics
-            undo.callback(setattr, each, "training", each.training)
-            each.training = False
+    with evaluating(root), ExitStack() as undo, torch.no_grad():
         for each in layers:
             undo.enter_context(each.register_forward_pre_hook(note, with_kwargs=True))
-        root(*example_inputs)
-    return [_layer(name, module, seen[module]) for module, name in layers.items()]
+        root(*arguments, **keywords)
+    bypassed = _in_fused_encoders(root)
+    return [
+        Layer(name, module, (), _BYPASSED)
+        if module in bypassed
+        else _layer(name, module, seen[module])
+        for module, name in layers.items()
+    ]
+
+
+def other_products(root: Any) -> dict[str, str]:
+    """Modules that multiply and are neither Linear nor Conv2d, such as GPT-2's Conv1D."""
+    return {
+        name: f"it is a {type(each).__name__}; warptune.torch.optimize works on any module"
+        for name, each in root.named_modules()
+        if "Conv" in type(each).__name__
+        and not isinstance(each, torch.nn.Conv2d)
+        and isinstance(getattr(each, "weight", None), torch.Tensor)
+    }
+
+
+def _in_fused_encoders(root: Any) -> set[Any]:
+    encoders = (
+        each for each in root.modules() if isinstance(each, torch.nn.TransformerEncoderLayer)
+    )
+    return {layer for each in encoders if each.self_attn.batch_first for layer in each.modules()}
 
 
 def _layer(name: str, module: Any, shapes: set[Shape]) -> Layer:
@@ -81,6 +116,7 @@ def _why_not(name: str, module: Any, shapes: set[Shape]) -> str | None:
         "the example does not call it": not shapes,
         "it is a subclass, which may compute something else": type(module)
         not in (torch.nn.Linear, torch.nn.Conv2d),
+        "its forward is wrapped, and the wrapper would be lost": "forward" in vars(module),
         "it has hooks, which would be lost": module._forward_hooks or module._forward_pre_hooks,
     }
     if isinstance(module, torch.nn.Conv2d):

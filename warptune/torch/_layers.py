@@ -1,0 +1,141 @@
+"""A layer of a traced graph: one or several products of one input, and what is fused after them."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch.fx import Node
+
+from warptune.operators.gemv import MAX_GEMV_ROWS
+from warptune.torch._recipes import Call, Recipe, joined
+from warptune.workloads import Range, Workload, parse_workload
+
+aten = torch.ops.aten
+
+
+class Unsupported(Exception):
+    """Says why an operation stays PyTorch's."""
+
+
+@dataclass(eq=False)
+class Branch:
+    """One product or convolution. Scales and shifts of its channels go into its weight and bias."""
+
+    product: Node
+    input: Node
+    weight: Recipe  # as Linear and Conv2d have it
+    bias: Recipe | None
+    result: Node  # the last node that it stands for
+    shape: Any = None  # the sizes of the last view of its rows, as that node states them
+
+    @property
+    def is_convolution(self) -> bool:
+        return bool(self.product.target == aten.convolution.default)
+
+    @property
+    def channels(self) -> int:
+        return int(value_of(self.product).shape[1])
+
+
+@dataclass(eq=False)
+class Layer:
+    branches: list[Branch]  # several are joined along their channels
+    fields: dict[str, Any] = field(default_factory=dict)  # of its workload's epilogue
+    residual: Node | None = None
+
+    @property
+    def first(self) -> Branch:
+        return self.branches[0]
+
+    @property
+    def is_gated(self) -> bool:
+        return "gated" in self.fields
+
+    @property
+    def has_bias(self) -> bool:
+        return any(each.bias for each in self.branches)
+
+    @property
+    def input(self) -> torch.Tensor:
+        return value_of(self.first.input)
+
+    @property
+    def size(self) -> Any:
+        """Its rows, or its images. It may be symbolic."""
+        return self.input.shape[0]
+
+    @property
+    def size_field(self) -> str:
+        return "batch" if self.first.is_convolution else "m"
+
+    @property
+    def constants(self) -> list[Recipe]:
+        """The weight, and the bias if there is one."""
+        weights = [each.weight for each in self.branches]
+        constants: list[Recipe] = [Call(joined, (weights, weights))]
+        if self.has_bias:
+            constants.append(Call(joined, ([each.bias for each in self.branches], weights)))
+        return constants
+
+    def workload(self, size: int | Range, pack_once: bool = False) -> Workload:
+        """Raises `InputError` for a type or a size that warptune has not."""
+        common = {"dtype": str(self.input.dtype), "bias": self.has_bias, "pack_once": pack_once}
+        own = self._convolution() if self.first.is_convolution else self._product(size, pack_once)
+        return parse_workload({**common, **own, **self.fields, self.size_field: size})
+
+    def _product(self, rows: int | Range, pack_once: bool) -> dict[str, Any]:
+        n = self.first.channels if self.is_gated else sum(each.channels for each in self.branches)
+        is_gemv = isinstance(rows, int) and rows <= MAX_GEMV_ROWS and not pack_once
+        return {
+            "op": "gemv" if is_gemv else "batch_matmul",
+            "n": n,
+            "k": hint(self.input.shape[1]),
+            "constants": ["b", "bias"] if self.has_bias else ["b"],
+        }
+
+    def _convolution(self) -> dict[str, Any]:
+        _, weight, _, stride, padding, dilation, _, _, groups = self.first.product.args
+        channels, *sides = map(hint, self.input.shape[1:])
+        rank = len(sides)
+
+        def both_axes(values: Any, one_row: int) -> list[int]:
+            """A 1-D convolution is one over an image of one row."""
+            each = list(values) * (rank // len(values))
+            return [one_row, *each][-2:]
+
+        height, width = both_axes(sides, 1)
+        return {
+            "op": "conv2d",
+            "height": height,
+            "width": width,
+            "in_channels": channels,
+            "out_channels": self.first.channels,
+            "kernel": both_axes(list(map(hint, value_of(weight).shape[2:])), 1),
+            "stride": both_axes(stride, 1),
+            "padding": both_axes(padding, 0),
+            "dilation": both_axes(dilation, 1),
+            "groups": groups,
+        }
+
+
+def value_of(node: Node) -> Any:
+    """The fake tensor that a node gives."""
+    return node.meta["val"]
+
+
+def hint(size: Any) -> int:
+    """A size's value in the call that is being compiled. Asking does not specialise the graph."""
+    known = size if isinstance(size, int) else size.node.hint
+    if known is None:
+        raise Unsupported("its size depends on the data")
+    return int(known)
+
+
+def name_of(node: Node) -> str:
+    """The path of the module that runs it, such as `encoder.layers.0.fc1`."""
+    paths = [path for path, _ in node.meta.get("nn_module_stack", {}).values()]
+    words = re.findall(r"\w+", paths[-1])[2:] if paths else []  # after L['self']
+    return ".".join(word for word in words if word != "_modules") or str(node.name)

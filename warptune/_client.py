@@ -2,15 +2,29 @@
 
 from __future__ import annotations
 
+import os
 import time
 import uuid
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from http import HTTPStatus
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self, TypeVar, overload
 
 from warptune._kernel import Kernel, load
-from warptune.api import MAX_PAGE, Job, Lookup, Record, Task, Trial
-from warptune.errors import ServiceError
+from warptune.api import (
+    MAX_ARCHIVE_BYTES,
+    MAX_PAGE,
+    RECORD_COUNT_HEADER,
+    Imported,
+    Job,
+    JobSummary,
+    Lookup,
+    Record,
+    Task,
+    Trial,
+)
+from warptune.errors import InputError, ServiceError
+from warptune.internal.files import replacing
 from warptune.internal.http import open_http, request
 from warptune.workloads import Workload, parse_workload
 
@@ -18,7 +32,7 @@ if TYPE_CHECKING:
     import httpx
 
 _Spelled = Workload | Mapping[str, Any]
-_Work = TypeVar("_Work", Task, Job)
+_Work = TypeVar("_Work", Task, Job, JobSummary)
 
 _POLL_S = 0.25
 _ATTEMPTS = 3
@@ -74,16 +88,17 @@ class Client:
     def refresh(self, work: _Work) -> _Work: ...
     @overload
     def refresh(self, work: int) -> Task: ...
-    def refresh(self, work: Task | Job | int) -> Task | Job:
-        """A task or job as it stands now. A number is a task's id."""
-        return _parse(work, self._request("GET", _path(work)))
+    def refresh(self, work: Task | JobSummary | int) -> Task | JobSummary:
+        """A task, a job or a job's summary as it stands now. A number is a task's id."""
+        query = {"summary": True} if type(work) is JobSummary else {}
+        return _parse(work, self._request("GET", _path(work), params=query))
 
     @overload
     def cancel(self, work: _Work) -> _Work: ...
     @overload
     def cancel(self, work: int) -> Task: ...
-    def cancel(self, work: Task | Job | int) -> Task | Job:
-        """Stop a task or job. What it has measured is kept."""
+    def cancel(self, work: Task | JobSummary | int) -> Task | JobSummary:
+        """Stop a task or job. The best so far is recorded: `wait` for a range's record."""
         return _parse(work, self._request("POST", f"{_path(work)}/cancel"))
 
     def wait(
@@ -94,9 +109,11 @@ class Client:
     ) -> _Work:
         """A task or job once it has ended, in whichever state. Raises `TimeoutError`."""
         start = answered = time.monotonic()
+        # A large job is a megabyte. While nobody looks at its tasks, its summary will do.
+        followed = work.summary() if isinstance(work, Job) and not on_progress else work
         while True:
             try:
-                latest: Any = self.refresh(work)
+                latest: Any = self.refresh(followed)
             except ServiceError as error:
                 if error.status not in _AWAY or time.monotonic() - answered > _PATIENCE_S:
                     raise
@@ -105,17 +122,13 @@ class Client:
                 if on_progress:
                     on_progress(latest)
                 if latest.finished:
-                    return latest  # type: ignore[no-any-return]
+                    return latest if followed is work else self.refresh(work)  # type: ignore[return-value]
             if timeout is not None and time.monotonic() - start > timeout:
                 raise TimeoutError(f"{_path(work)} has not ended after {timeout} s")
             time.sleep(_POLL_S)
 
     def trials(self, task: Task | int) -> Iterator[Trial]:
-        query: dict[str, Any] = {"limit": MAX_PAGE}
-        while query.get("cursor", "") is not None:
-            page = self._request("GET", f"{_path(task)}/trials", params=query).json()
-            yield from map(Trial.model_validate, page["items"])
-            query["cursor"] = page["next"]
+        return map(Trial.model_validate, self._items(f"{_path(task)}/trials"))
 
     def lookup(
         self, workload: _Spelled, target: str | None = None, fallback: bool = False
@@ -128,8 +141,54 @@ class Client:
                 return None
             raise
 
-    def download(self, found: Lookup | Record) -> bytes:
-        return self._request("GET", found.bundle_url).content
+    def records(
+        self, workload: _Spelled | None = None, *, everything: bool = False
+    ) -> Iterator[Record]:
+        """Every device's records, or those that serve a workload.
+
+        `everything` includes those that are superseded or withdrawn.
+        """
+        if workload is None:
+            return map(Record.model_validate, self._items("/v1/records", all=everything))
+        body = {"workload": parse_workload(workload).to_json(), "all": everything}
+        page = self._request("POST", "/v1/records/match", json=body).json()
+        return map(Record.model_validate, page["items"])
+
+    def withdraw(self, record: Record | int, reason: str) -> Record:
+        """Take a record back, so that the next best answers lookups."""
+        answer = self._request("POST", f"{_record_path(record)}/withdraw", json={"reason": reason})
+        return Record.model_validate(answer.json())
+
+    def restore(self, record: Record | int) -> Record:
+        """Let a withdrawn record answer lookups again."""
+        answer = self._request("POST", f"{_record_path(record)}/restore")
+        return Record.model_validate(answer.json())
+
+    def export_records(self, path: str | os.PathLike[str], device: str | None = None) -> int:
+        """Write the service's records to an archive, and give their number."""
+        query = {} if device is None else {"device": device}
+        answer = self._request("GET", "/v1/records/export", params=query)
+        with replacing(Path(path)) as file:
+            file.write(answer.content)
+        return int(answer.headers[RECORD_COUNT_HEADER])
+
+    def import_records(self, path: str | os.PathLike[str]) -> Imported:
+        """Add an archive's records, all or none. Bundles are code, so it takes the worker token."""
+        try:
+            with Path(path).open("rb") as file:
+                data = file.read(MAX_ARCHIVE_BYTES + 1)
+        except OSError as error:
+            raise InputError(os.fspath(path), error.strerror or "cannot be read") from None
+        if len(data) > MAX_ARCHIVE_BYTES:
+            cause = f"is larger than the {MAX_ARCHIVE_BYTES >> 20} MiB that a service takes"
+            raise InputError(os.fspath(path), f"{cause}; import it into the database itself")
+        answer = self._request("POST", "/v1/records/import", content=data)
+        return Imported.model_validate(answer.json())
+
+    def download(self, found: Lookup | Record | JobSummary) -> bytes:
+        """A bundle; or for a job, a zip of all its bundles."""
+        path = f"{_path(found)}/bundles" if isinstance(found, JobSummary) else found.bundle_url
+        return self._request("GET", path).content
 
     def load(
         self,
@@ -146,6 +205,13 @@ class Client:
         body = {"workload": parse_workload(workload).to_json(), "target": target}
         answer = self._request("POST", "/v1/records/lookup", json={**body, "fallback": fallback})
         return Lookup.model_validate(answer.json())
+
+    def _items(self, path: str, **query: Any) -> Iterator[Any]:
+        query["limit"] = MAX_PAGE
+        while query.get("cursor", "") is not None:
+            page = self._request("GET", path, params=query).json()
+            yield from page["items"]
+            query["cursor"] = page["next"]
 
     def _create(self, path: str, body: Mapping[str, Any]) -> Any:
         """The key makes it safe to send again what may or may not have arrived."""
@@ -166,11 +232,16 @@ class Client:
 _AWAY = (None, 502, 503, 504)
 
 
-def _path(work: Task | Job | int) -> str:
-    if isinstance(work, Job):
+def _path(work: Task | JobSummary | int) -> str:
+    if isinstance(work, JobSummary):
         return f"/v1/jobs/{work.id}"
     return f"/v1/tasks/{work.id if isinstance(work, Task) else int(work)}"
 
 
-def _parse(work: Task | Job | int, answer: httpx.Response) -> Task | Job:
-    return (Job if isinstance(work, Job) else Task).model_validate(answer.json())
+def _record_path(record: Record | int) -> str:
+    return f"/v1/records/{record.id if isinstance(record, Record) else int(record)}"
+
+
+def _parse(work: Task | JobSummary | int, answer: httpx.Response) -> Task | JobSummary:
+    kind = type(work) if isinstance(work, JobSummary) else Task
+    return kind.model_validate(answer.json())

@@ -12,6 +12,7 @@ from warptune.workloads import Workload
 __all__ = [
     "Code",
     "Device",
+    "Imported",
     "Job",
     "JobItem",
     "JobRequest",
@@ -19,6 +20,7 @@ __all__ = [
     "KernelUse",
     "Lookup",
     "LookupRequest",
+    "MatchRequest",
     "Page",
     "Problem",
     "Record",
@@ -36,6 +38,7 @@ MAX_TRIALS = 100_000
 MAX_TIME_LIMIT_S = 7 * 24 * 3600
 MAX_JOB_ITEMS = 1000
 MAX_PAGE = 1000
+RECORD_COUNT_HEADER = "Warptune-Records"  # of an export
 MAX_ARCHIVE_BYTES = 256 << 20
 
 State = Literal["queued", "running", "done", "failed", "cancelled"]
@@ -100,6 +103,12 @@ class LookupRequest(_Request):
     fallback: bool = False
 
 
+class MatchRequest(_Request):
+    workload: Workload
+    all: bool = False
+    """Superseded and withdrawn records too."""
+
+
 class Withdrawal(_Request):
     reason: Annotated[
         str, Field(min_length=1, max_length=1000, pattern=r"^[^\x00]*[^\s\x00][^\x00]*$")
@@ -146,8 +155,14 @@ class Record(_Answer):
     """The reason, if it was withdrawn."""
     superseded: bool = False
     """Whether a later record of its task stands in its place."""
-    preferred: bool | None = None
-    """Whether a lookup of its own workload gives it. The routes under /v1/records fill it in."""
+    preferred: bool = False
+    """Whether a lookup of its own workload gives it."""
+
+
+class Imported(_Answer):
+    added: int
+    present: int
+    """The records that were there already."""
 
 
 class Trial(_Answer):
@@ -237,6 +252,9 @@ class JobSummary(_Progress):
 
 class Job(JobSummary):
     tasks: list[Task]
+
+    def summary(self) -> JobSummary:
+        return JobSummary.model_validate(self.model_dump(exclude={"tasks"}))
 
 
 class Lookup(_Answer):

@@ -12,7 +12,7 @@ from warptune_compiler.targets import Target, parse_target
 from warptune_service import targets
 from warptune_service.errors import NotFound
 from warptune_service.fallback import Fallbacks
-from warptune_service.store import fleet, keys, progress, records, work
+from warptune_service.store import bundles, fleet, keys, progress, records, work
 from warptune_service.store.database import Database
 from warptune_workers.devices import EMULATORS, Device, emulated_device, local_devices
 
@@ -50,13 +50,17 @@ class TuningService:
         with self.database.reading() as connection:
             return progress.job(connection, id)
 
+    def job_summary(self, id: int) -> api.JobSummary:
+        with self.database.reading() as connection:
+            return progress.job_summary(connection, id)
+
     def cancel_task(self, id: int) -> api.Task:
         with self.database.writing() as connection:
             work.end_task(connection, id, "cancelled")
         return self.task(id)
 
     def cancel_job(self, id: int) -> api.Job:
-        self.job(id)
+        self.job_summary(id)
         with self.database.writing() as connection:
             work.end_job(connection, id, "cancelled")
         return self.job(id)
@@ -76,13 +80,32 @@ class TuningService:
             )
         return self._fallbacks.get(workload, device, described)
 
+    def record(self, id: int) -> api.Record:
+        with self.database.reading() as connection:
+            return records.views(connection, [records.get(connection, id)])[0]
+
+    def answering(self, request: api.MatchRequest) -> list[api.Record]:
+        with self.database.reading() as connection:
+            return records.answering(connection, request.workload, request.all)
+
+    def withdraw(self, id: int, withdrawal: api.Withdrawal) -> api.Record:
+        return self._set_withdrawn(id, withdrawal.reason)
+
+    def restore(self, id: int) -> api.Record:
+        return self._set_withdrawn(id, None)
+
     def record_bundle(self, id: int) -> bytes:
         with self.database.reading() as connection:
-            return records.bundle_data(connection, records.get(connection, id).bundle)
+            return records.bundle_of(connection, records.get(connection, id))
 
     def bundle(self, sha256: str) -> bytes:
         with self.database.reading() as connection:
-            return records.bundle_data(connection, sha256)
+            return bundles.read(connection, sha256)
+
+    def _set_withdrawn(self, id: int, reason: str | None) -> api.Record:
+        with self.database.writing(alone=True) as connection:  # as pruning is
+            records.set_withdrawn(connection, id, reason)
+        return self.record(id)
 
     def _submit(
         self,

@@ -18,7 +18,7 @@ from tests.service.filing import file_record
 from tests.workers.harness import in_emulator
 from warptune import InputError, ServiceError, api
 from warptune.internal.bundle import Bundle
-from warptune_service.store import archive, records, tables, work
+from warptune_service.store import archive, record_list, tables, work
 from warptune_service.store.database import Database
 from warptune_service.store.paging import Paging
 from warptune_service.tuning_service import TuningService, own_devices
@@ -175,7 +175,18 @@ def test_a_full_queue_refuses_and_stores_nothing(service, monkeypatch):
 
 def listed(database):
     with database.reading() as connection:
-        return records.page(connection, Paging(), None, None, None).items
+        return record_list.page(connection, Paging(), record_list.Selection()).items
+
+
+def export(database, path):
+    with path.open("wb") as file:
+        return archive.export_records(database, file)
+
+
+def take_in(database, path):
+    with path.open("rb") as file:
+        imported = archive.import_records(database, file, path.name)
+    return imported.added, imported.present
 
 
 @pytest.fixture
@@ -183,13 +194,13 @@ def exported(tmp_path):
     with closing(Database(str(tmp_path / "source.db"))) as source:
         file_record(source, matmul(8, 8, 8), 1.5)
         file_record(source, matmul(8, 8, 9), 0.5, "emulator:sm_80")
-        assert archive.export_records(source, tmp_path / "records.zip") == 2
+        assert export(source, tmp_path / "records.zip") == 2
         return tmp_path / "records.zip", listed(source)
 
 
 def test_importing_is_whole_and_idempotent(database, service, exported):
     path, originals = exported
-    assert [archive.import_records(database, path) for _ in range(2)] == [(2, 0), (0, 2)]
+    assert [take_in(database, path) for _ in range(2)] == [(2, 0), (0, 2)]
     assert listed(database) == originals
     assert warptune.load(service.record_bundle(1)).workload == matmul(8, 8, 8)
 
@@ -208,7 +219,7 @@ def test_a_damaged_archive_changes_nothing(database, exported, damage):
             broken.writestr(name, files[name])
     path.write_bytes(path.read_bytes()[: -40 if damage == "cut" else None])
     with pytest.raises(InputError, match="nothing was imported"):
-        archive.import_records(database, path)
+        take_in(database, path)
     assert listed(database) == [] != originals
 
 
@@ -237,4 +248,4 @@ def run_three_rows(data):
 
 def test_the_first_releases_bundle_and_archive_still_load(database):
     in_emulator("sm_90", run_three_rows, (FIXTURES / "format_1.wtk").read_bytes())
-    assert archive.import_records(database, FIXTURES / "archive_1.zip") == (1, 0)
+    assert take_in(database, FIXTURES / "archive_1.zip") == (1, 0)

@@ -11,8 +11,7 @@ from warptune_compiler.ir.builder import Builder
 from warptune_compiler.ir.expr import cast
 from warptune_compiler.ir.types import DTYPES, F32, I32
 from warptune_compiler.space import Schedule
-from warptune_compiler.templates import registry
-from warptune_workers.building import build_here
+from warptune_workers.building import BuildRequest, build_here
 from warptune_workers.devices import find_device
 from warptune_workers.evaluator import Evaluator
 
@@ -91,15 +90,10 @@ def test_on_cuda(target):
 def test_a_verifiers_rejection_is_a_status_that_names_the_kernel_and_buffer(monkeypatch):
     monkeypatch.setattr("warptune_compiler.passes.pipeline.insert_barriers", lambda kernel: kernel)
     workload, target = conv(8, 8, 8, algorithm="winograd"), target_of("emulator:sm_80")
-    fields, bundle = build_here(
-        workload.to_json(),
-        target.to_json(),
-        registry.search_space(workload, target).default.to_json(),
-        60,
-    )
-    assert (fields["status"], bundle) == ("rejected", None)
-    assert "kernel transform_input: byte" in fields["message"]
-    assert "of staging" in fields["message"]
+    built = build_here(BuildRequest(workload=workload, target=target, schedule={}, limit_s=60))
+    assert (built.outcome.status, built.bundle) == ("rejected", None)
+    assert "kernel transform_input: byte" in built.outcome.message
+    assert "of staging" in built.outcome.message
 
 
 def test_a_schedule_outside_the_space_and_an_error_over_the_bound():

@@ -11,7 +11,7 @@ from tests.waiting import until
 from tests.workers.harness import in_emulator
 from warptune import InputError
 from warptune_workers import locks, timing
-from warptune_workers.devices import Device, find_device, local_devices
+from warptune_workers.devices import find_device, gpu_device, local_devices
 from warptune_workers.probe import describe_gpus
 
 PARENT = """
@@ -63,8 +63,8 @@ def test_clear_losers_get_few_rounds_and_finalists_take_turns():
 
 
 def test_a_gpus_limits_are_read_from_its_driver():
-    ((described,), _) = in_emulator("sm_90", describe_gpus)
-    device = Device.from_json(described)
+    (gpu,) = in_emulator("sm_90", describe_gpus).usable
+    device = gpu_device(gpu)
     assert (device.key, device.target.arch, device.target.max_shared_bytes) == (
         "emulated-sm-90",
         "sm_90",

@@ -3,29 +3,53 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
 from queue import LifoQueue
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
+from warptune.internal.bundle import Bundle
 from warptune.internal.host import host_cpu
-from warptune.workloads import Workload, parse_workload
+from warptune.workloads import Workload
 from warptune_compiler.errors import CompileError, VerifyError
 from warptune_compiler.space import Schedule, ScheduleError
-from warptune_compiler.targets import Target, parse_target
+from warptune_compiler.targets import Target
 from warptune_workers.child import Child, ChildError, ChildHung, Interrupted, deadline
 from warptune_workers.locks import cpu_work
+from warptune_workers.messages import Message
 from warptune_workers.outcome import Outcome, Status, shorten
 
 Choice = Schedule | Sequence[Schedule] | None
 """One schedule for every size, one for each bucket, or the defaults."""
 
 _LIMIT_S = 300.0
+_WAIT_S = 900.0  # for a child to start, and for timings on the CPU to make way
 _FAILURES: dict[type[Exception], Status] = {
     ScheduleError: "invalid",
     VerifyError: "rejected",
     CompileError: "build_error",
 }
+
+
+_Result = TypeVar("_Result")
+
+
+class BuildRequest(Message):
+    workload: Workload
+    target: Target
+    schedule: dict[str, Any]  # a `Choice`, as an outcome has it
+    limit_s: float
+
+
+class Built(Message):
+    outcome: Outcome
+    bundle: bytes | None
+
+
+class Parts(Message):
+    workload: Workload
+    bundles: list[bytes]  # one for each bucket
 
 
 class Candidate(NamedTuple):
@@ -47,10 +71,15 @@ class BuildPool:
         self._threads = ThreadPoolExecutor(len(self._children), thread_name_prefix="build")
 
     def submit(self, workload: Workload, target: Target, choice: Choice) -> Future[Candidate]:
-        try:
-            return self._threads.submit(self._build, workload, target, choice)
-        except RuntimeError as error:
-            raise Interrupted("the build pool has been closed") from error
+        schedule = choice_to_json(choice)
+        request = BuildRequest(
+            workload=workload, target=target, schedule=schedule, limit_s=self._limit_s
+        )
+        return self._submit(lambda: self._build(request))
+
+    def combine(self, workload: Workload, bundles: list[bytes]) -> Future[bytes]:
+        """Join the bundles of a workload's buckets."""
+        return self._submit(lambda: self._combine(Parts(workload=workload, bundles=bundles)))
 
     def close(self) -> None:
         for child in self._children:
@@ -59,19 +88,36 @@ class BuildPool:
         for child in self._children:
             child.close()
 
-    def _build(self, workload: Workload, target: Target, choice: Choice) -> Candidate:
-        schedule = choice_to_json(choice)
-        arguments = (workload.to_json(), target.to_json(), schedule, self._limit_s)
+    def _submit(self, work: Callable[[], _Result]) -> Future[_Result]:
+        try:
+            return self._threads.submit(work)
+        except RuntimeError as error:
+            raise Interrupted("the build pool has been closed") from error
+
+    def _build(self, request: BuildRequest) -> Candidate:
+        try:
+            with self._idle_child() as child:
+                built = child.call(build_here, request, limit_s=_WAIT_S)
+        except ChildError as error:
+            status: Status = "timeout" if isinstance(error, ChildHung) else "build_error"
+            message = shorten(f"the build: {error}")
+            return Candidate(
+                Outcome(schedule=request.schedule, status=status, message=message), None
+            )
+        return Candidate(built.outcome, built.bundle)
+
+    def _combine(self, parts: Parts) -> bytes:
+        with self._idle_child() as child:
+            return child.call(combine_here, parts, limit_s=_WAIT_S)
+
+    @contextmanager
+    def _idle_child(self) -> Iterator[Child]:
         child = self._idle.get()
         try:
-            fields, bundle = child.call(build_here, *arguments)
-        except ChildError as error:
-            status = "timeout" if isinstance(error, ChildHung) else "build_error"
-            fields, bundle = {"status": status, "message": shorten(f"the build: {error}")}, None
+            yield child
         finally:
             child.renew_if_worn()
             self._idle.put(child)
-        return Candidate(Outcome(**{"schedule": schedule, **fields}), bundle)
 
 
 def choice_to_json(choice: Choice) -> dict[str, Any]:
@@ -88,22 +134,31 @@ def _choice_from_json(data: dict[str, Any]) -> Choice:
     return Schedule.from_json(data) if data else None
 
 
-def build_here(
-    workload: object, target: dict[str, Any], schedule: dict[str, Any], limit_s: float
-) -> tuple[dict[str, Any], bytes | None]:
-    """In a child: the fields of an outcome, and the bundle."""
-    from warptune_compiler.build import build  # only children load the compiler and NVRTC
+def build_here(request: BuildRequest) -> Built:
+    """In a child. Only children load the compiler and NVRTC."""
+    from warptune_compiler.build import build
 
-    with cpu_work(), deadline(limit_s):
+    with cpu_work(), deadline(request.limit_s):
         start = time.perf_counter()
         try:
-            made = build(
-                parse_workload(workload), parse_target(target), _choice_from_json(schedule)
-            )
+            made = build(request.workload, request.target, _choice_from_json(request.schedule))
         except (ScheduleError, VerifyError, CompileError) as error:
             status = next(name for kind, name in _FAILURES.items() if isinstance(error, kind))
-            fields, bundle = {"status": status, "message": shorten(str(error))}, None
+            outcome = Outcome(schedule=request.schedule, status=status, message=shorten(str(error)))
+            bundle = None
         else:
-            origin = {name: made.manifest.provenance[name] for name in ("source_hash", "toolchain")}
-            fields, bundle = {"status": "ok", **origin}, made.to_bytes()
-        return {**fields, "build_s": time.perf_counter() - start}, bundle
+            outcome = Outcome(
+                schedule=request.schedule,
+                status="ok",
+                source_hash=made.manifest.provenance["source_hash"],
+                toolchain=made.manifest.provenance["toolchain"],
+            )
+            bundle = made.to_bytes()
+        return Built(outcome=outcome.amended(build_s=time.perf_counter() - start), bundle=bundle)
+
+
+def combine_here(parts: Parts) -> bytes:
+    """In a child."""
+    from warptune_compiler.build import combine
+
+    return combine(parts.workload, [Bundle.read(each) for each in parts.bundles]).to_bytes()

@@ -6,14 +6,14 @@ is a fresh interpreter, and only JSON passes between the two.
 
 from __future__ import annotations
 
-import base64
 import fcntl
 import importlib
-import json
+import logging
 import os
 import resource
 import signal
 import socket
+import struct
 import subprocess
 import sys
 import tempfile
@@ -21,14 +21,20 @@ import traceback
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from multiprocessing.connection import Connection
-from typing import Any
+from typing import Any, TypeVar
 
 from warptune.errors import WarptuneError
+from warptune_workers.messages import decode, encode
 
 _CALLS_PER_PROCESS = 2000
 _POLL_S = 0.25
 _LOG_TAIL_BYTES = 1500
-_BYTES_TAG = "$base64"
+_TRANSFER_S = 120  # for the next bytes of a message that has begun
+_REAP_S = 5.0
+
+_Result = TypeVar("_Result")
+
+log = logging.getLogger(__name__)
 
 _parent: Connection | None = None
 
@@ -60,22 +66,33 @@ class Child:
         self._process: _Process | None = None
         self._closed = False
 
-    def call(self, function: Callable[..., Any], *arguments: Any) -> Any:
-        """Run a module-level function there. Arguments and result are JSON values or bytes."""
-        if self._process and not self._process.alive:
+    @property
+    def running(self) -> bool:
+        return self._process is not None and self._process.alive
+
+    def call(
+        self, function: Callable[..., _Result], *arguments: object, limit_s: float | None = None
+    ) -> _Result:
+        """Run a module-level function there, on JSON values, bytes and `Message`s.
+
+        The child is killed after `limit_s` of silence, except within a `deadline` of its own.
+        """
+        if not self.running:
             self.close()
         self._require_open()
         try:
             self._process = self._process or _Process(self._environment, self._shares_log)
             self._require_open()  # an interrupt may just have missed the new process
-            reply = self._process.exchange([function.__module__, function.__name__, arguments])
+            request = [function.__module__, function.__name__, arguments]
+            reply = self._process.exchange(request, limit_s)
         except BaseException:
             self.close()
             self._require_open()
             raise
         if "raised" in reply:
             raise ChildError(reply["raised"])
-        return reply["returned"]
+        returned: _Result = reply["returned"]
+        return returned
 
     def renew_if_worn(self) -> None:
         """Compilers and drivers leak a little on every call, so no process serves for ever."""
@@ -103,6 +120,8 @@ class _Process:
     def __init__(self, environment: Mapping[str, str], shares_log: bool) -> None:
         self.calls = 0
         ours, theirs = socket.socketpair()
+        for option in (socket.SO_SNDTIMEO, socket.SO_RCVTIMEO):
+            ours.setsockopt(socket.SOL_SOCKET, option, struct.pack("ll", _TRANSFER_S, 0))
         lifeline, self._lifeline = os.pipe()
         self._channel = Connection(ours.detach())
         self._log = tempfile.TemporaryFile()  # noqa: SIM115
@@ -127,17 +146,17 @@ class _Process:
     def alive(self) -> bool:
         return self._popen.poll() is None
 
-    def exchange(self, request: object) -> dict[str, Any]:
+    def exchange(self, request: object, limit_s: float | None) -> dict[str, Any]:
         self.calls += 1
         try:
-            _send(self._channel, request)
-            limit = None
+            self._channel.send_bytes(encode(request))
+            deadline_s = None
             while True:
-                self._await_message(limit)
-                message: dict[str, Any] = _receive(self._channel)
+                self._await_message(deadline_s or limit_s)
+                message: dict[str, Any] = decode(self._channel.recv_bytes())
                 if "deadline" not in message:
                     return message
-                limit = message["deadline"]
+                deadline_s = message["deadline"]
         except (EOFError, OSError, ValueError) as error:
             raise ChildDied(self._last_words()) from error
 
@@ -147,11 +166,19 @@ class _Process:
                 os.killpg(self._popen.pid, signal.SIGKILL)
 
     def close(self) -> None:
-        self.kill()
-        self._popen.wait()
+        self._reap()
         self._channel.close()
         self._log.close()
         os.close(self._lifeline)
+
+    def _reap(self) -> int | None:
+        """Kill it, and give its exit status. One that is stuck in a driver has none."""
+        self.kill()
+        try:
+            return self._popen.wait(timeout=_REAP_S)
+        except subprocess.TimeoutExpired:
+            log.warning("process %d outlived SIGKILL, and is left behind", self._popen.pid)
+            return None
 
     def _await_message(self, limit: float | None) -> None:
         # Counting polls, not the clock, forgives a machine that was suspended meanwhile.
@@ -164,8 +191,8 @@ class _Process:
     def _last_words(self) -> str:
         with suppress(subprocess.TimeoutExpired):
             self._popen.wait(timeout=2)
-        self.kill()
-        code = self._popen.wait()
+        if (code := self._reap()) is None:
+            return "the process stopped answering, and could not be killed"
         how = f"signal {-code} ({signal.strsignal(-code)})" if code < 0 else f"exit status {code}"
         size = os.fstat(self._log.fileno()).st_size
         tail = os.pread(self._log.fileno(), _LOG_TAIL_BYTES, max(0, size - _LOG_TAIL_BYTES))
@@ -176,12 +203,12 @@ class _Process:
 def deadline(seconds: float) -> Iterator[None]:
     """In a child: have the parent kill this process if the block takes longer. Does not nest."""
     if _parent:
-        _send(_parent, {"deadline": seconds})
+        _parent.send_bytes(encode({"deadline": seconds}))
     try:
         yield
     finally:
         if _parent:
-            _send(_parent, {"deadline": None})
+            _parent.send_bytes(encode({"deadline": None}))
 
 
 def serve(channel: int, lifeline: int) -> None:
@@ -193,14 +220,15 @@ def serve(channel: int, lifeline: int) -> None:
     _parent = Connection(channel)
     with suppress(EOFError):
         while True:
-            module, name, arguments = _receive(_parent)
+            module, name, arguments = decode(_parent.recv_bytes())
             try:
                 function = getattr(importlib.import_module(module), name)
-                _send(_parent, {"returned": function(*arguments)})
+                reply = encode({"returned": function(*arguments)})
             except WarptuneError as error:
-                _send(_parent, {"raised": str(error)})
+                reply = encode({"raised": str(error)})
             except Exception:
-                _send(_parent, {"raised": traceback.format_exc()})
+                reply = encode({"raised": traceback.format_exc()})
+            _parent.send_bytes(reply)
 
 
 def _end_with_parent(lifeline: int) -> None:
@@ -215,21 +243,3 @@ def _end_with_parent(lifeline: int) -> None:
     with suppress(BlockingIOError):
         os.read(lifeline, 1)
         sys.exit("the parent ended while this process was starting")
-
-
-def _send(channel: Connection, message: object) -> None:
-    channel.send_bytes(json.dumps(message, default=_encode).encode())
-
-
-def _receive(channel: Connection) -> Any:
-    return json.loads(channel.recv_bytes(), object_hook=_decode)
-
-
-def _encode(value: object) -> dict[str, str]:
-    if not isinstance(value, bytes):
-        raise TypeError(f"only JSON values and bytes cross to another process, not {type(value)}")
-    return {_BYTES_TAG: base64.b64encode(value).decode()}
-
-
-def _decode(fields: dict[str, Any]) -> object:
-    return base64.b64decode(fields[_BYTES_TAG]) if _BYTES_TAG in fields else fields

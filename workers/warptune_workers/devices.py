@@ -9,15 +9,19 @@ from contextlib import closing, suppress
 from dataclasses import asdict, dataclass
 from functools import cache
 from pathlib import Path
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 from warptune.errors import InputError
 from warptune.internal.host import host_cpu
 from warptune_compiler.targets import Target, parse_target
-from warptune_workers.child import Child
+from warptune_workers.child import Child, ChildError
+
+if TYPE_CHECKING:
+    from warptune_workers.probe import Gpu
 
 EMULATORS = ("emulator:sm_80", "emulator:sm_90")
 
+_PROBE_S = 60.0
 _GPU_FILES = ("/dev/nvidiactl", "/dev/dxg")  # the second is WSL's
 _MEMORY_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
@@ -73,6 +77,11 @@ def cpu_device() -> Device:
     return Device(key, host.model, "cpu", False, parse_target("cpu"), "", host_memory_bytes())
 
 
+def gpu_device(gpu: Gpu) -> Device:
+    key = slug(gpu.name)
+    return Device(key, gpu.name, "cuda", False, gpu.target, gpu.driver, gpu.memory_bytes, gpu.index)
+
+
 def emulated_device(key: str) -> Device:
     name = f"Emulated {key.removeprefix('emulator:')}"
     return Device(key, name, "cuda", True, parse_target(key), "emulator", host_memory_bytes() // 4)
@@ -96,8 +105,11 @@ def gpus() -> tuple[list[Device], str]:
     """The GPUs, and why there might be none. A child asks, since a driver cannot be unloaded."""
     if not any(Path(path).exists() for path in _GPU_FILES):
         return [], "no NVIDIA driver is running"
-    from warptune_workers.probe import describe_gpus  # it imports this module
+    from warptune_workers.probe import describe_gpus  # only now, as it loads cuda-python
 
     with closing(Child()) as child:
-        found, why_none = child.call(describe_gpus)
-    return [Device.from_json(gpu) for gpu in found], why_none
+        try:
+            survey = child.call(describe_gpus, limit_s=_PROBE_S)
+        except ChildError as error:
+            return [], f"the driver could not be asked: {error}"
+    return [gpu_device(gpu) for gpu in survey.usable], survey.why_none

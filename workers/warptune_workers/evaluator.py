@@ -2,34 +2,33 @@
 
 from __future__ import annotations
 
-import os
-import threading
 import time
 from collections import deque
-from collections.abc import Callable, Generator, Sequence
-from concurrent.futures import wait
+from collections.abc import Generator, Sequence
+from concurrent.futures import Future, wait
 from contextlib import closing
-from typing import Any, Self
+from typing import Self
 
 from warptune.errors import DeviceError, WarptuneError
 from warptune.internal.bundle import Bundle
 from warptune.workloads import Workload, parse_workload
 from warptune_compiler.buckets import buckets
 from warptune_compiler.space import Schedule
-from warptune_workers import measuring
-from warptune_workers.building import BuildPool, Candidate, Choice
+from warptune_workers.building import BuildPool, Candidate, Choice, choice_to_json
 from warptune_workers.capacity import require_fits
-from warptune_workers.child import Child, ChildError, ChildHung
+from warptune_workers.device_process import DeviceBroken, DeviceProcess
 from warptune_workers.devices import Device
+from warptune_workers.limits import Limits
+from warptune_workers.measuring import Failure, Subject
 from warptune_workers.outcome import Outcome, shorten
 
 _TRIAL_SEED, _FINAL_SEED = 0, 1
-_REMEMBERED = 64  # bundles, which covers the batches in flight
+_REMEMBERED = 256  # bundles, so that few finalists are built twice
 _KNOWN_GOOD = {"op": "batch_matmul", "m": 32, "n": 32, "k": 32, "dtype": "float32"}
 
 
 class Evaluator:
-    """Safe from several threads: their builds overlap, and they take turns on the device.
+    """Safe from several threads: their builds overlap, and they use the device one at a time.
 
     `hang_s` replaces the time limit of a launch, which otherwise grows with the workload.
     """
@@ -38,12 +37,11 @@ class Evaluator:
         self, device: Device, builders: BuildPool | None = None, *, hang_s: float | None = None
     ) -> None:
         self.device = device
-        self._setting = {"device": device.to_json(), "hang_s": hang_s}
         self._builders = builders or BuildPool()
         self._owns_builders = builders is None
-        self._child = Child(_measuring_environment())
-        self._turn = threading.Lock()
+        self._process = DeviceProcess(device, hang_s)
         self._recent: deque[tuple[str, Candidate]] = deque(maxlen=_REMEMBERED)
+        self._limits: dict[str, Limits] = {}  # by workload
 
     def __enter__(self) -> Self:
         return self
@@ -53,23 +51,29 @@ class Evaluator:
 
     def close(self) -> None:
         """End every process. From another thread, this makes calls raise `Interrupted`."""
-        self._child.interrupt()
+        self._process.interrupt()
         if self._owns_builders:
             self._builders.close()
-        with self._turn:
-            self._child.close()
+        self._process.close()
 
     def evaluate(
-        self, workload: Workload, schedules: Sequence[Schedule], *, best_us: float | None = None
+        self,
+        workload: Workload,
+        schedules: Sequence[Schedule | None],
+        *,
+        best_us: float | None = None,
     ) -> Generator[Outcome, None, None]:
         """Build, check and time each schedule, in order. The iterator may be abandoned.
 
         The workload is fixed, or one bucket's. Whatever is far slower than `best_us` is timed
         only briefly.
         """
+        subject = Subject(workload=workload, index=0, seed=_TRIAL_SEED)
         with closing(self._build(workload, schedules)) as candidates:
             for built in candidates:
-                candidate = self._examine(workload, built, _TRIAL_SEED, timed=True, best_us=best_us)
+                candidate = self._check(workload, built, _TRIAL_SEED)
+                if candidate.outcome.ok:
+                    (candidate,) = self._time(subject, [candidate], final=False, best_us=best_us)
                 if (latency := candidate.outcome.latency_us) is not None:
                     best_us = latency if best_us is None else min(best_us, latency)
                     self._recent.append((workload.key, candidate))
@@ -90,7 +94,7 @@ class Evaluator:
         """Build and check, at every bucket's sizes, with no timing."""
         with closing(self._build(workload, choices)) as candidates:
             for built in candidates:
-                yield self._examine(workload, built, _TRIAL_SEED)
+                yield self._check(workload, built, _TRIAL_SEED)
 
     def check(self, workload: Workload, bundle: bytes) -> Outcome:
         """Check a whole bundle, with no timing."""
@@ -103,29 +107,72 @@ class Evaluator:
             source_hash=manifest.provenance["source_hash"],
             toolchain=manifest.provenance["toolchain"],
         )
-        return self._examine(workload, Candidate(outcome, bundle), _TRIAL_SEED).outcome
+        return self._check(workload, Candidate(outcome, bundle), _TRIAL_SEED).outcome
 
-    def finalists(self, workload: Workload, schedules: Sequence[Schedule]) -> list[Candidate]:
-        """Check these again on fresh data, and time them at length in interleaved rounds."""
-        known = {schedule: self._recall(workload, schedule) for schedule in schedules}
-        missing = [schedule for schedule, candidate in known.items() if candidate is None]
-        built = dict(zip(missing, self._build(workload, missing), strict=True))
-        field = [self._examine(workload, known[s] or built[s], _FINAL_SEED) for s in schedules]
-        timed = iter(self._time_finalists(workload, [each for each in field if each.outcome.ok]))
-        return [next(timed) if each.outcome.ok else each for each in field]
+    def assemble(self, workload: Workload, schedules: Sequence[Schedule | None]) -> Candidate:
+        """Join a schedule for each bucket, None for its default, in one bundle, and check that."""
+        pairs = zip(buckets(workload), schedules, strict=True)
+        futures = [self._recall_or_submit(bucket.workload, each) for bucket, each in pairs]
+        parts = []
+        for outcome, bundle in [future.result() for future in futures]:
+            if bundle is None:
+                return Candidate(outcome, None)
+            parts.append(bundle)
+        whole = self._builders.combine(workload, parts).result()
+        outcome = self.check(workload, whole)
+        return Candidate(outcome, whole if outcome.ok else None)
 
-    def healthy(self) -> bool:
-        """Whether a kernel that is known to be right passes on this device."""
+    def finalists(
+        self, workload: Workload, schedules: Sequence[Schedule], allowed_s: float | None = None
+    ) -> list[Candidate]:
+        """Check these again on fresh data, and time them at length in interleaved rounds.
+
+        All are checked. The timing is cut short to end within `allowed_s`.
+        """
+        start = time.perf_counter()
+        futures = [self._recall_or_submit(workload, each) for each in schedules]
+        built = [future.result() for future in futures]
+        checked = [self._check(workload, each, _FINAL_SEED) for each in built]
+        if allowed_s is not None:
+            allowed_s = max(allowed_s - (time.perf_counter() - start), 0.0)
+        subject = Subject(workload=workload, index=0, seed=_FINAL_SEED)
+        passed = [each for each in checked if each.outcome.ok]
+        timed = iter(self._time(subject, passed, final=True, allowed_s=allowed_s))
+        return [next(timed) if each.outcome.ok else each for each in checked]
+
+    def limits(self, workload: Workload, *, again: bool = False) -> Limits | None:
+        """The highest that were measured for this workload. A range and the emulator have none."""
+        if self.device.emulated or workload.dynamic:
+            return None
+        known = self._limits.get(workload.key)
+        if known is None or again:
+            subject = Subject(workload=workload, index=0, seed=_TRIAL_SEED)
+            if measured := self._process.limits(subject):
+                known = self._limits[workload.key] = measured.highest(known or measured)
+        return known
+
+    def why_unhealthy(self) -> str | None:
+        """None if a kernel that is known to be right passes. Raises `DeviceBroken`."""
         try:
-            (candidate,) = self.verify(parse_workload(_KNOWN_GOOD), [None])
-        except DeviceError:
-            return False
-        return candidate.outcome.ok
+            ((outcome, _),) = self.verify(parse_workload(_KNOWN_GOOD), [None])
+        except DeviceBroken:
+            raise
+        except DeviceError as error:
+            return str(error)
+        return None if outcome.ok else f"{outcome.status}: {outcome.message}"
 
-    def _recall(self, workload: Workload, schedule: Schedule) -> Candidate | None:
-        wanted = (workload.key, schedule.to_json())
+    def _recall(self, workload: Workload, schedule: Schedule | None) -> Candidate | None:
+        wanted = (workload.key, choice_to_json(schedule))
         recent = reversed(self._recent.copy())
         return next((each for key, each in recent if (key, each.outcome.schedule) == wanted), None)
+
+    def _recall_or_submit(self, workload: Workload, schedule: Schedule | None) -> Future[Candidate]:
+        if (candidate := self._recall(workload, schedule)) is None:
+            require_fits(workload, self.device)
+            return self._builders.submit(workload, self.device.target, schedule)
+        recalled: Future[Candidate] = Future()
+        recalled.set_result(candidate)
+        return recalled
 
     def _build(
         self, workload: Workload, choices: Sequence[Choice]
@@ -142,72 +189,67 @@ class Evaluator:
             for future in futures:
                 future.cancel()
 
-    def _examine(
-        self,
-        workload: Workload,
-        candidate: Candidate,
-        seed: int,
-        *,
-        timed: bool = False,
-        best_us: float | None = None,
-    ) -> Candidate:
-        candidate = self._amend(candidate, driver=self.device.driver, latency_us=None, error=None)
+    def _check(self, workload: Workload, built: Candidate, seed: int) -> Candidate:
+        outcome = built.outcome.as_built(self.device.driver)
+        if built.bundle is None:
+            return Candidate(outcome, None)
+        passed = []
         for index in range(len(buckets(workload))):
-            if candidate.bundle is None:
-                break
-            task = {"workload": workload.to_json(), "bucket": index, "seed": seed}
-            found = self._on_device(task, measuring.examine, candidate.bundle, timed, best_us)
-            if found["status"] == "ok" and (earlier := candidate.outcome.error) is not None:
-                found["error"] = max(found["error"], earlier)
-                found["check_s"] += candidate.outcome.check_s
-            candidate = self._amend(candidate, **{"error": None, **found})
-        return candidate
+            subject = Subject(workload=workload, index=index, seed=seed)
+            reply = self._process.check(subject, built.bundle)
+            if isinstance(reply, Failure):
+                return _failed(outcome.amended(check_s=reply.seconds), reply)
+            passed.append(reply)
+        outcome = outcome.amended(
+            error=max(each.error for each in passed),
+            exact=all(each.exact for each in passed),
+            check_s=sum(each.seconds for each in passed),
+        )
+        return Candidate(outcome, built.bundle)
 
-    def _time_finalists(self, workload: Workload, field: Sequence[Candidate]) -> list[Candidate]:
-        if not field:
+    def _time(
+        self,
+        subject: Subject,
+        candidates: Sequence[Candidate],
+        *,
+        final: bool,
+        best_us: float | None = None,
+        allowed_s: float | None = None,
+    ) -> list[Candidate]:
+        if not candidates:
             return []
-        start = time.perf_counter()
-        task = {"workload": workload.to_json(), "bucket": 0, "seed": _FINAL_SEED}
-        found = self._on_device(task, measuring.time_bundles, [each.bundle for each in field])
-        if found["status"] == "ok":
-            share = (time.perf_counter() - start) / len(field)
-            timed = zip(field, found["latencies_us"], strict=True)
-            return [self._amend(each, latency_us=us, measure_s=share) for each, us in timed]
-        if len(field) == 1:
-            return [self._amend(field[0], **found)]
-        # One of them fails only now and then. Alone, it takes no other with it.
-        return [self._time_finalists(workload, [each])[0] for each in field]
-
-    def _on_device(
-        self, task: dict[str, Any], function: Callable[..., Any], *arguments: Any
-    ) -> dict[str, Any]:
-        """Fields of an outcome. What goes wrong before the candidate runs is not its fault."""
-        with self._turn:
-            self._child.renew_if_worn()
-            try:
-                self._child.call(measuring.prepare, self._setting, task)
-            except ChildError as error:
-                self._child.close()
-                raise DeviceError(f"{self.device.key} could not be set up: {error}") from error
-            try:
-                found, spoiled = self._child.call(function, self._setting, task, *arguments)
-            except ChildError as error:
-                status = "timeout" if isinstance(error, ChildHung) else "fault"
-                found, spoiled = {"status": status, "message": str(error)}, True
-            if spoiled:
-                self._child.close()
-        return {**found, "message": shorten(found.get("message", ""))}
-
-    @staticmethod
-    def _amend(candidate: Candidate, **fields: Any) -> Candidate:
-        outcome = Outcome(**{**candidate.outcome.model_dump(), **fields})
-        return Candidate(outcome, candidate.bundle if outcome.ok else None)
+        bundles = [each.bundle for each in candidates if each.bundle]
+        reply = self._process.measure(
+            subject, bundles, final=final, best_us=best_us, allowed_s=allowed_s
+        )
+        if isinstance(reply, Failure):
+            if len(candidates) == 1:
+                return [_failed(candidates[0].outcome, reply)]
+            # One of them fails only now and then. Alone, it takes no other with it.
+            each_s = allowed_s and allowed_s / len(candidates)
+            alone = (self._time(subject, [c], final=final, allowed_s=each_s) for c in candidates)
+            return [timed for (timed,) in alone]
+        disturbance = reply.timing.disturbance
+        return [
+            Candidate(
+                outcome.amended(
+                    latency_us=latency_us,
+                    disturbed=disturbance is not None,
+                    message=disturbance or "",
+                    timed_from=reply.timed_from,
+                    measure_s=reply.seconds / len(candidates),
+                ),
+                bundle,
+            )
+            for (outcome, bundle), latency_us in zip(
+                candidates, reply.timing.latencies_us, strict=True
+            )
+        ]
 
 
-def _measuring_environment() -> dict[str, str]:
-    # After a reference, BLAS's threads would spin for 30 ms on the cores that the kernel needs.
-    environment = {"OPENBLAS_THREAD_TIMEOUT": "4", "GOMP_SPINCOUNT": "300000"}
-    # OpenMP's default spin is what users get. A longer one would steal a core from the builds.
-    if os.environ.get("OMP_WAIT_POLICY", "").lower() == "passive":
-        del environment["GOMP_SPINCOUNT"]
-    return environment
+def _failed(outcome: Outcome, failure: Failure) -> Candidate:
+    message = shorten(failure.message)
+    return Candidate(
+        outcome.amended(status=failure.status, message=message, error=failure.error, exact=None),
+        None,
+    )

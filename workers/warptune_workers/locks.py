@@ -14,7 +14,7 @@ CPU = "cpu"
 
 def exclusive(device: str) -> AbstractContextManager[None]:
     """Wait until nobody else uses the device, and keep them off it."""
-    return _in_turn(device, fcntl.LOCK_EX)
+    return _holding(device, fcntl.LOCK_EX)
 
 
 def cpu_work() -> AbstractContextManager[None]:
@@ -22,11 +22,11 @@ def cpu_work() -> AbstractContextManager[None]:
 
     Any number of holders run together. Do not nest it, or wait for an evaluator inside it.
     """
-    return _in_turn(CPU, fcntl.LOCK_SH)
+    return _holding(CPU, fcntl.LOCK_SH)
 
 
 @contextmanager
-def _in_turn(device: str, mode: int) -> Iterator[None]:
+def _holding(device: str, mode: int) -> Iterator[None]:
     with _opened(device) as lock:
         # flock is not fair: without the gate, overlapping builds would starve a timer for ever.
         with _opened(f"{device}-gate") as gate:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from typing import Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, model_validator
@@ -23,7 +24,8 @@ class Outcome(BaseModel):
     disturbed: bool = False  # the time could not be taken on a quiet device
     timed_from: TimedFrom | None = None
     error: float | None = Field(default=None, ge=0)  # relative to the float64 reference
-    message: str = Field(default="", max_length=MAX_MESSAGE)
+    exact: bool | None = None  # small integers had to give the exact result, and did
+    message: str = Field(default="", max_length=MAX_MESSAGE)  # why it failed, or was disturbed
     source_hash: str = ""
     toolchain: str = ""
     driver: str = ""
@@ -40,6 +42,35 @@ class Outcome(BaseModel):
     @property
     def ok(self) -> bool:
         return self.status == "ok"
+
+    def amended(self, **fields: object) -> Outcome:
+        """A copy with these fields changed. Unlike `model_copy`, it is validated."""
+        return Outcome.model_validate(dict(self) | fields)
+
+    def as_built(self, driver: str) -> Outcome:
+        """A copy for a new run under this driver, with nothing that an earlier run has found."""
+        return Outcome(
+            schedule=self.schedule,
+            status=self.status,
+            message="" if self.ok else self.message,
+            source_hash=self.source_hash,
+            toolchain=self.toolchain,
+            driver=driver,
+            build_s=self.build_s,
+        )
+
+
+def rank(latency_us: float, disturbed: bool) -> tuple[bool, float]:
+    """The order of times, best first. No disturbed time comes before a quiet one."""
+    return disturbed, latency_us
+
+
+def joint_timed_from(parts: Iterable[TimedFrom | None]) -> TimedFrom | None:
+    """For a mean of times: the cache, if any of them came from there."""
+    known = set(parts) - {None}
+    if not known:
+        return None
+    return "cache" if "cache" in known else "memory"
 
 
 def shorten(message: str) -> str:

@@ -5,13 +5,12 @@ from __future__ import annotations
 import re
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
 from warptune.errors import DeviceError
 from warptune.internal.cuda import driver
 from warptune.internal.cuda.driver import check, cu
-from warptune_compiler.targets import parse_target
-from warptune_workers.devices import Device, slug
+from warptune_compiler.targets import Target, parse_target
+from warptune_workers.messages import Message
 
 _OLDEST = 80
 _LIMITS = {
@@ -22,22 +21,36 @@ _LIMITS = {
 }
 
 
-def describe_gpus() -> tuple[list[dict[str, Any]], str]:
-    """The usable GPUs, and why there might be none."""
+class Gpu(Message):
+    index: int
+    name: str
+    target: Target
+    driver: str
+    memory_bytes: int
+
+
+class Survey(Message):
+    usable: list[Gpu]
+    why_none: str
+
+
+def describe_gpus() -> Survey:
     try:
         usable = [i for i in range(driver.device_count()) if driver.capability(i) >= _OLDEST]
-        return [_describe(i).to_json() for i in usable], f"none is sm_{_OLDEST} or newer"
+        return Survey(
+            usable=[_describe(i) for i in usable], why_none=f"none is sm_{_OLDEST} or newer"
+        )
     except DeviceError as error:
-        return [], str(error)
+        return Survey(usable=[], why_none=str(error))
 
 
-def _describe(index: int) -> Device:
+def _describe(index: int) -> Gpu:
     handle = check(cu.cuDeviceGet(index))
     name = check(cu.cuDeviceGetName(256, handle)).partition(b"\0")[0].decode().strip()
     limits = {field: driver.attribute(index, attribute) for field, attribute in _LIMITS.items()}
     target = parse_target({"kind": "cuda", "arch": f"sm_{driver.capability(index)}", **limits})
     memory = int(check(cu.cuDeviceTotalMem(handle)))
-    return Device(slug(name), name, "cuda", False, target, _driver_version(), memory, index)
+    return Gpu(index=index, name=name, target=target, driver=_driver_version(), memory_bytes=memory)
 
 
 def _driver_version() -> str:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import statistics
 import time
 from collections.abc import Callable, Sequence
@@ -16,6 +17,7 @@ _CLEAR_LOSS = 1.5  # times the best so far
 _STEADY = 1.03  # the median round over the lower-quartile round
 _SHORTEST_SAMPLE_S = 1e-4
 _WARM_UP_SHARE = 0.3
+_SHORTEST_ROUND, _FEWEST_ROUNDS = 0.25, 3  # under a time limit; the first is a share of the usual
 
 
 @dataclass(frozen=True)
@@ -46,20 +48,40 @@ def time_interleaved(
     runners: Sequence[Sequence[Sampler]], method: Method, best_us: float | None = None
 ) -> list[float]:
     """Time runners in interleaved rounds. One that has several sizes gets their geometric mean."""
+    return summarize(take_rounds(runners, method, best_us), method)
+
+
+def take_rounds(
+    runners: Sequence[Sequence[Sampler]],
+    method: Method,
+    best_us: float | None = None,
+    allowed_s: float = math.inf,
+) -> list[list[float]]:
+    """Each runner's time in each round. `allowed_s` makes the rounds shorter, and then fewer."""
     rounds: list[list[float]] = [[] for _ in runners]
-    allowed_s = 2 * method.most_rounds * method.round_s * sum(map(len, runners))
+    samplers = sum(map(len, runners))
+    fitting_s = allowed_s / (method.least_rounds * samplers)
+    round_s = min(method.round_s, max(fitting_s, _SHORTEST_ROUND * method.round_s))
+    usual_s = 2 * method.most_rounds * round_s * samplers
     start = time.perf_counter()
     for done in range(1, method.most_rounds + 1):
-        for turn in range(len(runners)):
-            index = (turn + done - 1) % len(runners)  # nobody always follows the same pause
-            rounds[index].append(_geometric_mean([run(method.round_s) for run in runners[index]]))
+        for place in range(len(runners)):
+            index = (place + done - 1) % len(runners)  # nobody always follows the same pause
+            rounds[index].append(_geometric_mean([run(round_s) for run in runners[index]]))
         losing = best_us is not None and min(map(min, rounds)) > _CLEAR_LOSS * best_us
         if losing and done >= method.loser_rounds:
             break
         if done >= method.least_rounds and all(map(_steady, rounds)):
             break
-        if 2 * done >= method.least_rounds and time.perf_counter() - start > allowed_s:
+        spent_s = time.perf_counter() - start
+        if 2 * done >= method.least_rounds and spent_s > usual_s:
             break  # single calls outlast a round
+        if done >= _FEWEST_ROUNDS and spent_s * (done + 1) / done > allowed_s:
+            break
+    return rounds
+
+
+def summarize(rounds: Sequence[Sequence[float]], method: Method) -> list[float]:
     return [float(np.quantile(times, method.quantile)) for times in rounds]
 
 

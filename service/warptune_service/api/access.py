@@ -20,6 +20,7 @@ from warptune_service.api.problems import problem
 IMPORT_PATH = "/v1/records/import"  # an archive is code, as a worker's bundle is
 
 _ROLES = ("read", "submit", "worker")
+_QUESTIONS = ("/v1/records/lookup", "/v1/records/match")  # posted, and change nothing
 _OPEN = ("/", "/healthz", "/openapi.json")
 
 
@@ -61,7 +62,7 @@ def role_for(method: str, path: str) -> str | None:
         return None
     if path.startswith("/internal") or path == IMPORT_PATH:
         return "worker"
-    return "read" if method in ("GET", "HEAD") or path == "/v1/records/lookup" else "submit"
+    return "read" if method in ("GET", "HEAD") or path in _QUESTIONS else "submit"
 
 
 class Access:

@@ -78,19 +78,24 @@ def submit_job(
 
 
 @router.get("/jobs")
-def list_jobs(service: TheService, paging: Paged) -> api.Page[api.Job]:
+def list_jobs(
+    service: TheService, paging: Paged, summary: bool = False
+) -> api.Page[api.Job] | api.Page[api.JobSummary]:
+    """With `summary`, each job comes without its tasks."""
     with service.database.reading() as connection:
+        if summary:
+            return progress.job_summary_page(connection, paging)
         return progress.job_page(connection, paging)
 
 
 @router.get("/jobs/{id}")
-def get_job(id: Id, service: TheService) -> api.Job:
-    return service.job(id)
+def get_job(id: Id, service: TheService, summary: bool = False) -> api.Job | api.JobSummary:
+    return service.job_summary(id) if summary else service.job(id)
 
 
 @router.get("/jobs/{id}/events", response_class=StreamingResponse, responses=_EVENTS)
-def follow_job(id: Id, service: TheService) -> StreamingResponse:
-    return _events(lambda: service.job(id))
+def follow_job(id: Id, service: TheService, summary: bool = False) -> StreamingResponse:
+    return _events(lambda: get_job(id, service, summary))
 
 
 @router.post("/jobs/{id}/cancel")
@@ -98,7 +103,7 @@ def cancel_job(id: Id, service: TheService) -> api.Job:
     return service.cancel_job(id)
 
 
-def _events(read: Callable[[], api.Task | api.Job]) -> StreamingResponse:
+def _events(read: Callable[[], api.Task | api.JobSummary]) -> StreamingResponse:
     first = read()  # so that an unknown id is a plain 404
 
     async def stream() -> AsyncIterator[str]:

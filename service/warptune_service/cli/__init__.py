@@ -13,17 +13,22 @@ from warptune import __version__
 from warptune.errors import InputError, WarptuneError
 from warptune.internal.normalize import first_problem
 from warptune_compiler.space import ScheduleError
-from warptune_service.cli import compiling, doctor, extracting, fleet, lookup, tuning
+from warptune_service.cli import compiling, doctor, extracting, fleet, lookup, records, tuning
 
 app = typer.Typer(
     help="Find the fastest correct kernel for an operator, a shape and a device.",
     no_args_is_help=True,
+    rich_markup_mode=None,  # its tables show a type for every flag, and wrap text into slivers
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 for command in (
     tuning.tune,
     lookup.best,
+    records.records,
+    records.withdraw,
+    records.restore,
+    records.prune,
     compiling.build,
     compiling.check,
     extracting.extract,
@@ -32,8 +37,8 @@ for command in (
     doctor.doctor,
 ):
     app.command()(command)
-app.command("export")(fleet.export_records)
-app.command("import")(fleet.import_records)
+app.command("export")(records.export_records)
+app.command("import")(records.import_records)
 
 
 @app.callback(invoke_without_command=True)

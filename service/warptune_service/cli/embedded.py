@@ -7,18 +7,21 @@ import uuid
 from collections.abc import Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, closing, contextmanager
+from pathlib import Path
 from typing import Any, TypeVar
 
 from warptune import Client, api
+from warptune.errors import InputError
+from warptune.internal.files import replacing
 from warptune.workloads import Workload
 from warptune_service.errors import NotFound
-from warptune_service.store import progress
+from warptune_service.store import archive, progress, record_list
 from warptune_service.store.database import Database
 from warptune_service.store.paging import Paging
 from warptune_service.tuning_service import TuningService, own_devices
 from warptune_workers.devices import find_device
 
-_Work = TypeVar("_Work", api.Task, api.Job)
+_Work = TypeVar("_Work", api.Task, api.Job, api.JobSummary)
 
 
 class Embedded:
@@ -41,16 +44,17 @@ class Embedded:
     def refresh(self, work: _Work) -> _Work:
         if self._running is not None and self._running.done():
             self._running.result()  # raises what stopped the coordinator
-        return (
-            self._service.job(work.id) if isinstance(work, api.Job) else self._service.task(work.id)
-        )
+        if isinstance(work, api.Task):
+            return self._service.task(work.id)
+        if isinstance(work, api.Job):
+            return self._service.job(work.id)
+        return self._service.job_summary(work.id)
 
     def cancel(self, work: _Work) -> _Work:
-        return (
-            self._service.cancel_job(work.id)
-            if isinstance(work, api.Job)
-            else self._service.cancel_task(work.id)
-        )
+        if isinstance(work, api.Task):
+            return self._service.cancel_task(work.id)
+        job = self._service.cancel_job(work.id)
+        return job if isinstance(work, api.Job) else job.summary()
 
     def trials(self, task: api.Task) -> list[api.Trial]:
         with self._database.reading() as connection:
@@ -63,6 +67,31 @@ class Embedded:
             )
         except NotFound:
             return None
+
+    def records(self, workload: Workload | None, *, everything: bool) -> list[api.Record]:
+        if workload is not None:
+            return self._service.answering(api.MatchRequest(workload=workload, all=everything))
+        selection = record_list.Selection(everything=everything)
+        with self._database.reading() as connection:
+            return record_list.page(connection, Paging(limit=2**53), selection).items
+
+    def withdraw(self, id: int, reason: str) -> api.Record:
+        return self._service.withdraw(id, api.Withdrawal(reason=reason))
+
+    def restore(self, id: int) -> api.Record:
+        return self._service.restore(id)
+
+    def export_records(self, path: Path, device: str | None) -> int:
+        with replacing(path) as file:
+            return archive.export_records(self._database, file, device)
+
+    def import_records(self, path: Path) -> api.Imported:
+        try:
+            file = path.open("rb")
+        except OSError as error:
+            raise InputError(str(path), error.strerror or "cannot be read") from None
+        with file:
+            return archive.import_records(self._database, file, str(path))
 
     def download(self, found: api.Lookup | api.Record) -> bytes:
         record = found if isinstance(found, api.Record) else found.record

@@ -5,14 +5,11 @@ from __future__ import annotations
 import json as jsonlib
 import signal
 import sys
-from contextlib import closing, suppress
-from pathlib import Path
+from contextlib import suppress
 from typing import Annotated
 
-import typer
-
 from warptune_service.cli import options as o
-from warptune_service.cli.output import Destination, notes, print_json
+from warptune_service.cli.output import notes, print_json
 from warptune_service.logs import log_to_stderr
 
 
@@ -66,45 +63,3 @@ def worker(
         run_node(HttpWorkQueue(server), broker, devices)
     if json:
         print_json([{"devices": [each.key for each in devices]}])
-
-
-def export_records(
-    archive: Annotated[Path | None, typer.Argument(help="The zip file to write.")] = None,
-    output: Annotated[
-        Path | None, typer.Option("--output", "-o", help="The same, as an option.")
-    ] = None,
-    device: Annotated[str | None, o.option("device", "Only this device's records.")] = None,
-    db: o.Db = None,
-    json: o.Json = False,
-) -> None:
-    """Write a database's records, with their bundles, to one file."""
-    from warptune_service.store import archive as archives
-    from warptune_service.store.database import Database
-
-    path = archive or output
-    if path is None or Destination.checked(path, several=False).is_folder:
-        raise typer.BadParameter("name the file to write")
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with closing(Database(db)) as database:
-        count = archives.export_records(database, path, device)
-    print(jsonlib.dumps({"exported": count}) if json else f"wrote {count} records to {path}")
-
-
-def import_records(
-    archive: Annotated[
-        Path, typer.Argument(help="A file that `export` wrote. Bundles are code: trust its source.")
-    ],
-    db: o.Db = None,
-    json: o.Json = False,
-) -> None:
-    """Add an archive's records to a database, all or none. Doing it twice adds nothing."""
-    from warptune_service.store import archive as archives
-    from warptune_service.store.database import Database
-
-    with closing(Database(db)) as database:
-        added, present = archives.import_records(database, archive)
-    print(
-        jsonlib.dumps({"added": added, "present": present})
-        if json
-        else f"added {added} records; {present} were there already"
-    )

@@ -49,20 +49,40 @@ def gain(latency_us: float | None, default_us: float | None) -> str:
 
 
 def summary(record: Record) -> str:
-    parts = [duration(record.latency_us) + " (mean over its range)" * bool(record.workload.dynamic)]
+    """A record's time, and all that a reader needs in order to judge it."""
+    remarks = ["mean over its range"] if record.workload.dynamic else []
     if record.emulated:
-        parts[0] += " (emulated, so not a real time)"
-    elif record.flops and record.bytes_moved and record.latency_us:
-        per_ns = 1 / record.latency_us / 1000
-        parts += [
-            f"{record.flops * per_ns:,.1f} GFLOP/s",
-            f"{record.bytes_moved * per_ns:,.1f} GB/s",
-        ]
+        remarks.append("emulated, so not a real time")
+    elif record.timed_from == "cache":
+        remarks.append(f"from {'cache' if device_kind(record) == 'cpu' else 'L2'}")
+    elif record.timed_from == "memory":
+        remarks.append("from memory")
+    if record.disturbed:
+        remarks.append("disturbed, so it may be far too high")
+    time = duration(record.latency_us)
+    parts = [f"{time} ({'; '.join(remarks)})" if remarks else time, *_rates(record)]
     if record.default_latency_us:
-        parts.append(
-            f"{gain(record.latency_us, record.default_latency_us)} as fast as the default schedule"
-        )
+        ratio = gain(record.latency_us, record.default_latency_us)
+        parts.append(f"{ratio} as fast as the default schedule")
     return ", ".join([*parts, f"error {record.error:.1e}"])
+
+
+def device_kind(record: Record) -> str:
+    return "cpu" if record.device.startswith("cpu-") else "cuda"
+
+
+def share_of_limit(record: Record | None) -> str:
+    return f"{record.limit_share:.0%}" if record and record.limit_share else "-"
+
+
+def _rates(record: Record) -> list[str]:
+    if record.emulated or not (record.flops and record.bytes_moved and record.latency_us):
+        return []
+    per_ns = 1 / record.latency_us / 1000
+    rates = [f"{record.flops * per_ns:,.1f} GFLOP/s", f"{record.bytes_moved * per_ns:,.1f} GB/s"]
+    if record.limit_share:
+        rates.append(f"{share_of_limit(record)} of the device's measured {record.limited_by} limit")
+    return rates
 
 
 @dataclass(frozen=True)
@@ -78,7 +98,7 @@ class Destination:
         folder = path if is_folder else path.parent
         existing = next(each for each in (folder, *folder.absolute().parents) if each.exists())
         if not existing.is_dir():
-            why = "with several workloads it names a folder, and " * (existing == path)
+            why = "with several workloads it names a folder, and " if existing == path else ""
             raise InputError("output", f"{why}{existing} is a file")
         if not os.access(existing, os.W_OK):
             raise InputError("output", f"{existing} cannot be written to")

@@ -1,9 +1,10 @@
-"""`warptune tune` and `warptune extract`."""
+"""`warptune tune`."""
 
 from __future__ import annotations
 
 import signal
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -19,6 +20,7 @@ from warptune_service.cli.output import (
     notes,
     print_json,
     print_table,
+    share_of_limit,
     summary,
 )
 from warptune_service.cli.watching import Work, watch
@@ -40,7 +42,7 @@ def tune(
         ),
     ] = None,
     time_limit: Annotated[
-        float | None, o.option("time-limit", "Seconds of searching, shared in the same way.")
+        float | None, o.option("time-limit", "Seconds, finalists included, shared in the same way.")
     ] = None,
     seed: Annotated[int | None, o.option("seed", "For the search.")] = None,
     output: o.Output = None,
@@ -70,10 +72,9 @@ def tune(
     with connect(server, db) as service:
         if model:
             notes.print("\n".join(model.notes()))
-            (job,) = _run(
-                service,
-                [lambda: service.submit_job(model.counts.items(), name=file.name[:200], **budget)],
-            )
+            job = service.submit_job(model.counts.items(), name=file.name[:200], **budget)
+            _run(service, [job.summary])
+            job = service.refresh(job)
             tasks = job.tasks
         else:
             tasks = _run(service, [partial(service.submit, each, **budget) for each in workloads])
@@ -97,6 +98,7 @@ def tune(
         _print_job(job, output)
     else:
         _print_tasks(tasks, files)
+    _warn_if_disturbed(tasks)
     unfinished = [task for task in tasks if task.state != "done"]
     for task in unfinished:
         notes.print(f"{task.description}: {task.state}{f': {task.reason}' if task.reason else ''}")
@@ -113,10 +115,23 @@ def _run(service: Client | Embedded, submissions: list[Callable[[], Work]]) -> l
     except KeyboardInterrupt:
         if len(works) < len(submissions):
             raise
-        notes.print("stopping; what was measured is kept")
+        notes.print("stopping; the best so far is kept")
     finally:
         works[:] = [each if each.finished else service.cancel(each) for each in works]
+    if not all(each.finished for each in works):
+        notes.print("assembling the records of ranges; Ctrl-C again leaves without them")
+        with suppress(KeyboardInterrupt):
+            watch(works, service.refresh)
     return works
+
+
+def _warn_if_disturbed(tasks: list[api.Task]) -> None:
+    if disturbed := [task for task in tasks if task.best and task.best.disturbed]:
+        which = disturbed[0].description if len(disturbed) == 1 else f"{len(disturbed)} workloads"
+        notes.print(
+            f"warning: the timing of {which} was disturbed: something else was using the device. "
+            "The kernels are correct, but may not be the fastest. Tune again when it is quiet."
+        )
 
 
 def _print_tasks(tasks: list[api.Task], files: list[list[str]]) -> None:
@@ -130,30 +145,33 @@ def _print_tasks(tasks: list[api.Task], files: list[list[str]]) -> None:
 
 
 def _print_job(job: api.Job, output: Path | None) -> None:
-    def seconds(spent: api.TimeSpent) -> list[str]:
-        return [f"{value:.1f}" for _, value in spent]
-
-    rows = [
-        [
-            t.description,
-            f"{t.weight:g}",
-            t.trials_done,
-            duration(t.latency_us),
-            gain(t.latency_us, t.default_latency_us),
-            *seconds(t.time_spent),
-        ]
-        for t in job.tasks
-    ]
-    total = [
-        duration(job.total_us),
-        gain(job.total_us, job.default_total_us),
-        *seconds(job.time_spent),
-    ]
     stages = [name.replace("_", " ") for name in api.TimeSpent.model_fields]
+    times = _times(job.total_us, job.default_total_us, job.disturbed)
+    total = ["whole model", "", job.trials_done, *times, "", *_seconds(job.time_spent)]
     print_table(
-        ["workload", "count", "trials", "best", "gain", *stages],
-        [*rows, ["whole model", "", job.trials_done, *total]],
+        ["workload", "count", "trials", "best", "gain", "of limit", *stages],
+        [*map(_task_row, job.tasks), total],
     )
-    print(f"on {job.device}{' (emulated, so these are not real times)' * job.emulated}")
+    note = " (emulated, so these are not real times)" if job.emulated else ""
+    print(f"on {job.device}{note}")
     if output:
-        print(f"wrote the bundles to {output}")
+        print(f"wrote {sum(task.best is not None for task in job.tasks)} bundles to {output}")
+
+
+def _task_row(task: api.Task) -> list[object]:
+    return [
+        task.description,
+        f"{task.weight:g}",
+        task.trials_done,
+        *_times(task.latency_us, task.default_latency_us, task.disturbed),
+        share_of_limit(task.best),
+        *_seconds(task.time_spent),
+    ]
+
+
+def _times(best_us: float | None, default_us: float | None, disturbed: bool) -> list[str]:
+    return [duration(best_us), "disturbed" if disturbed else gain(best_us, default_us)]
+
+
+def _seconds(spent: api.TimeSpent) -> list[str]:
+    return [f"{value:.1f}" for _, value in spent]

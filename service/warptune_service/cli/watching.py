@@ -9,11 +9,11 @@ from typing import TypeVar
 from rich.live import Live
 from rich.text import Text
 
-from warptune.api import Job, Task
+from warptune.api import UNFINISHED, JobSummary, Task
 from warptune.errors import ServiceError
 from warptune_service.cli.output import duration, gain, notes
 
-Work = TypeVar("Work", Task, Job)
+Work = TypeVar("Work", Task, JobSummary)
 
 _POLL_S = 0.4
 _LINE_S = 2.0  # between lines, where there is no terminal to redraw
@@ -41,19 +41,29 @@ def watch(works: list[Work], refresh: Callable[[Work], Work]) -> None:
                 shown, shown_at = text, time.monotonic()
 
 
-def _progress(works: Sequence[Task | Job]) -> str:
+def _progress(works: Sequence[Task | JobSummary]) -> str:
     lines = [_line(each) for each in works if not each.finished]
-    more = [f"and {len(lines) - _MOST_LINES} more"] * (len(lines) > _MOST_LINES)
-    return "\n".join(lines[:_MOST_LINES] + more)
+    if len(lines) > _MOST_LINES:
+        lines[_MOST_LINES:] = [f"and {len(lines) - _MOST_LINES} more"]
+    return "\n".join(lines)
 
 
-def _line(work: Task | Job) -> str:
+def _line(work: Task | JobSummary) -> str:
+    name = work.name if isinstance(work, JobSummary) else work.description
+    if work.state not in UNFINISHED:
+        return f"{name}: checking the best of each bucket as one bundle"
     trials = f"{work.trials_done}{f'/{work.trials}' if work.trials else ''} trials"
-    if isinstance(work, Job):
-        name, label, times = work.name, "model total", (work.total_us, work.default_total_us)
+    return f"{name}: {trials}, {work.reason or _standing(work)}"
+
+
+def _standing(work: Task | JobSummary) -> str:
+    if isinstance(work, JobSummary):
+        label, best_us, default_us = "model total", work.total_us, work.default_total_us
     else:
-        name, label, times = work.description, "best", (work.latency_us, work.default_latency_us)
-    standing = f"{label} {duration(times[0])}{' (emulated)' * work.emulated}, {gain(*times)}"
-    return (
-        f"{name}: {trials}, {work.reason or (standing if times[0] is not None else 'no time yet')}"
-    )
+        label, best_us, default_us = "best", work.latency_us, work.default_latency_us
+    if best_us is None:
+        return "no time yet"
+    if work.disturbed:
+        return f"{label} {duration(best_us)} (some times are disturbed)"
+    emulated = " (emulated)" if work.emulated else ""
+    return f"{label} {duration(best_us)}{emulated}, {gain(best_us, default_us)}"

@@ -3,21 +3,21 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 
 import sqlalchemy as sa
 
-from warptune.api import MAX_TRIALS, UNFINISHED
+from warptune.api import MAX_TRIALS
 from warptune.errors import InputError
 from warptune.internal.integers import cdiv
-from warptune.workloads import Workload
 from warptune_compiler.buckets import buckets
-from warptune_compiler.space import Schedule, ScheduleError
+from warptune_compiler.space import ScheduleError
 from warptune_service.coordinator.bucket_search import BucketSearch
-from warptune_service.store import records, work
+from warptune_service.coordinator.time_limit import TimeLimit
+from warptune_service.store import records, searching, work
 from warptune_service.store.database import Database, Row
-from warptune_service.store.tables import batches, jobs, searches, tasks, trials
 from warptune_tuner.budget import next_search
 from warptune_workers.capacity import require_fits
 from warptune_workers.devices import Device
@@ -30,14 +30,18 @@ class JobScheduler:
         self.id, self.device, self.elapsed_s = job.id, device, job.elapsed_s
         self.served_at = 0.0
         self._database, self._job, self._clock = database, job, time.monotonic()
-        self._workloads: dict[int, Workload] = {}
-        self._searches: list[BucketSearch] = []
-        self._rows: dict[tuple[int, int], Row] = {}  # of the unfinished tasks' searches
+        self._limit = TimeLimit(job.time_limit_s)
+        self._by_task: dict[int, list[BucketSearch]] = {}
+        self._rows: dict[searching.Key, Row] = {}  # of the unfinished tasks' searches
         with database.reading() as connection:
-            for task in connection.execute(
-                sa.select(tasks).where(tasks.c.job_id == job.id).order_by(tasks.c.id)
-            ).all():
-                self._take_up(connection, task, shares_the_cpu)
+            still_open = defaultdict(list)
+            for batch in searching.open_batches(connection, job.id):
+                still_open[batch.task_id, batch.bucket].append(batch)
+            for task in searching.tasks_of(connection, job.id):
+                self._by_task[task.id] = self._searches_of(task, shares_the_cpu)
+            self._searches = [each for own in self._by_task.values() for each in own]
+            for search in self._searches:
+                search.resume(connection, still_open[search.key])
 
     @property
     def open_batches(self) -> int:
@@ -46,120 +50,117 @@ class JobScheduler:
     def catch_up(self, still_open: set[int], served: bool) -> None:
         """Learn what has happened. Time counts only while a worker has, or can take, a batch."""
         latest, self._clock = self._clock, time.monotonic()
-        self.elapsed_s += (self._clock - latest) * bool(served and self.open_batches)
-        unfinished = (
-            sa.select(searches)
-            .join(tasks)
-            .where(tasks.c.job_id == self.id, tasks.c.state.in_(UNFINISHED))
-        )
+        if served and self.open_batches:
+            self.elapsed_s += self._clock - latest
         with self._database.reading() as connection:
             for search in self._searches:
                 search.collect(connection, still_open)
-            self._rows = {(row.task_id, row.bucket): row for row in connection.execute(unfinished)}
-        if self._out_of_time:
+            self._rows = searching.of_unfinished_tasks(connection, self.id)
+        in_ranges = [
+            each for each in self._searches if self._state(each) and not self._is_alone(each)
+        ]
+        self._limit.update(self.elapsed_s, self._open_searches(), in_ranges)
+        if self._limit.searching_is_over:
             self._stop_trials()
 
     def advance(self, most_batches: int) -> bool:
         """Make the next batches, or end a task. Returns whether there was anything to do."""
-        searching = [each for each in self._searches if self._state(each) == "open"]
+        searches = self._open_searches()
         left = (self._job.trials or MAX_TRIALS) - sum(each.spent for each in self._searches)
-        wanting = {each: count for each in searching if (count := self._allowance(each, left))}
-        for search in searching:
-            if search not in wanting and not search.open_batches:
-                self._conclude(search)
-                return True
-        if self._assemble():
-            return True
-        if not wanting:
-            return False
-        chosen = list(wanting)[
-            next_search([each.progress() for each in wanting]) if len(wanting) > 1 else 0
-        ]
-        with self._failing(chosen.task_id):
-            if not chosen.spent:
-                require_fits(chosen.workload, self.device)
-            chosen.propose(wanting[chosen], cdiv(most_batches, len(wanting)))
+        untried = sum(not each.spent for each in searches)
+        wanting = {each: n for each in searches if (n := self._allowance(each, left, untried))}
+        ready = [each for each in searches if each not in wanting and not each.open_batches]
+        # What time is left goes first to the searches that have no result at all.
+        if ready and not (wanting and self._limit.searching_is_over):
+            self._conclude(ready)
+        elif not self._end_a_task():
+            if not wanting:
+                return False
+            self._propose(wanting, most_batches)
         return True
 
-    @property
-    def _out_of_time(self) -> bool:
-        return bool(self._job.time_limit_s and self.elapsed_s >= self._job.time_limit_s)
-
     def _state(self, search: BucketSearch) -> str | None:
-        row = self._rows.get((search.task_id, search.bucket))
+        row = self._rows.get(search.key)
         return row.state if row else None
 
-    def _allowance(self, search: BucketSearch, left: int) -> int:
+    def _is_alone(self, search: BucketSearch) -> bool:
+        return len(self._by_task[search.task_id]) == 1
+
+    def _open_searches(self) -> list[BucketSearch]:
+        return [each for each in self._searches if self._state(each) == "open"]
+
+    def _allowance(self, search: BucketSearch, left: int, untried: int) -> int:
         """How many trials it may ask for now. Every search gets its default, whatever is left."""
         if search.exhausted or search.concluding:
             return 0
-        if left <= 0 or self._out_of_time:
-            tries = _TRIES_FOR_A_TIME if len(self._searches) > 1 else 1
+        several = len(self._searches) > 1
+        if left <= 0 or self._limit.searching_is_over:
+            tries = _TRIES_FOR_A_TIME if several else 1
             return int(not search.has_time and not search.outstanding and search.spent < tries)
         if self._job.trials is None and search.converged:
             return 0
-        untried = (
-            sum(not each.spent and self._state(each) == "open" for each in self._searches)
-            if not search.spent
-            else 0
-        )
-        return max(1, left // max(untried, 1))
+        if search.spent:
+            return self._limit.trials_that_fit(search, left)
+        if several and self._job.time_limit_s:
+            return 1  # the limit may allow no more, once every search has had its default
+        return max(1, left // untried)
+
+    def _propose(self, wanting: Mapping[BucketSearch, int], most_batches: int) -> None:
+        if untried := [each for each in wanting if not each.spent]:
+            # Each task's first bucket comes first, so that all soon have something to record.
+            chosen = min(untried, key=lambda each: (each.bucket, -each.weight))
+        else:
+            chosen = list(wanting)[next_search([each.progress() for each in wanting])]
+        with self._failing(chosen.task_id):
+            if not chosen.spent:
+                require_fits(chosen.workload, self.device)
+            allowed_s = self._limit.for_trials_s
+            chosen.propose(wanting[chosen], cdiv(most_batches, len(wanting)), allowed_s)
 
     def _stop_trials(self) -> None:
         running = [
-            i
-            for each in self._searches
-            if self._can_stop(each)
-            for i, held in each.open_batches.items()
-            if held
+            id
+            for search in self._searches
+            if (row := self._rows.get(search.key)) and row.best_us is not None
+            for id, schedules in search.open_batches.items()
+            if schedules
         ]
         if running:
             with self._database.writing() as connection:
-                work.stop_batches(connection, batches.c.id.in_(running) & ~batches.c.stopping)
+                searching.stop_batches(connection, running)
 
-    def _can_stop(self, search: BucketSearch) -> bool:
-        row = self._rows.get((search.task_id, search.bucket))
-        return row is not None and row.best_us is not None
-
-    def _conclude(self, search: BucketSearch) -> None:
+    def _conclude(self, ready: Sequence[BucketSearch]) -> None:
+        """Call one search's finalists. Where they no longer fit in, the best trial stands."""
         with self._database.writing() as connection:
-            own_job = jobs.update().where(jobs.c.id == self.id)
-            connection.execute(own_job.values(elapsed_s=self.elapsed_s))
-            if search.has_time:
-                search.call_finalists(connection)
-                return
-            own = sa.select(trials).where(
-                trials.c.task_id == search.task_id, trials.c.bucket == search.bucket
-            )
-            first = connection.execute(own.order_by(trials.c.id).limit(1)).first()
-            cause = f"; the first: {first.status}: {first.message}" if first else ""
-            self._end(connection, search.task_id, f"none of {search.spent} trials passed{cause}")
+            searching.note_elapsed(connection, self.id, self.elapsed_s)
+            if failed := next((each for each in ready if not each.has_time), None):
+                self._end(connection, failed.task_id, _why_none_passed(connection, failed))
+            elif too_late := [each for each in ready if not self._limit.finalists_fit(each)]:
+                for search in too_late:
+                    searching.update(connection, search.key, state="done")
+                self._rows = searching.of_unfinished_tasks(connection, self.id)
+            else:
+                chosen = max(ready, key=_worth_of_finalists)
+                chosen.call_finalists(connection, self._limit.for_finalists_s(chosen))
 
-    def _assemble(self) -> bool:
-        """End a task whose searches are done. A range's winners must first pass as one bundle."""
-        for task_id in dict.fromkeys(
-            task for (task, _), row in self._rows.items() if row.state == "done"
-        ):
-            own = [each for each in self._searches if each.task_id == task_id]
+    def _end_a_task(self) -> bool:
+        """One whose searches are done. A range's winners must first pass as one bundle."""
+        for task_id, own in self._by_task.items():
             if any(self._state(each) != "done" or each.open_batches for each in own):
                 continue
             with self._database.writing() as connection:
-                if len(own) == 1:
-                    self._end(connection, task_id, None)
+                searching.note_elapsed(connection, self.id, self.elapsed_s)
+                if len(own) > 1 and (ids := work.assemble(connection, self.id, [task_id])):
+                    own[0].open_batches[ids[0]] = []
                 else:
-                    winners = [
-                        Schedule.from_json(self._rows[task_id, each.bucket].best_schedule)
-                        for each in own
-                    ]
-                    own[0].add_batch(
-                        connection, "whole", winners, workload=self._workloads[task_id]
-                    )
+                    self._end(connection, task_id, None)
             return True
         return False
 
     def _end(self, connection: sa.Connection, task_id: int, failure: str | None) -> None:
         work.end_task(connection, task_id, "failed" if failure else "done", failure)
-        self._rows = {key: row for key, row in self._rows.items() if key[0] != task_id}
+        for search in self._by_task[task_id]:
+            self._rows.pop(search.key, None)
 
     @contextmanager
     def _failing(self, task_id: int) -> Iterator[None]:
@@ -169,24 +170,29 @@ class JobScheduler:
             with self._database.writing() as connection:
                 self._end(connection, task_id, str(error))
 
-    def _take_up(self, connection: sa.Connection, task: Row, shares_the_cpu: bool) -> None:
-        workload = self._workloads[task.id] = records.workload_of(task)
-        unclosed = sa.select(batches).where(
-            batches.c.state.in_(("waiting", "running")), batches.c.task_id == task.id
-        )
-        still_open: Sequence[Row] = connection.execute(unclosed).all()
-        parts = buckets(workload)
-        for i, part in enumerate(parts):
-            weight = task.weight / len(parts)
-            search = BucketSearch(
+    def _searches_of(self, task: Row, shares_the_cpu: bool) -> list[BucketSearch]:
+        parts = buckets(records.workload_of(task))
+        return [
+            BucketSearch(
                 self._database,
                 self.device,
                 task.id,
-                i,
+                bucket,
                 part.workload,
-                weight,
+                task.weight / len(parts),
                 self._job.seed,
                 shares_the_cpu,
             )
-            search.resume(connection, [batch for batch in still_open if batch.bucket == i])
-            self._searches.append(search)
+            for bucket, part in enumerate(parts)
+        ]
+
+
+def _worth_of_finalists(search: BucketSearch) -> tuple[bool, float]:
+    """First those with a choice to make, and then those that weigh most in the job's total."""
+    return len(search.history.passed) > 1, search.weight * search.history.best_us
+
+
+def _why_none_passed(connection: sa.Connection, search: BucketSearch) -> str:
+    first = searching.first_trial(connection, search.key)
+    cause = f"; the first: {first.status}: {first.message}" if first else ""
+    return f"none of {search.spent} trials passed{cause}"

@@ -2,27 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
-
 import sqlalchemy as sa
 
 from warptune.workloads import Workload
-from warptune_compiler.space import Schedule
 from warptune_compiler.targets import Target
 from warptune_service import learning
 from warptune_service.fallback import nearest_records, winners_of
-from warptune_service.store.database import Row
 from warptune_tuner.prior import Related
-from warptune_tuner.trials import Observation
 
 
-def observations(rows: Iterable[Row]) -> list[Observation]:
-    return [Observation(Schedule.from_json(row.schedule), row.latency_us) for row in rows]
-
-
-def related(
-    connection: sa.Connection, workload: Workload, own: tuple[int, int], device: str, target: Target
-) -> Related:
+def related(connection: sa.Connection, workload: Workload, device: str, target: Target) -> Related:
     """Winners come from records, which may be imported, and from searches that have none yet."""
     learned = learning.of_device(connection, device, target)
     recorded = winners_of(nearest_records(connection, workload, device))

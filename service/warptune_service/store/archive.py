@@ -2,28 +2,27 @@
 
 from __future__ import annotations
 
-import hashlib
 import json
 import zipfile
-import zlib
-from pathlib import Path
-from typing import Annotated, Any, Literal
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import IO, Annotated, Any, Literal
 
 import sqlalchemy as sa
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
-from warptune.errors import BundleError, InputError
+from warptune.api import Imported, LimitedBy, TimedFrom
+from warptune.errors import InputError
 from warptune.internal.bundle import Bundle
-from warptune.internal.files import replacing
 from warptune.internal.normalize import first_problem
-from warptune.workloads import parse_workload
+from warptune.workloads import Workload, parse_workload
 from warptune_compiler.targets import parse_target
-from warptune_service.store import fleet, keys, records
+from warptune_service.store import bundles, fleet, keys, records
 from warptune_service.store.database import Database
-from warptune_service.store.tables import devices
+from warptune_service.store.tables import devices, tasks
 from warptune_service.store.tables import records as table
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # 1 does not say how a time was taken
 _INDEX = "records.json"
 
 _Amount = Annotated[float, Field(ge=0, le=1e11)]
@@ -35,7 +34,7 @@ class _Data(BaseModel):
 
 class _Device(_Data):
     key: Annotated[str, Field(pattern=r"^[a-z0-9:_-]{1,200}$")]
-    name: str
+    name: Annotated[str, Field(pattern=r"^[^\x00]*$")]
     kind: Literal["cpu", "cuda"]
     emulated: bool
     target: dict[str, Any]
@@ -53,6 +52,11 @@ class _Record(_Data):
     default_latency_us: _Amount | None
     error: _Amount
     created_at: _Amount
+    disturbed: bool = False
+    timed_from: TimedFrom | None = None
+    exact: bool | None = None
+    limit_us: _Amount | None = None
+    limited_by: LimitedBy | None = None
 
 
 class _Index(_Data):
@@ -61,78 +65,105 @@ class _Index(_Data):
     records: list[_Record]
 
 
-def export_records(database: Database, path: Path, device: str | None = None) -> int:
+def export_records(database: Database, file: IO[bytes], device: str | None = None) -> int:
+    """Write the records that may answer a lookup, and give their number."""
     query = records.CURRENT if device is None else records.CURRENT.where(table.c.device == device)
-    with (
-        database.reading() as connection,
-        replacing(path) as file,
-        zipfile.ZipFile(file, "w") as archive,
-    ):
-        listed = [
-            _Record(**row._asdict()) for row in connection.execute(query.order_by(table.c.id))
-        ]
-        used = sa.select(devices).where(devices.c.key.in_({each.device for each in listed}))
-        described = [_Device(**row._asdict()) for row in connection.execute(used)]
-        index = _Index(format_version=FORMAT_VERSION, devices=described, records=listed)
+    with database.reading() as connection, zipfile.ZipFile(file, "w") as archive:
+        rows = connection.execute(query.order_by(table.c.id)).all()
+        used = sa.select(devices).where(devices.c.key.in_({row.device for row in rows}))
+        index = _Index(
+            format_version=FORMAT_VERSION,
+            devices=[_Device(**row._asdict()) for row in connection.execute(used)],
+            records=[_Record(**row._asdict()) for row in rows],
+        )
         archive.writestr(_INDEX, index.model_dump_json(indent=1), zipfile.ZIP_DEFLATED)
-        for name in sorted({each.bundle for each in listed}):
-            archive.writestr(f"bundles/{name}.wtk", records.bundle_data(connection, name))
-    return len(listed)
+        for name, row in sorted({row.bundle: row for row in rows}.items()):
+            archive.writestr(f"bundles/{name}.wtk", records.bundle_of(connection, row))
+    return len(rows)
 
 
-def import_records(database: Database, path: Path) -> tuple[int, int]:
-    """How many were added, and how many were there already. It is one transaction."""
+def import_records(
+    database: Database, file: IO[bytes], name: str, most_bytes: int | None = None
+) -> Imported:
+    """Add an archive's records, all or none. `most_bytes` bounds what it may unpack to."""
+    with _explained(name):
+        archive = zipfile.ZipFile(file)
+        unpacked = sum(each.file_size for each in archive.infolist())
+        if most_bytes is not None and unpacked > most_bytes:
+            raise ValueError(f"it unpacks to {unpacked} bytes, and the limit is {most_bytes}")
+        index = _read_index(archive)
+        workloads = [_checked_workload(archive, each) for each in index.records]
+    # The slow checks are over, so other writers wait only for the inserts.
+    with archive, database.writing(alone=True, timeouts=False) as connection:
+        for device in index.devices:
+            fleet.note_device(connection, device.model_dump(), refresh=False)
+        pairs = zip(index.records, workloads, strict=True)
+        added = sum(_add(connection, archive, record, workload) for record, workload in pairs)
+    return Imported(added=added, present=len(index.records) - added)
+
+
+@contextmanager
+def _explained(name: str) -> Iterator[None]:
     try:
-        with zipfile.ZipFile(path) as archive, database.writing(alone=True) as connection:
-            index = _read_index(archive)
-            for device in index.devices:
-                parse_target(device.target)
-                fleet.note_device(connection, device.model_dump(), refresh=False)
-            added = sum(_add(connection, archive, each) for each in index.records)
-            return added, len(index.records) - added
-    except OSError as error:
-        raise InputError(str(path), error.strerror or "cannot be read") from None
-    except (
-        zipfile.BadZipFile,
-        zlib.error,
-        EOFError,
-        KeyError,
-        ValueError,
-        RuntimeError,
-        BundleError,
-    ) as error:
+        yield
+    except Exception as error:  # a damaged header can select any decompressor, with any error
         cause = first_problem(error) if isinstance(error, ValidationError) else error
         raise InputError(
-            str(path), f"is not a sound archive of records, so nothing was imported: {cause}"
+            name, f"is not a sound archive of records, so nothing was imported: {cause}"
         ) from None
 
 
 def _read_index(archive: zipfile.ZipFile) -> _Index:
     data = json.loads(archive.read(_INDEX))
-    if isinstance(data, dict) and data.get("format_version", FORMAT_VERSION) != FORMAT_VERSION:
-        raise ValueError(f"its format version is {data['format_version']}; upgrade warptune")
+    version = data.get("format_version") if isinstance(data, dict) else None
+    if isinstance(version, int) and version > FORMAT_VERSION:
+        raise ValueError(f"its format version is {version}; upgrade warptune")
     index = _Index.model_validate(data)
+    for device in index.devices:
+        parse_target(device.target)
     if unknown := {each.device for each in index.records} - {each.key for each in index.devices}:
         raise ValueError(f"it does not describe the device {unknown.pop()}")
     return index
 
 
-def _add(connection: sa.Connection, archive: zipfile.ZipFile, record: _Record) -> bool:
-    data, workload = archive.read(f"bundles/{record.bundle}.wtk"), parse_workload(record.workload)
-    if (
-        hashlib.sha256(data).hexdigest() != record.bundle
-        or Bundle.read(data).manifest.workload != workload
-    ):
+def _checked_workload(archive: zipfile.ZipFile, record: _Record) -> Workload:
+    data, workload = _bundle(archive, record), parse_workload(record.workload)
+    if bundles.name_of(data) != record.bundle or Bundle.read(data).manifest.workload != workload:
         raise ValueError(
             f"the bundle of {workload.describe()} is damaged, or is another workload's"
         )
-    same = records.CURRENT.where(
+    return workload
+
+
+def _bundle(archive: zipfile.ZipFile, record: _Record) -> bytes:
+    return archive.read(f"bundles/{record.bundle}.wtk")
+
+
+def _add(
+    connection: sa.Connection, archive: zipfile.ZipFile, record: _Record, workload: Workload
+) -> bool:
+    """A bundle that has been withdrawn here counts as present, so no import brings it back."""
+    data = _bundle(archive, record)
+    standing = (table.c.latency_us == record.latency_us) & ~table.c.superseded
+    same = sa.select(table.c.id).where(
         table.c.lookup_key == keys.lookup_key(workload),
         table.c.device == record.device,
         table.c.bundle == record.bundle,
-        table.c.latency_us == record.latency_us,
+        standing | table.c.withdrawn.is_not(None),
     )
     if connection.execute(same).first():
+        bundles.keep_bundle(connection, data)
         return False
     records.add(connection, workload, data, **record.model_dump(exclude={"workload", "bundle"}))
     return True
+
+
+def write_bundles(database: Database, file: IO[bytes], job_id: int) -> int:
+    """Write a zip of a job's bundles, and give their number."""
+    own = sa.select(tasks.c.id).where(tasks.c.job_id == job_id)
+    query = records.CURRENT.where(table.c.task_id.in_(own)).order_by(table.c.task_id)
+    with database.reading() as connection, zipfile.ZipFile(file, "w") as archive:
+        rows = connection.execute(query).all()
+        for row in rows:
+            archive.writestr(records.file_name(row), records.bundle_of(connection, row))
+    return len(rows)

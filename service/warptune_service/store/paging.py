@@ -2,14 +2,19 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime
-from typing import Any
+from typing import Any, TypeVar
 
 import sqlalchemy as sa
 
 from warptune.errors import InputError
 from warptune_service.store.database import Query, Row
+
+_AT_ONCE = 500
+
+_Item = TypeVar("_Item")
 
 
 @dataclass(frozen=True)
@@ -34,6 +39,11 @@ class Paging:
         rows = list(connection.execute(ordered.limit(self.limit + 1)))
         more = len(rows) > self.limit
         return rows[: self.limit], str(getattr(rows[self.limit - 1], id.name)) if more else None
+
+
+def chunks(items: Sequence[_Item]) -> Iterator[Sequence[_Item]]:
+    """Parts that are small enough for one statement, or one short transaction."""
+    return (items[start : start + _AT_ONCE] for start in range(0, len(items), _AT_ONCE))
 
 
 def moment(seconds: float) -> datetime:

@@ -10,14 +10,15 @@ import sqlalchemy as sa
 from sqlalchemy.dialects import postgresql, sqlite
 
 from warptune.errors import InputError
-from warptune_service.store import records, work
+from warptune_service.store import records, searching, work
 from warptune_service.store.database import Row, now
 from warptune_service.store.progress import mean_of
 from warptune_service.store.tables import searches, tasks, trial_counts, trials
 from warptune_workers.node.protocol import BatchResult, TrialResult, Winner
-from warptune_workers.outcome import Outcome
+from warptune_workers.outcome import Outcome, joint_timed_from, rank
 
 _SECONDS = ("build_s", "check_s", "measure_s")
+_FAILED_AGAIN = "it failed its second check, as a finalist"
 
 
 @cache
@@ -52,8 +53,8 @@ def add_trials(connection: sa.Connection, batch: Row, results: Sequence[TrialRes
     for each in fresh:
         # The default comes first, before the model can predict anything.
         may_be_default = each.position == 0 and batch.predictions[0] is None
-        if (latency_us := each.outcome.latency_us) is not None and (each.winner or may_be_default):
-            _note_time(connection, batch, batch.schedules[each.position], latency_us, each.winner)
+        if each.outcome.ok and (each.winner or may_be_default):
+            _note_time(connection, batch, each)
 
 
 def _trial_row(batch: Row, result: TrialResult) -> dict[str, Any]:
@@ -63,7 +64,7 @@ def _trial_row(batch: Row, result: TrialResult) -> dict[str, Any]:
     if outcome.ok and (outcome.latency_us is None or outcome.error is None):
         raise InputError("outcome", "a trial that passed has a time and an error")
     return {
-        **dict(outcome),
+        **outcome.model_dump(exclude={"exact"}),
         **{name: getattr(batch, name) for name in ("task_id", "bucket", "device", "worker_id")},
         "batch_id": batch.id,
         "position": position,
@@ -72,19 +73,21 @@ def _trial_row(batch: Row, result: TrialResult) -> dict[str, Any]:
     }
 
 
-def _note_time(
-    connection: sa.Connection, batch: Row, schedule: Any, latency_us: float, winner: Winner | None
-) -> None:
-    search = _locked_search(connection, batch)
+def _note_time(connection: sa.Connection, batch: Row, result: TrialResult) -> None:
+    key, outcome = (batch.task_id, batch.bucket), result.outcome
+    schedule, search = batch.schedules[result.position], searching.locked(connection, key)
+    if search.state != "open":
+        return
     if schedule == search.default_schedule:
-        _update_search(connection, batch, default_us=latency_us)
-    if (
-        winner
-        and search.state == "open"
-        and (search.best_us is None or latency_us < search.best_us)
+        searching.update(
+            connection, key, default_us=outcome.latency_us, default_disturbed=outcome.disturbed
+        )
+    ours = rank(outcome.latency_us or 0.0, outcome.disturbed)
+    if result.winner and (
+        search.best_us is None or ours < rank(search.best_us, search.best_disturbed)
     ):
-        _update_search(connection, batch, best_us=latency_us, best_schedule=schedule)
-        _add_record(connection, batch, winner)
+        searching.update(connection, key, **_as_best(outcome), best_schedule=schedule)
+        _add_record(connection, batch, result.winner)
 
 
 def conclude(connection: sa.Connection, batch: Row, result: BatchResult) -> None:
@@ -93,21 +96,13 @@ def conclude(connection: sa.Connection, batch: Row, result: BatchResult) -> None
         return
     spent = tasks.c.finalists_s + result.seconds
     connection.execute(tasks.update().where(tasks.c.id == batch.task_id).values(finalists_s=spent))
-    winner = result.winner
-    if result.verdict == "failed" or (batch.kind != "trials" and winner is None):
-        if batch.kind == "finalists":  # they passed once and not twice, so none may be served
-            records.withdraw(connection, batch.task_id)
-        work.end_task(connection, batch.task_id, "failed", result.message)
-    elif batch.kind == "finalists" and winner:
-        default = _locked_search(connection, batch).default_schedule
-        timed = zip(batch.schedules, result.latencies_us, strict=False)
-        again = next(({"default_us": us} for each, us in timed if each == default and us), {})
-        best = {"best_us": winner.outcome.latency_us, "best_schedule": winner.outcome.schedule}
-        _update_search(connection, batch, state="done", **best, **again)
-        _add_record(connection, batch, winner)
-    elif winner and batch.kind == "whole":
-        _add_record(connection, batch, winner)
-        work.end_task(connection, batch.task_id, "done")
+    winner = result.winner if result.verdict == "done" else None
+    if batch.kind == "finalists" and (winner or result.latencies_us):
+        _conclude_finalists(connection, batch, result.latencies_us, winner)
+    if winner is None:
+        _fail(connection, batch, result.message)
+    elif batch.kind == "whole":
+        _conclude_assembly(connection, batch, result.latencies_us, winner)
 
 
 def give_up(connection: sa.Connection, batch: Row, why: str) -> None:
@@ -119,44 +114,95 @@ def give_up(connection: sa.Connection, batch: Row, why: str) -> None:
             batch,
             [TrialResult(position=i, outcome=lost) for i in range(len(batch.schedules))],
         )
-    elif batch.kind == "finalists":
-        _update_search(connection, batch, state="done")  # the best trial stands
+    elif batch.kind == "finalists":  # the best trial stands
+        searching.update(connection, (batch.task_id, batch.bucket), state="done")
     else:
-        work.end_task(connection, batch.task_id, "failed", why)
+        _fail(connection, batch, why)
 
 
-def _locked_search(connection: sa.Connection, batch: Row) -> Row:
-    return connection.execute(sa.select(searches).where(_of(batch)).with_for_update()).one()
+def _conclude_finalists(
+    connection: sa.Connection,
+    batch: Row,
+    latencies_us: Sequence[float | None],
+    winner: Winner | None,
+) -> None:
+    key = (batch.task_id, batch.bucket)
+    search = searching.locked(connection, key)
+    if search.state != "open":
+        return
+    timed = list(zip(batch.schedules, latencies_us, strict=False))
+    failed = [schedule for schedule, latency_us in timed if latency_us is None]
+    if winner is None:  # they passed once and not twice, so nothing of this search may be served
+        records.set_kernels_withdrawn(connection, batch.task_id, None, _FAILED_AGAIN)
+        searching.update(connection, key, best_us=None, best_schedule=None, best_disturbed=False)
+        return
+    if failed:
+        records.set_kernels_withdrawn(connection, batch.task_id, failed, _FAILED_AGAIN)
+    outcome = winner.outcome
+    quiet_best = search.best_us is not None and not search.best_disturbed
+    if outcome.disturbed and quiet_best and search.best_schedule not in failed:
+        searching.update(connection, key, state="done")  # the best trial stands
+        return
+    values = {"state": "done", "best_schedule": outcome.schedule, **_as_best(outcome)}
+    for schedule, latency_us in timed:
+        if schedule == search.default_schedule and latency_us is not None:
+            values |= {"default_us": latency_us, "default_disturbed": outcome.disturbed}
+    searching.update(connection, key, **values)
+    _add_record(connection, batch, winner)
 
 
-def _update_search(connection: sa.Connection, batch: Row, **values: Any) -> None:
-    connection.execute(searches.update().where(_of(batch)).values(values))
+def _conclude_assembly(
+    connection: sa.Connection, batch: Row, latencies_us: Sequence[float | None], winner: Winner
+) -> None:
+    """The times are those of the defaults that stand in for buckets without a winner."""
+    outcome = winner.outcome
+    for bucket, latency_us in enumerate(latencies_us):
+        if latency_us is not None:
+            values = _as_best(outcome) | {"best_us": latency_us}
+            values |= {"default_us": latency_us, "default_disturbed": outcome.disturbed}
+            searching.update(connection, (batch.task_id, bucket), **values)
+    _add_record(connection, batch, winner)
+    work.end_task(connection, batch.task_id, "done")
 
 
-def _of(batch: Row) -> sa.ColumnElement[bool]:
-    return (searches.c.task_id == batch.task_id) & (searches.c.bucket == batch.bucket)  # type: ignore[no-any-return]
+def _fail(connection: sa.Connection, batch: Row, why: str) -> None:
+    if batch.kind == "whole":  # its task may have ended already, and must say why it has no record
+        cause = sa.func.coalesce(tasks.c.reason + "; ", "") + f"no record was assembled: {why}"
+        connection.execute(tasks.update().where(tasks.c.id == batch.task_id).values(reason=cause))
+    work.end_task(connection, batch.task_id, "failed", why)
+
+
+def _as_best(outcome: Outcome) -> dict[str, Any]:
+    return {
+        "best_us": outcome.latency_us,
+        "best_disturbed": outcome.disturbed,
+        "timed_from": outcome.timed_from,
+    }
 
 
 def _add_record(connection: sa.Connection, batch: Row, winner: Winner) -> None:
     """Only for the whole of the task's workload: one bucket's winner is not yet a record."""
+    workload = records.workload_of(batch)
     task = connection.execute(sa.select(tasks.c.workload).where(tasks.c.id == batch.task_id)).one()
-    if task.workload != batch.workload:
+    if workload != records.workload_of(task):
         return
-    if winner.outcome.error is None:
-        raise InputError("winner", "has no measured error")
-    searched = connection.execute(
-        sa.select(searches).where(searches.c.task_id == batch.task_id)
-    ).all()
+    parts = connection.execute(sa.select(searches).where(searches.c.task_id == batch.task_id)).all()
+    latency_us = mean_of(each.best_us for each in parts)
+    if winner.outcome.error is None or latency_us is None:
+        raise InputError("winner", "lacks a measured error or time")
+    disturbed = any(each.best_disturbed for each in parts)
+    # A quiet record claims no gain over a default that was slowed by something else.
+    comparable = disturbed or not any(each.default_disturbed for each in parts)
     records.add(
         connection,
-        records.workload_of(task),
+        workload,
         winner.bundle,
+        **winner.model_dump(include={"algorithm", "tf32", "limit_us", "limited_by"}),
+        **winner.outcome.model_dump(include={"schedule", "error", "exact"}),
         task_id=batch.task_id,
         device=batch.device,
-        schedule=winner.outcome.schedule,
-        algorithm=winner.algorithm,
-        tf32=winner.tf32,
-        error=winner.outcome.error,
-        latency_us=mean_of(each.best_us for each in searched),
-        default_latency_us=mean_of(each.default_us for each in searched),
+        latency_us=latency_us,
+        default_latency_us=mean_of(each.default_us for each in parts) if comparable else None,
+        disturbed=disturbed,
+        timed_from=joint_timed_from(each.timed_from for each in parts),
     )

@@ -11,9 +11,9 @@ import sqlalchemy as sa
 from warptune import __version__
 from warptune.errors import InputError
 from warptune_service.errors import DatabaseAway
-from warptune_service.store import fleet, results
+from warptune_service.store import fleet, results, searching
 from warptune_service.store.database import Database, Row, now
-from warptune_service.store.tables import batches, searches, trials, workers
+from warptune_service.store.tables import batches, workers
 from warptune_workers.devices import Device
 from warptune_workers.node import protocol as p
 
@@ -31,9 +31,6 @@ _CLAIM = (
     .where(fleet.operator_of(batches).in_(sa.bindparam("served", expanding=True)))
     .values(state="running", attempt=batches.c.attempt + 1, worker_id=_WORKER, heartbeat_at=now())
     .returning(batches)
-)
-_BEST = sa.select(searches.c.best_us).where(
-    searches.c.task_id == sa.bindparam("task"), searches.c.bucket == sa.bindparam("part")
 )
 _LEASED = (
     sa.select(batches)
@@ -78,7 +75,7 @@ class SqlWorkQueue:
                 return None
             offer = {"offered": worker.device, "served": worker.operators or []}
             batch = connection.execute(_CLAIM, asked | offer).first()
-            return _claimed(connection, batch) if batch else None
+            return searching.as_claimed(connection, batch) if batch else None
 
     def report(self, report: p.Report) -> p.ReportResponse:
         with self._writing() as connection:
@@ -137,21 +134,6 @@ def take_back(connection: sa.Connection, batch: Row, failure: str | None) -> Non
 
 def _leased(connection: sa.Connection, lease: p.Lease) -> Row | None:
     return connection.execute(_LEASED, {"batch": lease.batch_id, "number": lease.attempt}).first()
-
-
-def _claimed(connection: sa.Connection, batch: Row) -> p.Batch:
-    done: set[int] = set()
-    if batch.attempt > 1:
-        done.update(
-            connection.scalars(sa.select(trials.c.position).where(trials.c.batch_id == batch.id))
-        )
-    return p.Batch(
-        lease=p.Lease(batch_id=batch.id, attempt=batch.attempt),
-        kind=batch.kind,
-        workload=batch.workload,
-        schedules={i: schedule for i, schedule in enumerate(batch.schedules) if i not in done},
-        best_us=connection.scalar(_BEST, {"task": batch.task_id, "part": batch.bucket}),
-    )
 
 
 def _device(registration: p.Registration) -> Device:

@@ -10,9 +10,12 @@ from typing import Any, NamedTuple, Protocol
 from numpy.typing import NDArray
 
 from warptune import Kernel
+from warptune.api import TimedFrom
 from warptune.operators.workload import Exact
 from warptune.workloads import Workload
 from warptune_workers.deviation import Deviation
+from warptune_workers.disturbance import Sensor
+from warptune_workers.limits import Limits
 from warptune_workers.reference.inputs import Sizes
 from warptune_workers.timing import Methods, Sampler
 
@@ -79,3 +82,12 @@ class DeviceBackend(Protocol):
     def identical(self, first: Tensor, second: Tensor) -> bool: ...
 
     def sampler(self, call: Call) -> Sampler: ...
+
+    def timed_from(self, workload: Workload) -> TimedFrom:
+        """Where a sampler's tensors are, for this fixed workload."""
+
+    def sensor(self) -> Sensor:
+        """Use it within `timing`. The first call compiles its known kernel."""
+
+    def limits(self, workload: Workload) -> Limits:
+        """Measure them for this fixed workload, within `timing`."""

@@ -8,14 +8,16 @@ import mmap
 import os
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from warptune.api import TimedFrom
 from warptune.errors import DeviceError
 from warptune.internal.dtypes import numpy_dtype
+from warptune.internal.host import host_cpu
 from warptune.internal.integers import round_up
 from warptune.operators.workload import Exact
 from warptune.workloads import Workload
@@ -27,7 +29,10 @@ from warptune_workers.backends.backend import (
     Call,
     Guarded,
 )
+from warptune_workers.backends.cpu_probes import CpuProbes
 from warptune_workers.deviation import Deviation, deviation, same_bits
+from warptune_workers.disturbance import Sensor
+from warptune_workers.limits import Limits
 from warptune_workers.reference.cases import window
 from warptune_workers.timing import Sampler
 
@@ -99,6 +104,21 @@ class CpuBackend:
             call.workload.output.shape_at(call.size), numpy_dtype(call.workload.output.dtype)
         )
         return timing.wall_clock(partial(kernel, **inputs, out=out))
+
+    def timed_from(self, workload: Workload) -> TimedFrom:
+        host = host_cpu()
+        cache_bytes = max(host.l3_bytes, host.l2_bytes * host.threads)
+        return "cache" if workload.bytes_moved <= cache_bytes else "memory"
+
+    def sensor(self) -> Sensor:
+        return self._probes
+
+    def limits(self, workload: Workload) -> Limits:
+        return self._probes.limits(workload)
+
+    @cached_property
+    def _probes(self) -> CpuProbes:
+        return CpuProbes(host_cpu())
 
 
 def aligned_copy(array: NDArray[Any]) -> NDArray[Any]:

@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 from contextlib import AbstractContextManager
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
+from uuid import UUID
 
 import numpy as np
 from numpy.typing import NDArray
 
 import warptune_emulator
+from warptune.api import TimedFrom
+from warptune.errors import DeviceError
 from warptune.internal.cuda import driver, memory
 from warptune.internal.cuda.driver import check, cu
 from warptune.internal.dtypes import ITEM_BYTES, numpy_dtype
@@ -27,8 +30,12 @@ from warptune_workers.backends.backend import (
     Guarded,
 )
 from warptune_workers.backends.comparer import Comparer
+from warptune_workers.backends.cuda_probes import CudaProbes
+from warptune_workers.backends.nvml import Card
 from warptune_workers.deviation import Deviation
 from warptune_workers.devices import Device
+from warptune_workers.disturbance import AlwaysQuiet, Sensor
+from warptune_workers.limits import Limits
 from warptune_workers.timing import Sampler
 
 _BAND = 4096
@@ -44,17 +51,13 @@ class CudaBackend:
         self._stream = int(check(cu.cuStreamCreate(0)))
         self._comparer = Comparer(device.index)
         self._l2_bytes = driver.attribute(device.index, "L2_CACHE_SIZE")
-        self._lock = self._lock_name()
-
-    def _lock_name(self) -> str:
-        """The same for a card, whichever number a process knows it by."""
-        return f"gpu-{bytes(check(cu.cuDeviceGetUuid(self._index)).bytes).hex()}"
+        self._uuid = _uuid(device.index)
 
     def patience_s(self, workload: Workload) -> float:
         return 10 + (workload.flops + workload.bytes_moved) / self._slowest_rate
 
     def checking(self) -> AbstractContextManager[None]:
-        return locks.exclusive(self._lock)
+        return locks.exclusive(f"gpu-{self._uuid.hex}")
 
     def timing(self) -> AbstractContextManager[None]:
         return self.checking()
@@ -102,7 +105,7 @@ class CudaBackend:
         return self._comparer.identical(first, second)
 
     def sampler(self, call: Call) -> Sampler:
-        """Over sets of tensors that together are larger than L2, bound constants included."""
+        """Over sets of tensors, bound constants included, that outgrow L2 unless they are tiny."""
         fixed = call.workload.with_sizes(call.size)
         result = Layout(fixed.output.shape_at({}), fixed.output.dtype, self._index)
         sets, workspace = [], None
@@ -122,6 +125,20 @@ class CudaBackend:
         replay = graphs.capture(self._index, self._stream, calls)
         return graphs.replay_sampler(self._index, self._stream, replay, len(calls))
 
+    def timed_from(self, workload: Workload) -> TimedFrom:
+        return graphs.timed_from(workload.bytes_moved, self._l2_bytes)
+
+    def sensor(self) -> Sensor:
+        return self._probes
+
+    def limits(self, workload: Workload) -> Limits:
+        return self._probes.limits(workload)
+
+    @cached_property
+    def _probes(self) -> CudaProbes:
+        multiprocessors = driver.attribute(self._index, "MULTIPROCESSOR_COUNT")
+        return CudaProbes(self._index, self._stream, Card(self._uuid), multiprocessors)
+
     def _copy(self, tensor: Memory) -> Memory:
         copy = memory.allocate(tensor.layout)
         check(cu.cuMemcpyDtoD(copy.pointer, tensor.pointer, tensor.layout.bytes))
@@ -135,6 +152,14 @@ class CudaBackend:
         return Memory(block.pointer + _BAND + skew, layout, block)
 
 
+def _uuid(index: int) -> UUID:
+    """The same for a card, whichever number a process knows it by."""
+    try:
+        return UUID(bytes=bytes(check(cu.cuDeviceGetUuid(index)).bytes))
+    except DeviceError as error:
+        raise DeviceError(f"cuDeviceGetUuid: {error}") from None
+
+
 class EmulatedBackend(CudaBackend):
     methods = timing.EMULATED
     _slowest_rate = 1e5
@@ -143,8 +168,8 @@ class EmulatedBackend(CudaBackend):
         warptune_emulator.install(device.key.removeprefix("emulator:"), shift_shared=True)
         super().__init__(device)
 
-    def _lock_name(self) -> str:
-        return locks.CPU
+    def sensor(self) -> Sensor:
+        return AlwaysQuiet()
 
     def patience_s(self, workload: Workload) -> float:
         return 50 + super().patience_s(workload)

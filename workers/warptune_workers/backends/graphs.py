@@ -6,13 +6,14 @@ import math
 import statistics
 from collections.abc import Callable, Sequence
 
+from warptune.api import TimedFrom
 from warptune.internal.cuda.driver import check, cu
 from warptune.internal.cuda.memory import Handle
 from warptune.internal.integers import cdiv
 from warptune.workloads import Workload
 from warptune_workers.timing import Sampler
 
-_MOST_SETS = 32
+_MOST_SETS = 256  # each costs allocations and a binding, in every trial
 _MOST_REPLAYS = 200
 _LEAST_CALLS = 16
 _GRAPH_FLOPS = 2e11
@@ -24,8 +25,20 @@ def least_calls(workload: Workload) -> int:
 
 
 def set_count(bytes_each: int, l2_bytes: int) -> int:
-    """How many sets of tensors to rotate through, so that none is still in L2 on its next turn."""
-    return min(cdiv(2 * l2_bytes, bytes_each) + (bytes_each < 2 * l2_bytes), _MOST_SETS)
+    """How many sets of tensors to rotate through, so that none is still in L2 at its next use.
+
+    Where that would take too many there is one, so that the time is plainly that from L2.
+    """
+    return 1 if timed_from(bytes_each, l2_bytes) == "cache" else _sets_needed(bytes_each, l2_bytes)
+
+
+def timed_from(bytes_each: int, l2_bytes: int) -> TimedFrom:
+    return "memory" if _sets_needed(bytes_each, l2_bytes) <= _MOST_SETS else "cache"
+
+
+def _sets_needed(bytes_each: int, l2_bytes: int) -> int:
+    """Between two uses of a set, twice as many other bytes as L2 holds go through it."""
+    return 1 if bytes_each >= 2 * l2_bytes else 1 + cdiv(2 * l2_bytes, bytes_each)
 
 
 def capture(device: int, stream: int, calls: Sequence[Callable[[], object]]) -> Callable[[], None]:

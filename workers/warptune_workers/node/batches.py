@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+import math
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import closing
 
-from warptune.errors import WarptuneError
 from warptune.internal.bundle import Bundle
 from warptune.workloads import Workload, parse_workload
+from warptune_compiler.buckets import buckets
 from warptune_compiler.space import Schedule
+from warptune_workers.device_process import DeviceBroken
 from warptune_workers.evaluator import Evaluator
+from warptune_workers.limits import Limits
 from warptune_workers.node.outbox import Outbox
 from warptune_workers.node.protocol import (
     Batch,
@@ -20,67 +23,69 @@ from warptune_workers.node.protocol import (
     TrialResult,
     Winner,
 )
-from warptune_workers.outcome import Outcome, shorten
+from warptune_workers.outcome import Outcome, joint_timed_from, rank, shorten
+
+__all__ = ["DeviceBroken", "require_health", "run_batch"]
 
 _NO_DEVICE_NEEDED = ("ok", "invalid", "rejected")
 
-
-class DeviceBroken(WarptuneError):
-    """A kernel that is known to be right fails, so other failures mean nothing."""
+_Decision = tuple[list[Outcome | None], Winner | None]
+"""What became of each of a batch's schedules that was run, and the bundle to record."""
 
 
 def run_batch(
     batch: Batch, evaluator: Evaluator, deliver: Callable[[Report], ReportResponse]
 ) -> BatchResult:
     workload = parse_workload(batch.workload)
-    schedules = [Schedule.from_json(schedule) for schedule in batch.schedules.values()]
     if batch.kind == "trials":
         with Outbox(batch.lease, deliver) as outbox:
-            _run_trials(batch, workload, schedules, evaluator, outbox)
+            _run_trials(batch, workload, evaluator, outbox)
         return BatchResult(lease=batch.lease, verdict="done")
     start = time.perf_counter()
-    decide = _time_finalists if batch.kind == "finalists" else _check_whole
-    outcomes, winner = decide(workload, schedules, evaluator)
-    if not all(outcome.ok for outcome in outcomes):
+    decide = _time_finalists if batch.kind == "finalists" else _assemble
+    outcomes, winner = decide(batch, workload, evaluator)
+    failure = next((each for each in outcomes if each and not each.ok), None)
+    if failure:
         require_health(evaluator)
     return BatchResult(
         lease=batch.lease,
         verdict="done" if winner else "failed",
-        message="" if winner else shorten(f"{outcomes[0].status}: {outcomes[0].message}"),
+        message=shorten(f"{failure.status}: {failure.message}") if failure else "",
         winner=winner,
-        latencies_us=[outcome.latency_us for outcome in outcomes],
+        latencies_us=[outcome.latency_us if outcome else None for outcome in outcomes],
         seconds=time.perf_counter() - start,
     )
 
 
 def require_health(evaluator: Evaluator) -> None:
-    if not (evaluator.healthy() or evaluator.healthy()):
-        raise DeviceBroken(
-            f"{evaluator.device.key} keeps failing a kernel that is known to be right"
-        )
+    if evaluator.why_unhealthy() and (cause := evaluator.why_unhealthy()):
+        key = evaluator.device.key
+        raise DeviceBroken(f"{key} keeps failing a kernel that is known to be right: {cause}")
 
 
-def _run_trials(
-    batch: Batch,
-    workload: Workload,
-    schedules: Sequence[Schedule],
-    evaluator: Evaluator,
-    outbox: Outbox,
-) -> None:
+def _schedules(batch: Batch) -> list[Schedule]:
+    return [Schedule.from_json(schedule) for schedule in batch.schedules.values()]
+
+
+def _run_trials(batch: Batch, workload: Workload, evaluator: Evaluator, outbox: Outbox) -> None:
     """A failure is held back until the device has shown that it works."""
-    best_us = batch.best_us
+    end_at = time.monotonic() + (math.inf if batch.allowed_s is None else batch.allowed_s)
+    best = None if batch.best_us is None else rank(batch.best_us, batch.best_disturbed)
+    schedules = _schedules(batch)
     held: list[TrialResult] = []
-    with closing(evaluator.evaluate(workload, schedules, best_us=best_us)) as outcomes:
+    with closing(evaluator.evaluate(workload, schedules, best_us=batch.best_us)) as outcomes:
         for position, schedule, outcome in zip(batch.schedules, schedules, outcomes, strict=True):
             winner = None
-            if outcome.latency_us is not None and (best_us is None or outcome.latency_us < best_us):
-                best_us = outcome.latency_us
-                bundle = evaluator.bundle(workload, schedule)
-                winner = _winner(outcome, bundle)
+            if outcome.ok and (best is None or _rank(outcome) < best):
+                best = _rank(outcome)
+                limits = None if outcome.disturbed else evaluator.limits(workload)
+                winner = _winner(outcome, evaluator.bundle(workload, schedule), limits)
             held.append(TrialResult(position=position, outcome=outcome, winner=winner))
             sure = outcome.ok or all(each.outcome.status in _NO_DEVICE_NEEDED for each in held)
             if sure and not _flush(held, outbox):
                 return
+            if best is not None and time.monotonic() > end_at:
+                break
     if held:
         require_health(evaluator)
         _flush(held, outbox)
@@ -92,25 +97,49 @@ def _flush(held: list[TrialResult], outbox: Outbox) -> bool:
     return proceed
 
 
-def _time_finalists(
-    workload: Workload, schedules: Sequence[Schedule], evaluator: Evaluator
-) -> tuple[list[Outcome], Winner | None]:
-    field = evaluator.finalists(workload, schedules)
-    passed = [_winner(outcome, bundle) for outcome, bundle in field if bundle is not None]
-    fastest = min(passed, key=lambda winner: winner.outcome.latency_us or 0.0, default=None)
-    return [outcome for outcome, _ in field], fastest
+def _time_finalists(batch: Batch, workload: Workload, evaluator: Evaluator) -> _Decision:
+    candidates = evaluator.finalists(workload, _schedules(batch), batch.allowed_s)
+    outcomes: list[Outcome | None] = [outcome for outcome, _ in candidates]
+    passed = [(outcome, bundle) for outcome, bundle in candidates if bundle is not None]
+    if not passed:
+        return outcomes, None
+    outcome, bundle = min(passed, key=lambda pair: _rank(pair[0]))
+    limits = None if outcome.disturbed else evaluator.limits(workload, again=True)
+    return outcomes, _winner(outcome, bundle, limits)
 
 
-def _check_whole(
-    workload: Workload, schedules: Sequence[Schedule], evaluator: Evaluator
-) -> tuple[list[Outcome], Winner | None]:
-    ((outcome, bundle),) = evaluator.verify(workload, [schedules])
-    return [outcome], _winner(outcome, bundle) if bundle else None
+def _assemble(batch: Batch, workload: Workload, evaluator: Evaluator) -> _Decision:
+    """A bucket that has no winner gets its default, and that needs a time."""
+    chosen = [Schedule.from_json(each) if each else None for each in batch.schedules.values()]
+    outcomes: list[Outcome | None] = []
+    for bucket, schedule in zip(buckets(workload), chosen, strict=True):
+        (default,) = [None] if schedule else evaluator.evaluate(bucket.workload, [None])
+        if default and not default.ok:
+            return [default], None
+        outcomes.append(default)
+    whole, bundle = evaluator.assemble(workload, chosen)
+    if bundle is None:
+        return [whole], None
+    timed = [each for each in outcomes if each]
+    whole = whole.amended(
+        disturbed=any(each.disturbed for each in timed),
+        timed_from=joint_timed_from(each.timed_from for each in timed),
+    )
+    return outcomes, _winner(whole, bundle, None)
 
 
-def _winner(outcome: Outcome, bundle: bytes) -> Winner:
+def _rank(outcome: Outcome) -> tuple[bool, float]:
+    return rank(outcome.latency_us or 0.0, outcome.disturbed)
+
+
+def _winner(outcome: Outcome, bundle: bytes, limits: Limits | None) -> Winner:
     checked = Bundle.read(bundle).with_error(outcome.error)
-    traits = checked.manifest.traits
+    workload, traits = checked.manifest.offer
     return Winner(
-        outcome=outcome, algorithm=traits.algorithm, tf32=traits.tf32, bundle=checked.to_bytes()
+        outcome=outcome,
+        algorithm=traits.algorithm,
+        tf32=traits.tf32,
+        bundle=checked.to_bytes(),
+        limit_us=limits.least_us(workload) if limits else None,
+        limited_by=limits.limited_by(workload) if limits else None,
     )

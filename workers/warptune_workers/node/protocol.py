@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal, Protocol
 
 from pydantic import BaseModel, ConfigDict, Field
 
+from warptune.api import LimitedBy
 from warptune.errors import WarptuneError
 from warptune_workers.outcome import MAX_MESSAGE, Outcome
 
@@ -17,7 +18,10 @@ Name = Annotated[str, Field(max_length=200, pattern=r"^[^\x00-\x1f]*$")]
 Message = Annotated[str, Field(max_length=MAX_MESSAGE, pattern=r"^[^\x00]*$")]
 
 Kind = Literal["trials", "finalists", "whole"]
-"""`finalists`: time a search's best again. `whole`: check the buckets' winners as one bundle."""
+"""`finalists`: time a search's best again. `whole`: check the buckets' winners as one bundle.
+
+In a `whole` batch, an empty schedule stands for a bucket's default, which is timed as well.
+"""
 
 WorkerState = Literal["on", "draining", "set_aside", "gone"]
 
@@ -79,6 +83,8 @@ class Batch(_Data):
     workload: dict[str, Any]
     schedules: dict[int, dict[str, Any]]  # by position; an earlier attempt's trials are left out
     best_us: float | None
+    best_disturbed: bool = False
+    allowed_s: float | None = None  # its part of the job's time limit
 
 
 class Winner(_Data):
@@ -86,6 +92,8 @@ class Winner(_Data):
     algorithm: Name | None
     tf32: bool
     bundle: bytes
+    limit_us: Amount | None = None  # the least time that the device's measured limits allow
+    limited_by: LimitedBy | None = None
 
 
 class TrialResult(_Data):
@@ -110,7 +118,7 @@ class BatchResult(_Data):
     verdict: Literal["done", "released", "crashed", "failed"]
     message: Message = ""
     winner: Winner | None = None
-    latencies_us: list[Amount | None] = []  # of the finalists, by position
+    latencies_us: list[Amount | None] = []  # of the finalists or the defaults, by position
     seconds: Amount = 0.0
 
 

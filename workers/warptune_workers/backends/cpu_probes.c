@@ -1,0 +1,53 @@
+// Known kernels for the CPU. LANES, THREADS, CHAINS and STEPS are defined ahead of this text.
+
+typedef float Vector __attribute__((vector_size(4 * LANES)));
+volatile Vector sink, seed;
+volatile unsigned long state;
+
+// Every thread follows one chain of dependent steps. That leaves most of a core idle, so a
+// sibling hyperthread does not slow it, and it takes as long on every core as on one.
+void follow_chain(int threads) {
+#pragma omp parallel num_threads(threads)
+  {
+    unsigned long x = state;
+    for (int step = 0; step < 4 * STEPS; ++step) x = x * x + 1;
+    state = x;
+  }
+}
+
+// Every thread does STEPS multiply-adds on each of CHAINS vectors, which stay in registers.
+void multiply(void) {
+#pragma omp parallel num_threads(THREADS)
+  {
+    Vector x[CHAINS], y = seed;
+#pragma GCC unroll 16
+    for (int i = 0; i < CHAINS; ++i) x[i] = seed;
+    for (int step = 0; step < STEPS; ++step)
+#pragma GCC unroll 16
+      for (int i = 0; i < CHAINS; ++i) x[i] = x[i] * y + y;
+#pragma GCC unroll 16
+    for (int i = 0; i < CHAINS; ++i) sink = x[i];
+  }
+}
+
+// Every thread reads STREAMS runs of `length` vectors side by side, `repeats` times over.
+#define DEFINE_READ(STREAMS)                                                  \
+  void read_##STREAMS(const Vector* data, long length, long repeats) {        \
+    _Pragma("omp parallel for num_threads(THREADS)")                          \
+    for (int thread = 0; thread < THREADS; ++thread) {                        \
+      const Vector* own = data + thread * STREAMS * length;                   \
+      Vector sums[STREAMS] = {0};                                             \
+      for (long repeat = 0; repeat < repeats; ++repeat)                       \
+        for (long i = 0; i < length; ++i)                                     \
+          _Pragma("GCC unroll 8") for (int s = 0; s < STREAMS; ++s) {         \
+            __builtin_prefetch(own + s * length + i + 8);                     \
+            sums[s] += own[s * length + i];                                   \
+          }                                                                   \
+      Vector total = {0};                                                     \
+      _Pragma("GCC unroll 8") for (int s = 0; s < STREAMS; ++s) total += sums[s]; \
+      if (total[0] < 0) sink = total;                                         \
+    }                                                                         \
+  }
+DEFINE_READ(1)
+DEFINE_READ(4)
+DEFINE_READ(8)

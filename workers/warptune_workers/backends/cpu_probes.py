@@ -1,0 +1,128 @@
+"""Known kernels on the CPU: whether it is quiet, and what it can do at best."""
+
+from __future__ import annotations
+
+import ctypes
+import statistics
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from warptune.internal.cpu import load_library
+from warptune.internal.host import HostCpu
+from warptune.internal.integers import cdiv
+from warptune.internal.tensors import host_array
+from warptune.workloads import Workload
+from warptune_compiler.toolchain import cc
+from warptune_workers.limits import Limits, best_rate
+from warptune_workers.timing import wall_clock
+
+_LANES = {"avx512": 16, "avx2": 8, "sse2": 4, "neon": 4}
+_CHAINS, _STEPS = 12, 100_000
+_STREAMS = (1, 4, 8)
+_LEAST_READ = 4 << 20  # bytes a thread in one call, so that starting the threads counts for little
+
+_PROBE_S = 0.004
+_MOST_SLOWDOWN = 1.7  # two threads on one core take twice as long
+_MOST_WAITING = 0.4  # of one thread's time
+_LONG_WAIT_S = 2e-4  # waking a thread takes less, and another process's time slice more
+
+
+class _Waits(NamedTuple):
+    """How long this process's threads have stood ready without a core, and how often."""
+
+    seconds: float
+    slices: int
+
+
+class CpuProbes:
+    """A `Sensor`. Use it while holding the CPU's lock."""
+
+    def __init__(self, host: HostCpu) -> None:
+        self._threads, self._lanes = host.threads, _LANES[host.isa]
+        values = {
+            "LANES": self._lanes,
+            "THREADS": self._threads,
+            "CHAINS": _CHAINS,
+            "STEPS": _STEPS,
+        }
+        defines = "".join(f"#define {name} {value}\n" for name, value in values.items())
+        source = defines + Path(__file__).with_suffix(".c").read_text()
+        self._library = load_library(cc.compile_c(source, host.isa))
+        self._flops_per_s = 0.0
+
+    def probe(self) -> str | None:
+        """The kernel's time on one thread is its own baseline, which needs no quiet past."""
+        alone_s = min(self._chain_s(1) for _ in range(2))
+        if self._slowdown(alone_s) <= _MOST_SLOWDOWN:
+            return None
+        slowdown = self._slowdown(alone_s)  # once may be chance
+        if slowdown <= _MOST_SLOWDOWN:
+            return None
+        return f"a known kernel took {slowdown:.1f} times as long on all cores as on one"
+
+    def watch(self) -> Callable[[], str | None]:
+        start, before = time.perf_counter(), _waits()
+
+        def since() -> str | None:
+            after = _waits()
+            waited_s, count = after.seconds - before.seconds, after.slices - before.slices
+            share = waited_s / (time.perf_counter() - start)
+            if share <= _MOST_WAITING or waited_s <= _LONG_WAIT_S * count:
+                return None
+            return f"its threads waited {waited_s * 1000:.0f} ms for cores that were in use"
+
+        return since
+
+    def limits(self, workload: Workload) -> Limits:
+        flops = 2 * self._lanes * _CHAINS * _STEPS * self._threads
+        rate = best_rate(wall_clock(self._library.multiply), flops)
+        self._flops_per_s = max(self._flops_per_s, rate)
+        return Limits(
+            bytes_per_s=self._bandwidth(workload.bytes_moved), flops_per_s=self._flops_per_s
+        )
+
+    def _bandwidth(self, size: int) -> float:
+        """Over as many bytes as the workload's, so that the caches hold as much of either."""
+        row_bytes = 4 * self._lanes * self._threads * max(_STREAMS)
+        rows = cdiv(size, row_bytes)
+        data = host_array((rows * row_bytes // 4,), np.dtype(np.float32))
+        data[:] = 1
+        repeats = cdiv(_LEAST_READ * self._threads, data.nbytes)
+        rates = []
+        for streams in _STREAMS:
+            read = partial(
+                self._library[f"read_{streams}"],
+                ctypes.c_void_p(data.ctypes.data),
+                ctypes.c_long(rows * max(_STREAMS) // streams),
+                ctypes.c_long(repeats),
+            )
+            rates.append(best_rate(wall_clock(read), data.nbytes * repeats))
+        return max(rates)
+
+    def _slowdown(self, alone_s: float) -> float:
+        end = time.perf_counter() + _PROBE_S
+        times = [self._chain_s(self._threads)]
+        while time.perf_counter() < end:
+            times.append(self._chain_s(self._threads))
+        return statistics.median_low(times) / alone_s
+
+    def _chain_s(self, threads: int) -> float:
+        start = time.perf_counter()
+        self._library.follow_chain(threads)
+        return time.perf_counter() - start
+
+
+def _waits() -> _Waits:
+    """From the scheduler's own accounts. A kernel that keeps none reports no waits."""
+    nanoseconds = count = 0
+    for thread in Path("/proc/self/task").iterdir():
+        with suppress(OSError):
+            _, waited, slices = map(int, (thread / "schedstat").read_text().split())
+            nanoseconds, count = nanoseconds + waited, count + slices
+    return _Waits(nanoseconds / 1e9, count)

@@ -1,0 +1,127 @@
+"""Known kernels on a GPU: whether it is quiet, and what it can do at best."""
+
+from __future__ import annotations
+
+import ctypes
+from collections.abc import Callable
+from functools import cache, partial
+from pathlib import Path
+from typing import Any
+
+from warptune.internal.cuda import driver, memory
+from warptune.internal.cuda.driver import check, cu
+from warptune.internal.tensors import Layout
+from warptune.workloads import Workload
+from warptune_compiler.intrinsics import mma, tma, wgmma
+from warptune_compiler.ir.types import DTYPES, Type
+from warptune_compiler.toolchain import nvrtc
+from warptune_workers.backends import graphs
+from warptune_workers.backends.nvml import Card
+from warptune_workers.limits import Limits, best_rate
+from warptune_workers.timing import Sampler
+
+_STEPS = 1024
+_SHORT_CHAIN, _LONG_CHAIN = 64, 1536  # times the steps; the long one spans several time slices
+_MOST_SLOWDOWN, _MOST_SLOWDOWN_SHARED = 1.5, 1.15  # the second, where others are on the card
+_THREADS, _BLOCKS_EACH = 256, 2  # on each multiprocessor
+_SUMS = 64  # of each thread
+_VECTOR_BYTES = 16
+_PRELUDE = """\
+typedef float f32;
+typedef unsigned u32;
+typedef unsigned long long u64;
+__device__ u32 shared_address(const void* pointer) { return __cvta_generic_to_shared(pointer); }
+"""
+
+
+class CudaProbes:
+    """A `Sensor`. It needs the device's context to be current, and its lock held."""
+
+    def __init__(
+        self, device: int, stream: int, card: Card, multiprocessors: int, steps: int = _STEPS
+    ) -> None:
+        self._device, self._stream, self._card, self._steps = device, stream, card, steps
+        self._blocks = _BLOCKS_EACH * multiprocessors
+        self._l2_bytes = driver.attribute(device, "L2_CACHE_SIZE")
+        self._out = memory.allocate(Layout((4 * _THREADS,), "uint8", device))
+        self._short, self._long = (
+            self._sampler("follow_chain", blocks=1, steps=factor * steps)
+            for factor in (_SHORT_CHAIN, _LONG_CHAIN)
+        )
+
+    def probe(self) -> str | None:
+        """Processes share a GPU in time slices. A short kernel fits in one, a long one does not."""
+        if throttling := self._card.throttling():
+            return throttling
+        others = self._card.other_processes()
+        most = _MOST_SLOWDOWN_SHARED if others else _MOST_SLOWDOWN
+        expected_us = min(self._short(0) for _ in range(3)) * _LONG_CHAIN / _SHORT_CHAIN
+        if self._long(0) <= most * expected_us:
+            return None
+        slowdown = self._long(0) / expected_us  # once may be chance
+        if slowdown <= most:
+            return None
+        cause = f"a known kernel took {slowdown:.1f} times as long as it should"
+        return f"{cause}; other processes on the GPU: {others}" if others else cause
+
+    def watch(self) -> Callable[[], str | None]:
+        before = self._card.throttling()
+        return lambda: before
+
+    def limits(self, workload: Workload) -> Limits:
+        return Limits(bytes_per_s=self._bandwidth(workload), flops_per_s=self._rate(workload))
+
+    def _bandwidth(self, workload: Workload) -> float:
+        in_l2 = graphs.timed_from(workload.bytes_moved, self._l2_bytes) == "cache"
+        size, passes = (self._l2_bytes // 4, 32) if in_l2 else (8 * self._l2_bytes, 1)
+        data = memory.allocate(Layout((size,), "uint8", self._device))
+        check(cu.cuMemsetD8(data.pointer, 0, size))
+        count = size // _VECTOR_BYTES
+        read = self._sampler("read", 4 * self._blocks, passes, data=data.pointer, count=count)
+        return best_rate(read, size * passes)
+
+    def _rate(self, workload: Workload) -> float:
+        """On tensor cores, unless the workload is float32 and forbids their rounding."""
+        plain = workload.dtype == "float32" and not getattr(workload, "allow_tf32", False)
+        operand = None if plain else DTYPES[workload.dtype]
+        products = 1 if operand is None else 32 // operand.bytes
+        flops = 2 * self._blocks * _THREADS * _SUMS * products * self._steps
+        return best_rate(self._sampler("multiply", self._blocks, self._steps, operand), flops)
+
+    def _sampler(
+        self,
+        name: str,
+        blocks: int,
+        steps: int,
+        operand: Type | None = None,
+        *,
+        data: int = 0,
+        count: int = 0,
+    ) -> Sampler:
+        function = check(cu.cuModuleGetFunction(_module(self._device, operand), name.encode()))
+        values = (data, self._out.pointer, count, steps)
+        types = (ctypes.c_void_p, ctypes.c_void_p, ctypes.c_int, ctypes.c_int)
+        threads = _THREADS if blocks > 1 else 32
+        shape = (blocks, 1, 1, threads, 1, 1)
+        launch = partial(cu.cuLaunchKernel, function, *shape, 0, self._stream, (values, types), 0)
+        replay = graphs.capture(self._device, self._stream, [lambda: check(launch())])
+        return graphs.replay_sampler(self._device, self._stream, replay, 1)
+
+
+@cache
+def _module(device: int, operand: Type | None) -> Any:
+    """With an operand, `multiply` uses the fastest instruction that the templates have for it."""
+    capability = max(each for each in nvrtc.architectures() if each <= driver.capability(device))
+    arch, parts = f"sm_{capability}", [_PRELUDE]
+    if operand is not None and capability == 90:
+        rows = wgmma.Descriptor(k_major=True, swizzle_bytes=128, panel_bytes=0)
+        multiply = wgmma.wgmma(operand, 2 * _SUMS, rows, rows)
+        controls = (wgmma.wgmma_fence, wgmma.wgmma_commit, wgmma.wgmma_wait(0), wgmma.pin_register)
+        parts += [each.definition for each in (multiply, tma.proxy_fence, *controls)]
+        parts.append(f"#define WGMMA {multiply.name}")
+        arch = "sm_90a"
+    elif operand is not None:
+        multiply = mma.mma(operand)
+        parts += [multiply.definition, f"#define MMA {multiply.name}"]
+    source = "\n".join([*parts, Path(__file__).with_suffix(".cu").read_text()])
+    return check(cu.cuModuleLoadData(nvrtc.compile_cuda(source, arch).ptx + b"\0"))

@@ -186,6 +186,10 @@ class BlockedProduct:
 
     def _accumulate(self, acc: Accumulators, tile: Tile) -> None:
         b, size, kernel = self._b, self._blocking, tile.kernel
+        if size.streams_b(self._product.m):
+            for start, depth, rows in self._each_run(tile):
+                kernel.accumulate_in_streams(b, acc, rows, self._panel(tile, start), depth)
+            return
         packed = self._panels if size.packs_all_of_b else None
         ahead = TileLookahead(b, self._product, size, tile, packed) if size.lookahead else None
         for start, depth, rows in self._each_run(tile):

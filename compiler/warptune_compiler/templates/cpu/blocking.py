@@ -29,6 +29,10 @@ class Blocking:
         """In a launch of its own, which `bind` can make."""
         return self.pack_b in ("whole", "compact")
 
+    def streams_b(self, m: Expr) -> bool:
+        """Whether to look ahead by reading in streams: one tile has no other's work to hide in."""
+        return self.lookahead and self.packs_all_of_b and m.high <= self.tile.rows
+
     def last_rows(self, m: Expr) -> int:
         """The rows of a shorter tile, which is used when no more than that are left; or 0."""
         rows, fixed = self.tile.rows, constant(m)

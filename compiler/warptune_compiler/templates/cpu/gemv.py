@@ -62,6 +62,7 @@ class CpuGemv(CpuTemplate[Gemv]):
             streams=(2, 4, 8),
             prefetch_bytes=(512,),
             block_n=(4, 64, 256),
+            spread=(False, True),
             balanced=(False, True),
         )
 
@@ -79,6 +80,7 @@ class CpuGemv(CpuTemplate[Gemv]):
             Vectors(self.target).lanes,
         )
         tiles = batch * cdiv(m, rows) * cdiv(n, streams)
+        run = k * (self._block(config) // streams if config["spread"] else 1)  # of one stream
         streams *= self._halves
         step = max(rows * streams / 2, 4, 0.7 * (rows + streams))
         work = cost.Work(
@@ -86,7 +88,7 @@ class CpuGemv(CpuTemplate[Gemv]):
             cycles=tiles * (cdiv(k, lanes) * step + 8 * rows * streams),
             padded_flops=2 * tiles * rows * streams * k,
             useful_flops=self.workload.flops,
-            traffic_bytes=self.workload.bytes_moved,
+            traffic_bytes=self.workload.bytes_moved * (0.85 + 128 / run + 0.3 / streams),
             compulsory_bytes=self.workload.bytes_moved,
             inner_bytes=4 * rows * k,
             block_bytes=4 * (m + streams) * k,

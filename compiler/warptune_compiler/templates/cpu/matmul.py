@@ -9,7 +9,7 @@ from typing import ClassVar
 from warptune.internal.integers import cdiv
 from warptune.operators.fields import ends
 from warptune.operators.product import ProductWorkload
-from warptune.workloads import Conv2d, Gemv, Workload
+from warptune.workloads import Conv2d, Workload
 from warptune_compiler.ir.builder import Builder
 from warptune_compiler.ir.expr import constant
 from warptune_compiler.ir.types import F32
@@ -94,13 +94,16 @@ class CpuMatmul(CpuTemplate[ProductOrConv]):
         return offered
 
     def choose_default(self) -> Config:
-        depth = 128 if self._product.k.high > 160 else 256  # a panel should fit in L1
+        _, m, _, k = self._product.largest
+        has_few_rows = m <= 8  # so that reading the weights takes all of the time
+        depth = 128 if k > 160 else 256  # a panel should fit in L1
         return self.fastest(
             rows=(1, 2, 4, 6, 8),
             vectors=(1, 2, 3, 4, 8),
             block_m=(32, 64, 256),
             block_n=(64, 256),
-            block_k=(16, depth) if isinstance(self.workload, Gemv) else (depth,),
+            block_k=(16, depth, 1024) if has_few_rows else (depth,),
+            prefetch=(0, 8) if has_few_rows else (0,),
             pack_a=(False, True),
             pack_b=("whole", "compact") if self._b_is_constant else ("block", "none"),
             balanced=(False, True),

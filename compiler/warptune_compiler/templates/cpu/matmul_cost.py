@@ -124,6 +124,8 @@ class BlockedCost:
         # In place, each row of b is a stream of its own, and few streams are prefetched.
         if size.pack_b == "none" and size.k > 32 and n > 2 * size.tile.columns:
             b_passes *= 2
+        if size.streams_b(p.m):  # long streams are faster, and so are prefetched ones
+            b_bytes *= 0.85 + 32 / min(size.k, k) + (0 if size.tile.prefetch else 0.05)
         results = 2 * m * n * p.result.type.bytes * (1 + 32 / size.n * (size.n < n))
         spilled = max(1 - room / self._block_bytes, 0) * 4 * m * k * cdiv(n, size.tile.columns)
         return b_bytes * b_passes + a_bytes * a_passes + results + spilled

@@ -18,6 +18,7 @@ ROWS = (1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 12, 14)
 VECTORS = (1, 2, 3, 4, 5, 6, 8, 12)
 PREFETCHES = (0, 8, 24, 64)  # steps of k ahead
 LINE_STEPS = CACHE_LINE // 4  # the steps of k that one cache line of a row lasts
+_STREAMS = 8
 
 Accumulators = dict[tuple[int, int], Tensor]
 """A variable for each row and vector, so that the compiler keeps them all in registers."""
@@ -119,6 +120,17 @@ class Microkernel:
             steps = extent(b, "steps", depth, start, lookahead.spacing)
             for k in b.loop("k", steps, unroll=self.unroll):
                 self._multiply(b, acc, rows, panel, start + k)
+
+    def accumulate_in_streams(
+        self, b: Builder, acc: Accumulators, rows: Sequence[Row], panel: Panel, depth: Expr
+    ) -> None:
+        """For a panel that is read once, from far away: several streams outrun a single one."""
+        length = b.let("length", depth // _STREAMS)
+        for k in b.loop("k", length):
+            for stream in b.loop("stream", _STREAMS, unroll=self.unroll):
+                self._multiply(b, acc, rows, panel, stream * length + k)
+        for k in b.loop("k", depth, length * _STREAMS):
+            self._multiply(b, acc, rows, panel, k)
 
     def _multiply(
         self, b: Builder, acc: Accumulators, rows: Sequence[Row], panel: Panel, k: Expr

@@ -37,6 +37,7 @@ FUSED = [
     matmul(13, 20, 88, "bfloat16", quant=int4("awq", 24), **LLAMA, **AFTER),
     matmul(span(9, 12), 19, 75, quant=int4("mlc", 16), layout="nn", gated=True, bias=True),
     gemv(3, 21, 75, gated=True, activation="hardswish", out_dtype="float32", **AFTER),
+    gemv(2, 70, 41, "bfloat16", constants=["b"], alpha=3, **RESNET),
     conv(9, 33, 40, "float32", padding=[0, 2, 1, 0], batch=2, **RESNET),
     conv(10, 7, 35, padding=[2, 0, 0, 1], layout="nchw", batch=span(1, 2), **RESNET),
     conv(7, 64, 38, "float32", groups=2, padding=1, stride=2, activation="silu", **AFTER),
@@ -133,6 +134,34 @@ def test_one_thread_never_enters_openmp(workload):
         assert family.knobs[-1].values == (1, 2, 4, 6)
         assert "#pragma omp" not in source_of(workload, Schedule(family.name, {"threads": 1}))
         assert "num_threads(4)" in source_of(workload, Schedule(family.name, {"threads": 4}))
+
+
+@pytest.mark.parametrize(
+    ("fused", "plain"),
+    [
+        (matmul(40, 64, 96, **LLAMA, **AFTER), matmul(40, 128, 96)),
+        (gemv(1, 64, 96, quant=("gptq", 32), **LLAMA), gemv(1, 128, 96, quant=("gptq", 32))),
+        (conv(8, 32, 32, layout="nchw", **RESNET), conv(8, 32, 32, layout="nchw")),
+        (
+            conv(8, 32, 32, groups=32, layout="nchw", **RESNET),
+            conv(8, 32, 32, groups=32, layout="nchw"),
+        ),
+    ],
+    ids=describe,
+)
+def test_one_launch_writes_the_result_and_fusing_adds_none(fused, plain):
+    for schedule in search_space(fused, SIX_CORES).defaults:
+        *before, last = program_of(fused, schedule).kernels
+        for kernel in before:
+            assert not {"out", "bias", "residual"} & {each.name for each in kernel.parameters}
+        unfused = program_of(plain, schedule).kernels
+        assert [each.name for each in unfused] == [each.name for each in (*before, last)]
+
+
+def test_a_prompt_is_read_with_weights_that_stay_in_4_bits():
+    workload = matmul(4096, 4096, 4096, quant=int4("awq", 128))
+    program = program_of(workload, search_space(workload, SIX_CORES).default)
+    assert sum(piece.bytes for piece in program.workspace) < 0.7 * 4096 * 4096
 
 
 def test_only_a_tiny_kernel_has_one_thread_by_default():

@@ -25,20 +25,28 @@ def flags(isa: str) -> list[str]:
     return ["-std=gnu11", "-O2", "-ffp-contract=fast", "-fopenmp", *_ISA_FLAGS[isa]]
 
 
-@cache
 def version() -> str:
-    return _run(["--version"]).splitlines()[0]
+    return _version_of(_compiler())
+
+
+@cache
+def _version_of(compiler: tuple[str, ...]) -> str:
+    return _run(compiler, ["--version"]).splitlines()[0]
+
+
+def _compiler() -> tuple[str, ...]:
+    return tuple(shlex.split(os.environ.get("CC") or "cc"))
 
 
 def compile_c(source: str, isa: str) -> bytes:
     with tempfile.TemporaryDirectory(prefix="warptune-") as folder:
         library = Path(folder, "kernel.so")
-        _run([*flags(isa), "-pipe", "-fPIC", "-shared", "-xc", "-", "-o", str(library)], source)
+        arguments = [*flags(isa), "-pipe", "-fPIC", "-shared", "-xc", "-", "-o", str(library)]
+        _run(_compiler(), arguments, source)
         return library.read_bytes()
 
 
-def _run(arguments: list[str], source: str = "") -> str:
-    compiler = shlex.split(os.environ.get("CC") or "cc")
+def _run(compiler: tuple[str, ...], arguments: list[str], source: str = "") -> str:
     try:
         done = subprocess.run(
             [*compiler, *arguments],

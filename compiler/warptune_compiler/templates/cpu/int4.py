@@ -31,6 +31,7 @@ from warptune_compiler.templates.product import result_of
 from warptune_compiler.templates.template import Arguments, covering
 
 _LAST = 7  # this nibble holds the sign bit, so it is shifted down instead
+_VECTORS = (1, 2, 3, 4, 6, 8)
 _FEW_ROWS = 12  # with more, decoding a panel once for all of them is faster
 
 
@@ -58,7 +59,7 @@ class CpuInt4(CpuTemplate[ProductWorkload]):
         m, n = self._largest
         return {
             "rows": covering(m, (1, 2, 3, 4, 6, 8)),
-            "vectors": vector_choices(cdiv(n, Vectors(self.target).lanes), self._halves),
+            "vectors": vector_choices(cdiv(n, Vectors(self.target).lanes), self._halves, _VECTORS),
             "unroll": (1, 2, 4),
             "prefetch": (0, 4, 8, 16, 32),
             "balanced": (False, True),

@@ -19,9 +19,10 @@ from warptune_compiler.templates.cpu.microkernel import LINE_STEPS, Row
 from warptune_compiler.templates.cpu.operands import Operands
 from warptune_compiler.templates.cpu.output import Output
 from warptune_compiler.templates.cpu.packing import Runs
-from warptune_compiler.templates.product import Patches
+from warptune_compiler.templates.product import Patches, least
 
 _MOST_STREAMS = 4
+_MANY_BLOCKS = 16
 
 
 @dataclass(frozen=True)
@@ -43,11 +44,8 @@ class PanelPrefetch:
         return next(fitting, 2)
 
     def fetch(self, b: Builder, k: Expr) -> None:
-        streams = self._streams(self.spacing)
-        length, line = (
-            cdiv(self.panel.lines, streams),
-            b.let("line", (self.done + k) // self.spacing),
-        )
+        streams, line = self._streams(self.spacing), b.let("line", (self.done + k) // self.spacing)
+        length = cdiv(self.panel.lines, streams)
         with b.when(line < length):
             for stream in range(streams):
                 b.do(prefetch_l2(self.panel.line(line + stream * length), 0))
@@ -63,20 +61,34 @@ class TileLookahead:
         self, b: Builder, product: Operands, blocking: Blocking, tile: Tile, packed: Tensor | None
     ) -> None:
         self._b, self._product, self._blocking, self._tile = b, product, blocking, tile
-        at, kernel, depth = tile.block, blocking.tile, tile.block.depth.high
-        column, k = self._next_panel()
-        if packed is None:
-            panel = product.stored_panel(kernel, (at.batch, column, k), depth)
-        else:
-            panel = Runs(
-                [packed.at(at.batch, column // kernel.columns, k, 0)], depth * kernel.width
-            )
-        done = tile.i // kernel.rows * at.depth
-        self._weights = PanelPrefetch(panel, blocking.m // kernel.rows, depth, done)
+        self._weights = None if self._weights_stay_cached() else self._panel_prefetch(packed)
 
     @property
     def spacing(self) -> int:
-        return self._weights.spacing
+        """The steps of k from one `fetch` to the next."""
+        return min(self._weights.spacing if self._weights else LINE_STEPS, self._result_spacing)
+
+    @property
+    def _result_spacing(self) -> int:
+        depth, rows = self._tile.block.depth.high, self._tile.kernel.rows
+        return next((steps for steps in (LINE_STEPS, 8) if depth >= steps * rows), 4)
+
+    def _weights_stay_cached(self) -> bool:
+        """Whether many blocks in a row use the same few weights."""
+        p, size = self._product, self._blocking
+        fits = 4 * p.k.high * size.n * size.tile.halves <= size.tile.simd.target.l2_bytes / 4
+        return fits and least(p.m) >= _MANY_BLOCKS * size.m
+
+    def _panel_prefetch(self, packed: Tensor | None) -> PanelPrefetch:
+        at, kernel, depth = self._tile.block, self._blocking.tile, self._tile.block.depth.high
+        column, k = self._next_panel()
+        if packed is None:
+            panel = self._product.stored_panel(kernel, (at.batch, column, k), depth)
+        else:
+            first = packed.at(at.batch, column // kernel.columns, k, 0)
+            panel = Runs([first], depth * kernel.width)
+        done = self._tile.i // kernel.rows * at.depth
+        return PanelPrefetch(panel, self._blocking.m // kernel.rows, depth, done)
 
     def _next_panel(self) -> tuple[Expr, Expr]:
         """The column and k of the panel that takes this one's place, once all rows have used it."""
@@ -94,9 +106,13 @@ class TileLookahead:
 
     def fetch(self, rows: Sequence[Row], start: Expr, k: Expr) -> None:
         """Before step `k` of a run of `rows`, which is at `start` in the block's stretch."""
-        self._weights.fetch(self._b, start + k)
-        with self._b.when((k % LINE_STEPS).eq(0)):
+        b = self._b
+        if self._weights:
+            with b.when((k % self._weights.spacing).eq(0)):
+                self._weights.fetch(b, start + k)
+        with b.when((k % LINE_STEPS).eq(0)):
             self._next_rows(rows, k)
+        with b.when((k % self._result_spacing).eq(0)):
             self._result(start + k)
 
     def _next_rows(self, rows: Sequence[Row], k: Expr) -> None:
@@ -114,8 +130,8 @@ class TileLookahead:
         if p.result.planes:
             return
         output = Output(b, tile.kernel.simd, p.result, at.batch)
-        each = cdiv(tile.kernel.rows, cdiv(at.depth.high, LINE_STEPS))
-        first = k // LINE_STEPS * each
+        each = cdiv(tile.kernel.rows, cdiv(at.depth.high, self._result_spacing))
+        first = k // self._result_spacing * each
         with b.when((at.k + self._blocking.k >= p.k) & (first < tile.kernel.rows)):
             for i in range(each):
                 output.prefetch(tile.row + first + i, tile.column, tile.kernel.columns)

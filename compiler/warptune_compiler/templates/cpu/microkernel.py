@@ -14,7 +14,7 @@ from warptune_compiler.templates.cpu.packing import extent
 from warptune_compiler.templates.cpu.vectors import CACHE_LINE, Vectors
 from warptune_compiler.templates.template import covering
 
-ROWS = (1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 12, 14)
+ROWS = (1, 2, 3, 4, 5, 6, 7, 8, 10, 12, 14)
 VECTORS = (1, 2, 3, 4, 5, 6, 8, 12)
 PREFETCHES = (0, 8, 24, 64)  # steps of k ahead
 LINE_STEPS = CACHE_LINE // 4  # the steps of k that one cache line of a row lasts
@@ -159,6 +159,6 @@ class Microkernel:
             b.store(acc[i, j].at(), acc[i, j][()] + term)
 
 
-def vector_choices(vectors: int, halves: int) -> tuple[int, ...]:
+def vector_choices(vectors: int, halves: int, counts: Sequence[int] = VECTORS) -> tuple[int, ...]:
     """The widths of a tile that are worth trying, for a result of this many vectors."""
-    return covering(vectors * halves, [count for count in VECTORS if count % halves == 0])
+    return covering(vectors * halves, [count for count in counts if count % halves == 0])

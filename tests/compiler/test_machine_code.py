@@ -8,7 +8,7 @@ import pytest
 import warptune
 from benchmarks.disassembly import disassemble, figures, kernels_in, main_loop
 from tests.emulator.test_reference_ptx import FOLDER
-from tests.making import bundle_of, conv, gemv, matmul, problem
+from tests.making import bundle_of, conv, gemv, matmul, problem, span
 from tests.workers.harness import assert_bundle_right, in_emulator
 from warptune.internal.bundle import Bundle
 from warptune.internal.plan import evaluate
@@ -86,6 +86,21 @@ def test_a_persistent_grid_is_what_is_resident(knobs):
     assert launch.blocks == 132 * min(by_registers, by_shared)
 
 
+def test_defaults_keep_registers_spare_for_edges_and_patches():
+    fields = {"gated": True, "activation": "gelu_erf", "bias": True, "residual": "after_activation"}
+    for workload in (
+        matmul(span(1025, 2048), 4096, 4096, "float16", **fields),
+        conv(28, 128, 128, batch=32, padding=1, layout="nchw"),
+    ):
+        kernels = bundle_of(workload, "sm_80").manifest.provenance["kernels"]
+        assert {kernel["spill_bytes"] for kernel in kernels} == {0}
+
+
+def test_a_default_does_not_pad_an_operand_that_it_reads_only_once():
+    default = search_space(matmul(2**20, 1, 1, "float16", batch=2**10), SM_90).default
+    assert not default.knobs["repack"]
+
+
 @pytest.mark.parametrize("arch", ["sm_89", "sm_100", "sm_120"])
 def test_defaults_have_the_stages_that_shared_memory_holds(arch):
     assert search_space(LARGE, parse_target(arch)).default.knobs["stages"] >= 3
@@ -130,8 +145,8 @@ def test_constant_weights_are_prefetched_before_the_wait_for_the_last_call():
 def cooperative_instructions(text):
     """Those that move data or order threads, less the modifiers that only give types and sizes."""
     kinds = (
-        r"\b(?:bar|barrier|cp|elect|fence|griddepcontrol|ldmatrix|mapa|mbarrier|mma|setmaxnreg"
-        r"|shfl|stmatrix|wgmma)\.[\w.:]+"
+        r"\b(?:bar|barrier|cp|elect|fence|griddepcontrol|ldmatrix|mapa|mbarrier|mma|prefetch"
+        r"|setmaxnreg|shfl|stmatrix|wgmma)\.[\w.:]+"
     )
     return {re.sub(r"\.(m\d+n\w+|x\d|b?f16|c[ag]|L2::\w+)", "", x) for x in re.findall(kinds, text)}
 

@@ -97,21 +97,26 @@ class Template(ABC, Generic[W, T]):
         """
         return {}
 
-    def fastest(self, **default_candidates: Iterable[Value]) -> Config:
-        """The valid combination with the least estimated time: a default, from a short list.
+    def combinations(self, **candidates: Iterable[Value]) -> list[Config]:
+        """The valid combinations of a short list of values for some knobs.
 
         A value not on offer becomes the nearest that is. Other knobs take their first value.
         """
         choices = {
-            knob.name: dict.fromkeys(
-                map(knob.nearest, default_candidates.get(knob.name, knob.values[:1]))
-            )
+            knob.name: dict.fromkeys(map(knob.nearest, candidates.get(knob.name, knob.values[:1])))
             for knob in self.knobs
         }
-        valid = [config for config in grid(**choices) if self.why_invalid(config) is None]
-        if not valid:
+        return [config for config in grid(**choices) if self.why_invalid(config) is None]
+
+    def least_estimated(self, configs: Iterable[Config]) -> Config:
+        best = min(configs, key=lambda config: self.features(config)[ESTIMATE], default=None)
+        if best is None:
             raise ScheduleError(f"{self.name}: no schedule fits the target's limits")
-        return min(valid, key=lambda config: self.features(config)[ESTIMATE])
+        return best
+
+    def fastest(self, **candidates: Iterable[Value]) -> Config:
+        """The combination with the least estimated time: a default, from a short list."""
+        return self.least_estimated(self.combinations(**candidates))
 
     def function(self, config: Config, multiples: Mapping[str, int]) -> Function:
         """The program for the sizes that are multiples of `multiples`."""

@@ -5,19 +5,20 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from functools import cached_property
+from typing import Any
 
 from warptune.internal.integers import cdiv
 from warptune_compiler.intrinsics.async_copy import HINT_CAPABILITIES, SIZES
 from warptune_compiler.intrinsics.eviction import Eviction
 from warptune_compiler.ir.builder import Builder
-from warptune_compiler.space import Config, Value
+from warptune_compiler.space import ESTIMATE, Config, Value
 from warptune_compiler.targets import CudaTarget
 from warptune_compiler.templates.cuda import cost, split_k
 from warptune_compiler.templates.cuda.epilogue import widest
 from warptune_compiler.templates.cuda.partition import SPLITS, Partition
 from warptune_compiler.templates.epilogue import is_short
 from warptune_compiler.templates.product import Product
-from warptune_compiler.templates.template import covering
+from warptune_compiler.templates.template import Template, covering
 
 Choices = Mapping[str, Sequence[Value]]
 
@@ -26,6 +27,7 @@ EVICTIONS = ("none", "a", "b")
 """Which operand's lines L2 should evict first: the one that is read only once."""
 
 _SPECIAL_FUNCTIONS_PER_US = 16 * cost.CLOCKS_PER_US  # such as ex2 and tanh, in a multiprocessor
+_MOST_DEFAULT_STAGES = 8
 _PLAIN_LOADS_IN_FLIGHT = 16  # of one thread
 
 
@@ -39,6 +41,20 @@ def evictions(config: Config) -> tuple[Eviction, Eviction]:
     """The hints for a and b."""
     chosen = config["evict_first"]
     return "first" if chosen == "a" else "normal", "first" if chosen == "b" else "normal"
+
+
+def deepened(template: Template[Any, Any], config: Config) -> Config:
+    """A default with as many more stages as shared memory holds, while they cost no block."""
+    features, offered = template.features(config), template.choices()["stages"]
+    estimate, most = features[ESTIMATE], _MOST_DEFAULT_STAGES
+    if not config.get("persistent"):
+        most = min(most, int(features["steps"]) + 1)
+    while (stages := int(config["stages"]) + 1) <= most and stages in offered:
+        deeper = {**config, "stages": stages}
+        if template.why_invalid(deeper) or (new := template.features(deeper)[ESTIMATE]) > estimate:
+            break
+        config, estimate = deeper, new
+    return config
 
 
 class MainLoop(ABC):
@@ -97,6 +113,10 @@ class MainLoop(ABC):
         """Whether the result goes through shared memory."""
         return False
 
+    def may_spill(self, config: Config) -> bool:
+        """Whether it is too near the limit for a default, which no trial has judged."""
+        return False
+
     def register_limit(self, config: Config) -> int:
         return cost.register_limit(self.threads(config))
 
@@ -105,7 +125,7 @@ class MainLoop(ABC):
         return self.registers(config)
 
     def copying_warps(self, config: Config) -> float:
-        return self.threads(config) / 32 * self._narrowness
+        return self.threads(config) / 32 * self.narrowness
 
     def serial_us(self, config: Config) -> float:
         """A block's start-up and epilogue."""
@@ -165,7 +185,7 @@ class MainLoop(ABC):
         p, cut, (batch, m, n, k) = self.product, self.partition(config), self.product.largest
         element, depth, columns = p.a.type.bytes, cut.most.steps * cut.k, self.columns
         lines = min(cut.m, m) / cut.cluster_n + min(cut.b_rows, columns) / cut.cluster
-        line_bytes, narrow = element * lines, self._narrowness
+        line_bytes, narrow = element * lines, self.narrowness
         flops_per_us, reads = self.rates(config)
         # A wave of blocks reads whole rows and columns of tiles; L2 serves the repeats.
         rows = max(cut.group, cdiv(self.target.multiprocessors, cut.most.across))
@@ -202,7 +222,7 @@ class MainLoop(ABC):
         return tuple(widest(x.type, x.contiguous) * x.type.bytes for x in operands)
 
     @cached_property
-    def _narrowness(self) -> float:
+    def narrowness(self) -> float:
         """How many copies it takes to move 16 bytes."""
         return sum(16 / size for size in self._copy_bytes) / 2
 

@@ -14,8 +14,7 @@ from warptune.workloads import Conv2d, Gemv, Workload
 from warptune_compiler.ir.builder import Builder
 from warptune_compiler.space import Config
 from warptune_compiler.targets import CudaTarget
-from warptune_compiler.templates.cuda.defaults import choose_default
-from warptune_compiler.templates.cuda.main_loop import Choices, MainLoop
+from warptune_compiler.templates.cuda.main_loop import Choices, MainLoop, deepened
 from warptune_compiler.templates.cuda.mma import Mma
 from warptune_compiler.templates.cuda.repack import Repacking, needs_repacking
 from warptune_compiler.templates.cuda.simt import Simt
@@ -25,7 +24,8 @@ from warptune_compiler.templates.product import Product, ProductOrConv, product_
 from warptune_compiler.templates.template import Arguments, Template
 
 _LEAST_FOR_WGMMA = (256, 96 << 10)  # threads and shared bytes
-_WORTH_REPACKING = 2**26  # operations; below it, a launch costs more than narrow loads do
+# A default repacks only if the product is larger than the extra launch, and than the copy.
+_FLOPS_OF_A_LAUNCH, _FLOPS_OF_A_BYTE = 2**26, 32
 
 
 def can_use(loop: type[MainLoop], workload: ProductOrConv, target: CudaTarget) -> bool:
@@ -105,19 +105,23 @@ class _OverProduct(Template[ProductOrConv, CudaTarget]):
 
     def choose_default(self) -> Config:
         own = {"overlap": (True,), "tanh_approx": (True,)}
-        lists = (
-            {**candidates, **own, "repack": (repack,)}
+        configs = (
+            config
             for repack in self._default_repacks()
             for candidates in self._loops[repack].default_candidates()
+            for config in self.combinations(**candidates, **own, repack=(repack,))
+            if not self._loops[repack].may_spill(config)
         )
-        return choose_default(self, lists)
+        return deepened(self, self.least_estimated(configs))
 
     def _default_repacks(self) -> tuple[bool, ...]:
         """The estimate decides only between asynchronous copies, and for no range of sizes."""
         estimated = needs_repacking(self._product) and self._loops[False].copies_asynchronously
         if estimated or True not in self._loops:
             return tuple(self._loops)
-        return (self.workload.flops >= _WORTH_REPACKING,)
+        any_size = product_of(self.workload, self.sketch())
+        copied = Repacking(Builder(self.name), self.workload, any_size).bytes
+        return (self.workload.flops >= max(_FLOPS_OF_A_LAUNCH, _FLOPS_OF_A_BYTE * copied),)
 
     def why_invalid(self, config: Config) -> str | None:
         return self._loops[bool(config["repack"])].why_invalid(config)

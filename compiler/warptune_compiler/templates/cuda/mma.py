@@ -26,6 +26,7 @@ from warptune_compiler.templates.cuda.main_loop import (
 from warptune_compiler.templates.cuda.partition import Partition, Work
 from warptune_compiler.templates.cuda.staging import StagedWriter, tile_layout
 from warptune_compiler.templates.cuda.tiles import Layout, Tile, fill
+from warptune_compiler.templates.product import Dense
 from warptune_compiler.templates.template import covering
 
 STEP_BYTES = 32  # of k, in one instruction
@@ -110,6 +111,11 @@ class Mma(MainLoop):
         stage_bytes = sum(x.size * x.type.bytes for x in self._layouts(config))
         copies = stage_bytes // (16 * self.threads(config))
         return rows * columns // 32 + (rows + columns) // 2 + copies + 36
+
+    def may_spill(self, config: Config) -> bool:
+        # Patches keep each copy's coordinates in registers, and narrow copies are many.
+        simple = isinstance(self.product.a, Dense) and self.narrowness == 1
+        return self.registers(config) + (16 if simple else 56) > self.register_limit(config)
 
     def shared_bytes(self, config: Config) -> int:
         cut = self.partition(config)

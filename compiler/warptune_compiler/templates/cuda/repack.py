@@ -65,16 +65,19 @@ class Repacking:
             a, right = self._padded("a", product.a), self._padded("b", product.b)
             self.product = replace(product, a=a, b=right)
 
-    def time_us(self, target: CudaTarget, overlaps: bool) -> float:
-        """An estimate, for a call whose constants are bound."""
+    @property
+    def bytes(self) -> int:
+        """Of the copies that each call makes, once its constants are bound."""
         copies = [each.to for each in self._gathers if not each.constant]
         if self._transposed:
             copies.append(self._transposed[1])
-        if not copies:
+        return sum(each.buffer.bytes for each in copies)
+
+    def time_us(self, target: CudaTarget, overlaps: bool) -> float:
+        if not self.bytes:
             return 0.0
         launch_us = cost.LAUNCH_US / 2 if overlaps else cost.LAUNCH_US
-        moved = 2 * sum(each.buffer.bytes for each in copies)
-        return launch_us + cost.LATENCY_US + cost.streaming_us(target, moved)
+        return launch_us + cost.LATENCY_US + cost.streaming_us(target, 2 * self.bytes)
 
     def emit(self, target: CudaTarget, overlaps: bool) -> None:
         threads = min(_THREADS, target.max_threads_per_block // 32 * 32)

@@ -12,8 +12,7 @@ from warptune_compiler.space import Config
 from warptune_compiler.targets import CudaTarget
 from warptune_compiler.templates import winograd
 from warptune_compiler.templates.cuda import cost
-from warptune_compiler.templates.cuda.defaults import choose_default
-from warptune_compiler.templates.cuda.main_loop import Choices, MainLoop
+from warptune_compiler.templates.cuda.main_loop import Choices, MainLoop, deepened
 from warptune_compiler.templates.cuda.matmul import can_use, is_precise_enough, overlaps
 from warptune_compiler.templates.cuda.mma import Mma
 from warptune_compiler.templates.cuda.simt import Simt
@@ -60,8 +59,9 @@ class _Winograd(Template[Conv2d, CudaTarget]):
         # F(2x2), whose error is far inside the bound on any data.
         planes = (self.workload.layout == "nchw",)
         own = {"transform_threads": (128,), "stage_input": (True,), "stage_output": planes}
-        unsplit = self._loops[2].default_candidates()[0]
-        return choose_default(self, [{**unsplit, **own, "overlap": (True,)}])
+        loop = self._loops[2]
+        configs = self.combinations(**loop.default_candidates()[0], **own, overlap=(True,))
+        return deepened(self, self.least_estimated(x for x in configs if not loop.may_spill(x)))
 
     def why_invalid(self, config: Config) -> str | None:
         size, threads = int(config["tile"]), int(config["transform_threads"])

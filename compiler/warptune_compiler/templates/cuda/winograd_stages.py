@@ -128,8 +128,7 @@ class Stages:
                 b.store(far, near.load(type))
 
     def transform_output(self, threads: int, staged: bool, overlaps: bool) -> None:
-        b, conv, span, out = self._b, self._conv, self._tiling.span, self._arguments["out"]
-        result = result_of(conv, self._arguments)
+        b, conv, span = self._b, self._conv, self._tiling.span
         with b.launch(
             "transform_output", self._blocks(self._m, threads), threads, overlaps=overlaps
         ) as (block, thread):
@@ -144,15 +143,25 @@ class Stages:
                     [b.let("product", patch.own(y * span + x, staging).load()) for x in range(span)]
                     for y in range(span)
                 ]
-                for y, row in enumerate(both_ways(b, self._tiling.outputs, square)):
-                    for x, value in enumerate(row):
-                        with b.when((top + y < conv.out_height) & (left + x < conv.out_width)):
-                            at = const(0), pixel_row(conv, image, top + y, left + x), channel
-                            (value,) = finish(b, result, [[value]], *at)
-                            b.store(
-                                pixel(conv, out, image, top + y, left + x, channel),
-                                cast(value, out.type),
-                            )
+                sums = both_ways(b, self._tiling.outputs, square)
+                self._write(sums, image, top, left, channel)
+
+    def _write(
+        self, sums: list[list[Expr]], image: Expr, top: Expr, left: Expr, channel: Expr
+    ) -> None:
+        """The epilogue's loads come first, since the compiler cannot lift one over a store."""
+        b, conv = self._b, self._conv
+        result, finished = result_of(conv, self._arguments), []
+        for y, line in enumerate(sums):
+            for x, total in enumerate(line):
+                at = const(0), pixel_row(conv, image, top + y, left + x), channel
+                (value,) = finish(b, result, [[total]], *at)
+                inside = (top + y < conv.out_height) & (left + x < conv.out_width)
+                to = pixel(conv, self._arguments["out"], image, top + y, left + x, channel)
+                finished.append((inside, to, b.let("value", value)))
+        for inside, to, value in finished:
+            with b.when(inside):
+                b.store(to, cast(value, result.type))
 
     def _read(self, ref: Ref, valid: Expr) -> Expr:
         return self._b.let("d", cast(select(valid, ref.load(), 0.0), F32))

@@ -7,7 +7,6 @@ only its own cell, and a kernel only its own row.
 from contextlib import suppress
 from dataclasses import replace
 
-import limits
 import numpy as np
 import peers
 
@@ -24,9 +23,11 @@ from warptune_workers.backends.cpu import aligned_copy
 from warptune_workers.backends.opening import open_backend
 from warptune_workers.child import Child, ChildError, ChildHung, deadline
 from warptune_workers.devices import Device
+from warptune_workers.disturbance import time_quietly
 from warptune_workers.reference.inputs import draw_inputs
 
-_STAGE_LIMIT_S = 120  # for opening the device, for building and checking ours, and for the timing
+_CALL_LIMIT_S = 120  # where no closer deadline applies
+_PATIENCE_S = 5  # for a disturbance to pass
 _CPU_METHOD = timing.Method(0.03, 8, 12, 8, 0.25)
 _SCREENING = timing.Method(0.01, 2, 2, 2, 0.0)
 _FAR_BEHIND = 5  # times the fastest peer
@@ -56,7 +57,7 @@ class Comparer:
         self._child.close()
 
     def open_device(self):
-        self._child.call(open_device, self._device.to_json())
+        self._call(open_device, self._device.to_json())
 
     def compare(self, workload, kernel):
         """A row's times. `kernel` is a bundle's bytes, "default", or None for the peers alone."""
@@ -65,18 +66,21 @@ class Comparer:
         try:
             while not self._prepare(workload, kernel, known, failures):
                 pass
-            return self._child.call(time_all) | {"failures": failures}
+            return self._call(time_all) | {"failures": failures}
         except ChildError:
             self.close()  # a GPU's context does not outlive a fault
             raise
 
+    def _call(self, function, *arguments):
+        return self._child.call(function, *arguments, limit_s=_CALL_LIMIT_S)
+
     def _prepare(self, workload, kernel, known, failures):
         """False if a peer took the process with it. `failures` then keeps that peer out."""
         self.open_device()
-        self._child.call(start_row, workload.to_json(), kernel)
+        self._call(start_row, workload.to_json(), kernel)
         for name in [name for name in known if name not in failures]:
             try:
-                failure = self._child.call(add_peer, name, known[name], self._peer_limit_s)
+                failure = self._call(add_peer, name, known[name], self._peer_limit_s)
             except ChildError as error:
                 failures[name] = summary(error)
                 if isinstance(error, ChildHung):
@@ -102,25 +106,20 @@ _device = _backend = _row = None
 def open_device(described):
     global _device, _backend
     if _backend is None:
-        with deadline(_STAGE_LIMIT_S):
-            _device = Device.from_json(described)
-            _backend = open_backend(_device)
+        _device = Device.from_json(described)
+        _backend = open_backend(_device)
 
 
 def start_row(data, kernel):
     global _row
     _row = None  # frees the last row's tensors first
-    with deadline(_STAGE_LIMIT_S):
-        _row = _Row(_device, _backend, warptune.parse_workload(data))
-        if kernel is None:
-            return
-        bundle = (
-            build(_row.workload, _device.target) if kernel == "default" else Bundle.read(kernel)
-        )
+    _row = _Row(_device, _backend, warptune.parse_workload(data))
+    if kernel is None:
+        return
+    bundle = build(_row.workload, _device.target) if kernel == "default" else Bundle.read(kernel)
     with deadline(_backend.patience_s(_row.workload)):
         _row.check_ours(bundle)
-    with deadline(_STAGE_LIMIT_S):
-        _row.add_ours(bundle)
+    _row.add_ours(bundle)
 
 
 def add_peer(name, peer, limit_s):
@@ -128,20 +127,17 @@ def add_peer(name, peer, limit_s):
     peer = peers.Peer(*peer)
     try:
         if peer.uses_torch:
-            with deadline(_STAGE_LIMIT_S):
-                _set_up_torch(_row.workload, _device)
+            _set_up_torch(_row.workload, _device)
         with deadline(limit_s):
             _row.add_peer(name, peer)
     except Exception as error:
-        with deadline(limit_s):
-            _backend.synchronize()  # raises if the peer has broken the context
+        _backend.synchronize()  # raises if the peer has broken the context
         return f"{type(error).__name__}: {summary(error)}"
     return None
 
 
 def time_all():
-    with deadline(_STAGE_LIMIT_S):
-        return _row.time_all()
+    return _row.time_all()
 
 
 class _Row:
@@ -192,35 +188,36 @@ class _Row:
         self.found["peer_errors"][name] = error
 
     def time_all(self):
-        if self.device.kind == "cpu":
-            self._drop_slow_peers()
-        samplers, method = [sampler for *_, sampler in self.samplers], self.backend.methods.final
-        probes = []
-        if self.device.kind == "cpu":
-            found = limits.cpu_probes(self.workload)
-            probes = [(kind, *calls[-1]) for kind, calls in found.items()]
-            samplers += [timing.wall_clock(call) for _, call, _ in probes]
-            samplers, method = list(map(_after_quiet, samplers)), _CPU_METHOD
-        with self.backend.timing():
-            times = timing.time_interleaved([[each] for each in samplers], method)
-        for (field, name, _), time in zip(self.samplers, times, strict=False):
+        backend, method = self.backend, self.backend.methods.final
+        with backend.timing():
+            if self.device.kind == "cpu":
+                method = _CPU_METHOD
+                self.samplers = [(*label, _undisturbed(each)) for *label, each in self.samplers]
+                self._drop_slow_peers()
+            runners = [[sampler] for *_, sampler in self.samplers]
+            timed = time_quietly(backend.sensor(), runners, method, _PATIENCE_S)
+            if not self.device.emulated:
+                self._measure_limits()
+        for (field, name, _), time in zip(self.samplers, timed.latencies_us, strict=True):
             if name:
                 self.found[field][name] = time
             else:
                 self.found[field] = min(time, self.found.get(field, time))
-        if probes:
-            rates = {k: a / t for (k, _, a), t in zip(probes, times[-2:], strict=True)}
-            self.found["floor_us"] = max(
-                self.workload.bytes_moved / rates["bytes"], self.workload.flops / rates["flops"]
-            )
-        return self.found
+        timed_from = backend.timed_from(self.workload)
+        return self.found | {"timed_from": timed_from, "disturbed": timed.disturbance}
+
+    def _measure_limits(self):
+        limits = self.backend.limits(self.workload)
+        self.found |= {
+            "floor_us": limits.least_us(self.workload),
+            "limit_gb_s": limits.bytes_per_s / 1e9,
+            "limit_gflop_s": limits.flops_per_s / 1e9,
+        }
 
     def _drop_slow_peers(self):
         """Those far behind keep the time of two short rounds: some take a second a call."""
         ranked = [entry for entry in self.samplers if entry[0] == "peers"]
-        runners = [[_after_quiet(sampler)] for *_, sampler in ranked]
-        with self.backend.timing():
-            times = timing.time_interleaved(runners, _SCREENING)
+        times = timing.time_interleaved([[sampler] for *_, sampler in ranked], _SCREENING)
         for entry, time in zip(ranked, times, strict=True):
             if time > _FAR_BEHIND * min(times):
                 self.found["peers"][entry[1]] = time
@@ -255,12 +252,14 @@ def _unfused_bundles(plain, target, schedule):
     return bundles
 
 
-def _after_quiet(sampler):
+def _undisturbed(sampler):
     """Each library's threads spin for a while, on the cores that the next one needs."""
 
     def sample(seconds):
         timing.wait_for_spinning_threads()
-        return sampler(seconds)
+        time = sampler(seconds)
+        timing.wait_for_spinning_threads()
+        return time
 
     return sample
 

@@ -35,7 +35,11 @@ SM_90 = parse_target("sm_90")
         (LARGE_CONV, "sm_90", ["HGMMA", "UTMALDG.4D.IM2COL"]),
         (LARGE, "sm_80", ["HMMA", "LDSM", "LDGSTS", "STG.E.128"]),
         (matmul(2048, 2048, 2048), "sm_80", ["FFMA", "LDS.128"]),
-        (gemv(4, 8192, 8192, quant=("gptq", 128)), "sm_90", ["HMMA", "LDG.E.128", "HMUL2"]),
+        (
+            gemv(4, 8192, 8192, quant=("gptq", 128)),
+            "sm_90",
+            ["HMMA", "UTMALDG", "LDS.128", "HMUL2"],
+        ),
     ],
 )
 def test_large_defaults_use_the_fast_instructions_and_do_not_spill(workload, arch, instructions):
@@ -145,8 +149,8 @@ def test_constant_weights_are_prefetched_before_the_wait_for_the_last_call():
 def cooperative_instructions(text):
     """Those that move data or order threads, less the modifiers that only give types and sizes."""
     kinds = (
-        r"\b(?:bar|barrier|cp|elect|fence|griddepcontrol|ldmatrix|mapa|mbarrier|mma|prefetch"
-        r"|setmaxnreg|shfl|stmatrix|wgmma)\.[\w.:]+"
+        r"\b(?:bar|barrier|cp|elect|fence|griddepcontrol|ldmatrix|mapa|mbarrier|mma"
+        r"|prefetch(?=\.global)|setmaxnreg|shfl|stmatrix|wgmma)\.[\w.:]+"
     )
     return {re.sub(r"\.(m\d+n\w+|x\d|b?f16|c[ag]|L2::\w+)", "", x) for x in re.findall(kinds, text)}
 

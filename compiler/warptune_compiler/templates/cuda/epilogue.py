@@ -13,7 +13,7 @@ from warptune_compiler.ir.expr import Expr, bitcast, cast, lanes_of, select, vec
 from warptune_compiler.ir.memory import Ref
 from warptune_compiler.ir.types import F16, F32, U16, U32, Type, bits
 from warptune_compiler.templates.epilogue import PLAIN, ColumnInput, Input, Run, evaluate
-from warptune_compiler.templates.product import Product, Result
+from warptune_compiler.templates.product import Result
 
 RegisterRun = tuple[Expr, Expr, list[list[Ref]]]
 """A row and a column in a tile, and the registers of the sums from there on, for each half."""
@@ -101,12 +101,6 @@ def write_run(
     """Finish and store a run of sums, less what lies outside. Its length divides `column`."""
     with b.when(result.has(row, column)):
         store_inside(b, result, batch, row, column, finish(b, result, acc, batch, row, column))
-
-
-def write(
-    b: Builder, product: Product, batch: Expr, row: Expr, column: Expr, acc: Sequence[Expr]
-) -> None:
-    write_run(b, product.result, batch, row, column, [acc])
 
 
 def store_inside(

@@ -2,22 +2,18 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
 from warptune.internal.integers import cdiv
 from warptune_compiler.ir.builder import Builder
 from warptune_compiler.ir.expr import Expr, ceil_div, minimum
-from warptune_compiler.ir.types import F32
-from warptune_compiler.targets import CudaTarget
-from warptune_compiler.templates.cuda import cost
-from warptune_compiler.templates.cuda.epilogue import Corner, load_run, widest, write
+from warptune_compiler.templates.cuda.epilogue import Corner
 from warptune_compiler.templates.cuda.tiles import Window, prefetch
-from warptune_compiler.templates.product import Product, Result
+from warptune_compiler.templates.product import Product
 
 SPLITS = (1, 2, 3, 4, 6, 8, 12, 16, 32, 64)
-_SUM_THREADS = 128
 _LARGEST_CLUSTER = 8
 
 
@@ -165,44 +161,3 @@ class Partition:
         )
         within = b.let("within", tile % (across * self.group))
         return minimum(first + within % height, down - 1), within // height % across
-
-    def redirected(self, b: Builder) -> Product:
-        """What the blocks compute: if k is split, plain float32 sums in a workspace."""
-        p = self.product
-        if self.splits == 1:
-            return p
-        return replace(
-            p, result=Result(b.workspace("shares", F32, [p.batch * self.splits, p.m, p.n]))
-        )
-
-    def add_shares(self, b: Builder, target: CudaTarget, computed: Product, overlaps: bool) -> None:
-        """A launch of its own, in a fixed order: atomics would not give the same bits twice."""
-        if self.splits == 1:
-            return
-        p, threads = self.product, min(_SUM_THREADS, target.max_threads_per_block // 32 * 32)
-        run = widest(F32, p.n)
-        total = p.batch * p.m * (p.n // run)
-        with b.launch("add_shares", ceil_div(total, threads), threads, overlaps=overlaps) as (
-            block,
-            thread,
-        ):
-            index = b.let("index", block * threads + thread)
-            with b.when(index < total):
-                line, column = (
-                    b.let("line", index // (p.n // run)),
-                    b.let("column", index % (p.n // run) * run),
-                )
-                batch, row = b.let("item", line // p.m), b.let("row", line % p.m)
-                acc = b.local("sums", F32, [run], fill=0.0)
-                for share in b.loop("share", self.splits, unroll=min(self.splits, 8)):
-                    ref = computed.result.at(batch * self.splits + share, row, column)
-                    for i, value in enumerate(load_run(b, ref, run)):
-                        b.store(acc.at(i), acc[i] + value)
-                write(b, p, batch, row, column, [acc[i] for i in range(run)])
-
-    def adding_us(self, target: CudaTarget, overlaps: bool) -> float:
-        batch, m, n, _ = self.product.largest
-        launch_us = cost.LAUNCH_US / (1 + overlaps) + cost.LATENCY_US * cdiv(self.splits, 8)
-        return (self.splits > 1) * (
-            launch_us + cost.streaming_us(target, 6 * self.splits * batch * m * n)
-        )

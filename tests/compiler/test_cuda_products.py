@@ -5,11 +5,13 @@ from random import Random
 
 import pytest
 
+import warptune
 from tests.compiler.random_layers import random_convolution, random_product
-from tests.making import SAMPLES, THOROUGH, conv, matmul, span
-from tests.workers.harness import GPU, assert_bundle_right, assert_right, target_of
+from tests.making import SAMPLES, THOROUGH, assert_close, conv, matmul, problem, span
+from tests.workers.harness import GPU, assert_bundle_right, assert_right, in_emulator, target_of
 from warptune_compiler.build import build
 from warptune_compiler.space import Schedule
+from warptune_compiler.targets import parse_target
 from warptune_compiler.templates.registry import search_space
 
 HOPPER = ["emulator:sm_90", GPU]
@@ -137,8 +139,29 @@ def test_a_gate_whose_columns_are_a_range(repack, target):
     assert_right_on_two_multiprocessors(workload, target, schedule)
 
 
+def bound_result(workload, schedule, sizes):
+    inputs, expected = problem(workload, **sizes)
+    constants = {name: inputs.pop(name) for name in workload.constants}
+    bundle = build(workload, parse_target("sm_90"), schedule)
+    kernel = warptune.load(bundle.to_bytes()).bind(**constants)
+    prepared = [bool(each.prepares) for each in bundle.manifest.plans[-1].launches]
+    return kernel(**inputs), expected, prepared
+
+
+def test_constant_weights_are_repacked_by_bind():
+    workload = matmul(
+        span(33, 40), span(17, 24), 45, "float16", constants=["b"], layout="nn", **GATE
+    )
+    schedule = Schedule("matmul_mma", {"repack": True})
+    result, expected, prepared = in_emulator(
+        "sm_90", bound_result, workload, schedule, {"m": 35, "n": 19}
+    )
+    assert_close(result, expected, workload)
+    assert prepared == [True, False, False]
+
+
 def sampled(rng, template, target):
-    """A layer that the template takes, and a schedule. Every other one leaves k whole."""
+    """A layer that the template takes, and a schedule. Half of them leave k whole."""
     draw = random_product if template.startswith("matmul") else random_convolution
     while True:
         workload = draw(rng)

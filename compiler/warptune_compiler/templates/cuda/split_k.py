@@ -36,7 +36,6 @@ TileRun = tuple[Expr, Expr, Sequence[Run]]
 
 _SUM_THREADS = 128
 _SHARES_IN_FLIGHT = 8
-_PADDING = 8  # floats after each row in shared memory, so that a warp's pairs miss each other
 _CLUSTER_BYTES_PER_US = 25_000  # that one block reads from the others
 
 
@@ -54,6 +53,7 @@ class SharedSums:
     rows: int
     columns: int
     halves: int
+    padding: int = 8  # floats after each row, so that a warp's pairs are in different banks
 
     @property
     def width(self) -> int:
@@ -70,10 +70,10 @@ class SharedSums:
         return self.rows * self.width // self.run
 
     def request(self) -> Request:
-        return 4 * self.layers * self.rows * (self.width + _PADDING), 16
+        return 4 * self.layers * self.rows * (self.width + self.padding), 16
 
     def declare(self, b: Builder) -> PartialSums:
-        shape = [self.layers, self.rows, self.width + _PADDING]
+        shape = [self.layers, self.rows, self.width + self.padding]
         return PartialSums(b, self, b.shared("partial", F32, shape))
 
 

@@ -42,6 +42,14 @@ def is_alive(process):
     return False
 
 
+def signal_family(pid, how):
+    """Signal a process and all of its descendants."""
+    process = psutil.Process(pid)
+    for each in (process, *process.children(recursive=True)):
+        with suppress(psutil.NoSuchProcess):
+            each.send_signal(how)
+
+
 class Process:
     def __init__(self, command, environment=None):
         self._log = tempfile.TemporaryFile("a+")  # noqa: SIM115
@@ -74,9 +82,8 @@ class Process:
         return [process, *process.children(recursive=True)]
 
     def signal_all(self, how):
-        for each in self.family():
-            with suppress(psutil.NoSuchProcess):
-                each.send_signal(how)
+        if self.popen.poll() is None:
+            signal_family(self.popen.pid, how)
 
     def stop(self, how=signal.SIGTERM):
         """Its exit status, once it and all of its children have gone."""
@@ -153,6 +160,9 @@ class Redis:
         self.process.stop(signal.SIGKILL)
 
     close = crash
+
+    def signal_all(self, how):
+        self.process.signal_all(how)
 
 
 class RabbitMq:
@@ -248,6 +258,9 @@ class Postgres:
 
     def crash(self):
         self._run("pg_ctl", "-w", "-m", "immediate", "stop")
+
+    def signal_all(self, how):
+        signal_family(int(Path(self._folder, "postmaster.pid").read_text().split()[0]), how)
 
     def close(self):
         self.crash()

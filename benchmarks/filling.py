@@ -8,7 +8,7 @@ from warptune import api, parse_workload
 from warptune_compiler.space import ESTIMATE
 from warptune_compiler.targets import parse_target
 from warptune_compiler.templates.registry import search_space
-from warptune_service.store import fleet, keys, records, tables, work
+from warptune_service.store import bundles, fleet, keys, tables, work
 from warptune_workers.devices import Device
 
 DEVICE = Device("stand-in", "Stand-in", "cuda", False, parse_target("sm_90"), "none", 80 << 30)
@@ -71,7 +71,7 @@ def add_trials(database, count):
 def add_records(database, numbers):
     schedule = search_space(workload(0), DEVICE.target).default.to_json()
     with database.writing(timeouts=False) as connection:
-        bundle = records.keep_bundle(connection, b"stand-in")
+        bundle = bundles.keep_bundle(connection, b"stand-in")
         shared = {
             "device": DEVICE.key,
             "bundle": bundle,

@@ -60,6 +60,9 @@ class Health:
             changes["tasks"] = [self.explained(each) for each in work.tasks]
         return work.model_copy(update=changes)  # type: ignore[return-value]
 
+    def explained_page(self, page: api.Page[_Work]) -> api.Page[_Work]:
+        return page.model_copy(update={"items": [self.explained(each) for each in page.items]})
+
     def _latest(self, fresh_s: float, wait_s: float) -> Verdict:
         with self._lock:
             is_stale = time.monotonic() - self._probed_at >= fresh_s

@@ -1,5 +1,6 @@
 """The coordinator and the work queue, with the test as the worker. On SQLite and on PostgreSQL."""
 
+import time
 from collections import Counter
 
 import pytest
@@ -112,6 +113,13 @@ def test_a_silent_workers_batch_goes_on_without_it_and_nothing_counts_twice(scen
     assert scene.report(second, 1, latency_us=2.0)
     state = scene.service.task(task)
     assert (state.trials_done, state.latency_us, state.best.latency_us) == (2, 1.0, 1.0)
+
+
+def test_silence_during_an_outage_does_not_cost_a_worker_its_batch(scene):
+    _, batch = scene.submit(), scene.claim()
+    time.sleep(1.2)  # more than a lease, in which the coordinator does not run either
+    scene.step()
+    assert scene.report(batch, 0)
 
 
 def test_a_lost_message_is_published_again(scene):

@@ -12,7 +12,7 @@ from fastapi.concurrency import run_in_threadpool
 from fastapi.responses import StreamingResponse
 
 from warptune import api
-from warptune_service.api.parameters import Id, IdempotencyKey, Paged, TheService
+from warptune_service.api.parameters import Id, IdempotencyKey, Paged, TheHealth, TheService
 from warptune_service.errors import DatabaseAway
 from warptune_service.store import progress
 
@@ -37,15 +37,16 @@ def submit_task(
 
 @router.get("/tasks")
 def list_tasks(
-    service: TheService, paging: Paged, state: api.State | None = None
+    service: TheService, health: TheHealth, paging: Paged, state: api.State | None = None
 ) -> api.Page[api.Task]:
     with service.database.reading() as connection:
-        return progress.task_page(connection, paging, state)
+        page = progress.task_page(connection, paging, state)
+    return health.explained_page(page)
 
 
 @router.get("/tasks/{id}")
-def get_task(id: Id, service: TheService) -> api.Task:
-    return service.task(id)
+def get_task(id: Id, service: TheService, health: TheHealth) -> api.Task:
+    return health.explained(service.task(id))
 
 
 @router.get("/tasks/{id}/trials")
@@ -55,9 +56,9 @@ def list_trials(id: Id, service: TheService, paging: Paged) -> api.Page[api.Tria
 
 
 @router.get("/tasks/{id}/events", response_class=StreamingResponse, responses=_EVENTS)
-def follow_task(id: Id, service: TheService) -> StreamingResponse:
+def follow_task(id: Id, service: TheService, health: TheHealth) -> StreamingResponse:
     """Server-sent events: the task each time that it changes, until it has ended."""
-    return _events(lambda: service.task(id))
+    return _events(lambda: get_task(id, service, health))
 
 
 @router.post("/tasks/{id}/cancel")
@@ -79,23 +80,27 @@ def submit_job(
 
 @router.get("/jobs")
 def list_jobs(
-    service: TheService, paging: Paged, summary: bool = False
+    service: TheService, health: TheHealth, paging: Paged, summary: bool = False
 ) -> api.Page[api.Job] | api.Page[api.JobSummary]:
     """With `summary`, each job comes without its tasks."""
+    read_page = progress.job_summary_page if summary else progress.job_page
     with service.database.reading() as connection:
-        if summary:
-            return progress.job_summary_page(connection, paging)
-        return progress.job_page(connection, paging)
+        page: api.Page[Any] = read_page(connection, paging)
+    return health.explained_page(page)
 
 
 @router.get("/jobs/{id}")
-def get_job(id: Id, service: TheService, summary: bool = False) -> api.Job | api.JobSummary:
-    return service.job_summary(id) if summary else service.job(id)
+def get_job(
+    id: Id, service: TheService, health: TheHealth, summary: bool = False
+) -> api.Job | api.JobSummary:
+    return health.explained(service.job_summary(id) if summary else service.job(id))
 
 
 @router.get("/jobs/{id}/events", response_class=StreamingResponse, responses=_EVENTS)
-def follow_job(id: Id, service: TheService, summary: bool = False) -> StreamingResponse:
-    return _events(lambda: get_job(id, service, summary))
+def follow_job(
+    id: Id, service: TheService, health: TheHealth, summary: bool = False
+) -> StreamingResponse:
+    return _events(lambda: get_job(id, service, health, summary))
 
 
 @router.post("/jobs/{id}/cancel")

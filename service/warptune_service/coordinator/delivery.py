@@ -15,6 +15,7 @@ from warptune_service.store.database import Database, Row
 from warptune_workers.node.protocol import Unreachable
 
 _PING_S = 2.0
+_WATCHED_SHARE = 0.4  # of a lease, which is two heartbeats
 # After this many publications, repeats slow down, so that a queue that nobody reads stays small.
 _PROMPT_PUBLICATIONS, _SLOWDOWN = 30, 12
 
@@ -32,7 +33,8 @@ class Channel(Protocol):
 class Delivery:
     def __init__(self, database: Database, channel: Channel, owner: str | None) -> None:
         self._database, self._channel, self._owner = database, channel, owner
-        self._since, self._tried_at = time.monotonic(), 0.0
+        self._late_since: dict[int, float] = {}  # when each batch's heartbeat was first missed
+        self._tried_at = 0.0
         self._broker_error: str | None = None
         self._undelivered_jobs: set[int] = set()
 
@@ -54,15 +56,20 @@ class Delivery:
 
     def recover(self, still_open: Sequence[Row]) -> None:
         """Take batches back from workers that have left or fallen silent."""
-        lease_s = fleet.lease_s()
-        # Workers could not be heard while there was no service or database: allow two heartbeats.
-        listening = time.monotonic() - self._since > lease_s / 2
-        for batch in still_open:
-            if batch.state != "running":
-                continue
+        lease_s, clock = fleet.lease_s(), time.monotonic()
+        running = [batch for batch in still_open if batch.state == "running"]
+        self._late_since = {
+            batch.id: self._late_since.get(batch.id, clock)
+            for batch in running
+            if batch.now - batch.heartbeat_at > lease_s / 2
+        }
+        for batch in running:
+            # No heartbeat gets through while the service or the database is away, so part of the
+            # silence must have passed while we were watching.
+            watched = clock - self._late_since.get(batch.id, clock) > _WATCHED_SHARE * lease_s
             if batch.worker_state == "gone":
                 self._take_back(batch, None)
-            elif listening and batch.now - batch.heartbeat_at > lease_s:
+            elif watched and batch.now - batch.heartbeat_at > lease_s:
                 self._take_back(batch, "its worker fell silent")
 
     def send(self, still_open: Sequence[Row], capacity: Capacity) -> None:

@@ -109,6 +109,8 @@ class Coordinator:
             devices = fleet.known_devices(connection)
             jobs = dispatch.unfinished_jobs(connection)
             self._operators = dispatch.operators_by_job(connection)
+        if self._owner is None:
+            work.adopt_assemblies(self._database)
         own = [job for job in jobs if job.owner == self._owner or self._adopt(job)]
         self._schedulers = {
             job.id: self._schedulers[job.id] for job in own if job.id in self._schedulers

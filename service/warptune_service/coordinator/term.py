@@ -24,7 +24,7 @@ class Term:
         self._unfenced = database
         self._leadership = leader.Leadership(database, service)
         self._interval_s = leader.term_s() / _RENEWALS_PER_TERM
-        self._ended = threading.Event()
+        self._ended, self._is_late = threading.Event(), False
         self.database = self._leadership.fenced_database()
         self.broker_trouble: str | None = None
 
@@ -41,9 +41,14 @@ class Term:
         return not self._ended.is_set()
 
     def _acquire(self) -> bool:
+        """A lease must be late at two polls running: an outage makes it late once, for everyone."""
+        was_late, self._is_late = self._is_late, False
         with suppress(DatabaseAway):
             self._unfenced.end_stalled_writers()
-            return self._leadership.acquire()
+            with self._unfenced.reading() as connection:
+                lease = leader.current(connection)
+            self._is_late = lease is not None and lease.silent_s > leader.term_s() / 2
+            return (lease is None or (was_late and self._is_late)) and self._leadership.acquire()
         return False
 
     def _keep_renewing(self) -> None:

@@ -1,7 +1,16 @@
+from contextlib import closing
+
 import httpx
 import pytest
+from fastapi.testclient import TestClient
 
+from tests.making import matmul
 from tests.service.servers import TOKENS, Service, free_port
+from warptune_service.api.access import Tokens
+from warptune_service.api.app import create_app
+from warptune_service.store import work
+from warptune_service.store.database import Database
+from warptune_service.tuning_service import TuningService
 
 
 @pytest.fixture(scope="module")
@@ -59,6 +68,15 @@ def test_a_caller_can_learn_its_roles(service):
 
 def test_browsers_revalidate_the_dashboards_files(service):
     assert service.http.get("/assets/main.js").headers["Cache-Control"] == "no-cache"
+
+
+def test_a_full_queue_says_when_to_come_back(tmp_path, monkeypatch):
+    monkeypatch.setattr(work, "MAX_QUEUED_TASKS", 0)
+    with closing(Database(str(tmp_path / "warptune.db"))) as database:
+        app = create_app(TuningService(database, None), Tokens())
+        http = TestClient(app, base_url="http://localhost")
+        answer = http.post("/v1/tasks", json={"workload": matmul(8, 8, 8).to_json()})
+    assert (answer.status_code, answer.headers["Retry-After"]) == (429, "30")
 
 
 def test_without_tokens_only_loopback_is_served(cli):

@@ -5,7 +5,7 @@ from collections import Counter
 
 import pytest
 
-from tests.making import bundle_of, matmul
+from tests.making import bundle_of, matmul, span
 from tests.waiting import until
 from warptune import __version__, api, parse_workload
 from warptune_service.coordinator.loop import Coordinator
@@ -212,6 +212,18 @@ def test_what_no_worker_can_do_fails_only_if_none_can_come(database, local, stat
     for task, cause in causes.items():
         assert scene.until_reason(task).endswith(cause)
         assert scene.service.task(task).state == state
+
+
+def test_a_range_is_not_left_assembling_on_the_only_device_when_that_breaks(database):
+    scene = Scene(database, local=True)
+    request = api.TaskRequest(workload=matmul(span(1, 64), 64, 64), trials=40)
+    task = scene.service.submit_task(request).id
+    batch = until(scene.claim)
+    scene.report(batch, 0)
+    scene.heartbeats[scene.worker] = {"state": "set_aside", "reason": "CUDA_ERROR_UNKNOWN"}
+    scene.close(batch, "released")
+    until(lambda: scene.step() is not None and scene.service.task(task).finished, 20)
+    assert "CUDA_ERROR_UNKNOWN" in scene.service.task(task).reason
 
 
 def test_a_deposed_coordinator_cannot_write(database, monkeypatch):

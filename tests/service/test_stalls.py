@@ -25,7 +25,7 @@ from warptune_service.store.tables import records
 CANNOT_GROW = "cannot grow, or its disk is failing"
 
 
-def holds_the_writers_lock_in_a_submit(connection):
+def is_inside_a_submit(connection):
     query = """
         SELECT count(*) FROM pg_locks JOIN pg_database ON pg_database.oid = pg_locks.database
         WHERE datname = current_database() AND relation = 'searches'::regclass
@@ -41,7 +41,7 @@ def test_a_service_frozen_in_a_submit_gives_way_to_the_other(fleet):
     items = [(matmul(8, 8, k), 1) for k in range(1, api.MAX_JOB_ITEMS + 1)]
     with psycopg.connect(fleet.db, autocommit=True) as connection, ThreadPoolExecutor() as threads:
         large = threads.submit(frozen.client.submit_job, items, "absent")
-        until(lambda: holds_the_writers_lock_in_a_submit(connection))
+        until(lambda: is_inside_a_submit(connection))
         frozen.signal_all(signal.SIGSTOP)
         try:
             small = threads.submit(fleet.submit, trials=2)

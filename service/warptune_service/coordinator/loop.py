@@ -51,6 +51,8 @@ class Coordinator:
             self._upkeep()
         still_open = self.delivery.open_batches()
         self.delivery.recover(still_open)
+        if self._local:
+            self._give_up_assemblies(still_open)
         ids = {batch.id for batch in still_open}
         for scheduler in list(self._schedulers.values()):
             with self._failing_job(scheduler.id):
@@ -165,6 +167,15 @@ class Coordinator:
             for op in operators:
                 for task_id in dispatch.unfinished_tasks(connection, job.id, op):
                     work.end_task(connection, task_id, "failed", self._why_unserved(device, op))
+
+    def _give_up_assemblies(self, still_open: Sequence[Row]) -> None:
+        """A range is assembled even after its task has failed, but not on a broken device."""
+        for batch in still_open:
+            device, op = batch.device, batch.op
+            is_stranded = self._capacity.set_aside(device) and not self._capacity.serves(device, op)
+            if batch.kind == "whole" and is_stranded:
+                with self._database.writing() as connection:
+                    dispatch.give_up(connection, batch.id, self._why_unserved(device, op))
 
     def _update(self, job: Row, changes: Mapping[str, object]) -> None:
         with self._database.writing() as connection:

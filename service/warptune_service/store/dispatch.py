@@ -8,13 +8,14 @@ from collections.abc import Mapping, Sequence
 import sqlalchemy as sa
 
 from warptune.api import UNFINISHED
-from warptune_service.store import fleet, work_queue
+from warptune_service.store import fleet, results, work_queue
 from warptune_service.store.database import Row, now
 from warptune_service.store.tables import batches, jobs, tasks, workers
 
 _BATCH_COLUMNS = (
     "id",
     "device",
+    "kind",
     "state",
     "attempt",
     "worker_id",
@@ -79,6 +80,13 @@ def mark_published(connection: sa.Connection, sent: Sequence[Row]) -> None:
     connection.execute(
         unclaimed.values(published_at=now(), publications=batches.c.publications + 1)
     )
+
+
+def give_up(connection: sa.Connection, batch_id: int, why: str) -> None:
+    """Close a waiting batch that no worker will ever take."""
+    waiting = batches.update().where(batches.c.id == batch_id, batches.c.state == "waiting")
+    if batch := connection.execute(waiting.values(state="closed").returning(batches)).first():
+        results.give_up(connection, batch, why)
 
 
 def take_back_if_unchanged(connection: sa.Connection, seen: Row, failure: str | None) -> bool:

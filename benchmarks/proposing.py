@@ -21,13 +21,30 @@ from warptune_workers.outcome import Outcome
 TRIALS = 256
 
 
+class Channel:
+    """Keeps the ids of the published batches."""
+
+    def __init__(self):
+        self.waiting = []
+
+    def publish(self, device, op, batch_id):
+        self.waiting.append(batch_id)
+
+    def ping(self):
+        pass
+
+
 def milliseconds_a_trial(database, workload):
-    """All of the coordinator's time, its queries and its learning from neighbours included."""
-    work_queue, service, waiting = SqlWorkQueue(database), TuningService(database, None), []
-    coordinator = Coordinator(database, lambda _, batch: waiting.append(batch), None, local=True)
+    """All of the coordinator's time, with its queries and the device model's training."""
+    work_queue, service, channel = SqlWorkQueue(database), TuningService(database, None), Channel()
+    coordinator = Coordinator(database, channel, None, local=True)
     worker = work_queue.register(
         p.Registration(
-            name="stand-in", version=__version__, device=filling.DEVICE.to_json(), slots=1
+            name="stand-in",
+            version=__version__,
+            device=filling.DEVICE.to_json(),
+            slots=1,
+            operators=[workload.op],
         )
     ).worker_id
     task = service.submit_task(api.TaskRequest(workload=workload, trials=TRIALS))
@@ -35,9 +52,9 @@ def milliseconds_a_trial(database, workload):
     while service.task(task.id).trials_done < TRIALS:
         work_queue.heartbeat(p.Heartbeat(worker_id=worker, state="on", leases=[], busy_s=0))
         start = time.perf_counter()
-        coordinator.turn()
+        coordinator.step()
         spent += time.perf_counter() - start
-        batch = work_queue.claim(p.Claim(worker_id=worker, batch_id=waiting.pop()))
+        batch = work_queue.claim(p.Claim(worker_id=worker, batch_id=channel.waiting.pop()))
         for position, schedule in batch.schedules.items():
             latency_us = filling.made_up_time(space, Schedule.from_json(schedule), rng)
             outcome = Outcome(schedule=schedule, status="ok", latency_us=latency_us, error=0)

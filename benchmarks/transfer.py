@@ -51,7 +51,7 @@ RUNS = {
     "neighbours, 32": ("neighbours", 32),
     "unrelated, 32": ("unrelated", 32),
 }
-RACES = 5
+ROUNDS = 5
 
 
 def tune(db, workload, trials, seed):
@@ -73,10 +73,10 @@ def one_seed(folder, new, seed):
         winners.append(tune(db, new, trials, seed))
     distinct = list(dict.fromkeys(winners))
     with Evaluator(cpu_device()) as evaluator:
-        races = [evaluator.finalists(new, distinct) for _ in range(RACES)]
+        rounds = [evaluator.finalists(new, distinct) for _ in range(ROUNDS)]
     times = [
         statistics.median(
-            time_interleaved[distinct.index(each)].outcome.latency_us for time_interleaved in races
+            finalists[distinct.index(each)].outcome.latency_us for finalists in rounds
         )
         for each in winners
     ]

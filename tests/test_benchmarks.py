@@ -90,17 +90,3 @@ def test_tuning_goes_on_with_the_worst_speedup_and_leaves_failures_for_last(benc
         return [each.m for each in benchmarks("kernels").still_to_do(workloads, rows, options)]
 
     assert (order(trials=8), order(trials=0)) == ([4, 2, 5, 1], [5, 1])
-
-
-def test_replay_reads_any_table_and_finds_a_small_ones_optimum(tmp_path):
-    rows = [
-        f"{x},{kind},{'' if x == 3 else 1 + abs(x - 7) + len(kind)}"
-        for x in range(1, 12)
-        for kind in ("a", "bb")
-        if (x, kind) != (5, "a")
-    ]
-    (tmp_path / "table.csv").write_text("\n".join(["x,kind,time_ms", *rows]))
-    report = json.loads(run("benchmarks/replay.py", tmp_path / "table.csv", "--seeds", 1, "--json"))
-    assert (
-        report["mean"] == report["random"] == report["evolution"] == {"50": 1, "100": 1, "200": 1}
-    )

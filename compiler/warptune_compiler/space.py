@@ -101,7 +101,7 @@ class Space:
 
     @property
     def default(self) -> Schedule:
-        return self.defaults[0]
+        return Schedule(self.families[0].name, self.families[0].default())
 
     @property
     def defaults(self) -> list[Schedule]:

@@ -6,7 +6,7 @@ import threading
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from functools import cache
-from typing import Any
+from typing import Any, Literal
 
 import sqlalchemy as sa
 
@@ -21,6 +21,7 @@ from warptune_service.errors import QueueFull
 from warptune_service.store import fallbacks, keys, records
 from warptune_service.store.database import Database
 from warptune_workers.child import Child, ChildError, deadline
+from warptune_workers.messages import Message
 
 Tuned = tuple[dict[str, Any], dict[str, Any]]
 """A record's workload and schedule, as JSON."""
@@ -28,6 +29,15 @@ Tuned = tuple[dict[str, Any], dict[str, Any]]
 _MOST_RECORDS = 64
 _MOST_WAITING = 8
 _LIMIT_S = 300
+
+
+class Built(Message):
+    match: Literal["nearest", "default"]
+    bundle: bytes
+
+
+class Refused(Message):
+    reason: str
 
 
 class Fallbacks:
@@ -59,24 +69,24 @@ class Fallbacks:
             raise QueueFull(f"{_MOST_WAITING} fallback builds are waiting; try again shortly")
         try:
             with self._building:
-                return self._cached(key) or self._keep(key, *self._call(request))
+                return self._cached(key) or self._keep(key, self._call(request))
         finally:
             self._queue.release()
 
-    def _call(self, request: tuple[Any, ...]) -> tuple[str, bytes]:
+    def _call(self, request: tuple[Any, ...]) -> Built:
         self._child.renew_if_worn()
         location = self._database.url.render_as_string(hide_password=False)
         try:
-            match, made = self._child.call(build_fallback, location, *request)
+            made = self._child.call(build_fallback, location, *request, limit_s=_LIMIT_S)
         except ChildError as error:
             raise ServiceError(f"the fallback could not be built: {error}", 503) from None
-        if match is None:
-            raise InputError("workload", made)
-        return match, made
+        if isinstance(made, Refused):
+            raise InputError("workload", made.reason)
+        return made
 
-    def _keep(self, key: str, match: str, bundle: bytes) -> api.Lookup:
+    def _keep(self, key: str, built: Built) -> api.Lookup:
         with self._database.writing() as connection:
-            return _answer(match, fallbacks.add(connection, key, match, bundle))
+            return _answer(built.match, fallbacks.add(connection, key, built.match, built.bundle))
 
 
 def _answer(match: Any, bundle: str) -> api.Lookup:
@@ -101,8 +111,8 @@ def winners_of(tuned: Iterable[Tuned]) -> list[tuple[Workload, Schedule]]:
 
 def build_fallback(
     location: str, device: str, data: object, described: dict[str, Any], tuned: Sequence[Tuned]
-) -> tuple[str | None, bytes | str]:
-    """In a child. Returns the kind of match and the bundle, or None and why there is none."""
+) -> Built | Refused:
+    """Chooses and builds a fallback, in a child. `location` is the database's."""
     from warptune_compiler.build import build
     from warptune_compiler.templates.registry import search_space
 
@@ -114,13 +124,13 @@ def build_fallback(
             }
             defaults = [space.default for space in spaces.values()]
         except ScheduleError as error:
-            return None, str(error)
+            return Refused(reason=str(error))
         picks = _first_picks(location, device, target, spaces, tuned) if tuned else []
         if any(picks):
             with suppress(VerifyError, CompileError):
                 chosen = [pick or default for pick, default in zip(picks, defaults, strict=True)]
-                return "nearest", build(workload, target, chosen).to_bytes()
-        return "default", build(workload, target, defaults).to_bytes()
+                return Built(match="nearest", bundle=build(workload, target, chosen).to_bytes())
+        return Built(match="default", bundle=build(workload, target, defaults).to_bytes())
 
 
 def _first_picks(

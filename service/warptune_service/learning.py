@@ -23,7 +23,7 @@ from warptune_tuner import device_model
 from warptune_tuner.device_model import DeviceModel
 from warptune_tuner.encoding import number
 from warptune_tuner.prior import NEIGHBOURS, Related
-from warptune_tuner.trials import Observation, PastSearch, failures_last, thinned
+from warptune_tuner.trials import Observation, PastSearch, thinned
 
 Winner = tuple[Workload, Schedule]
 Trials = tuple[Workload, Sequence[Observation]]
@@ -93,16 +93,11 @@ def _read(connection: sa.Connection, device: str) -> list[Trials]:
         for task_id, workload in history.workloads(connection, task_ids).items()
         for index, bucket in enumerate(buckets(workload))
     }
-    timings = history.timings(connection, task_ids)
-    searches = sorted(parts.keys() & timings.keys(), reverse=True)
+    ranked = history.ranked_trials(connection, task_ids)
+    searches = sorted(parts.keys() & ranked.keys(), reverse=True)
     searches = thinned(searches, device_model.MOST_SEARCHES)
-    each = device_model.trials_each(len(searches))
-    chosen = {
-        search: thinned(sorted(timings[search], key=lambda t: failures_last(t.latency_us)), each)
-        for search in searches
-    }
-    schedules = history.schedules(connection, [id for kept in chosen.values() for id, _ in kept])
-    return [
-        (parts[search], [Observation(Schedule.from_json(schedules[id]), us) for id, us in kept])
-        for search, kept in chosen.items()
-    ]
+    most = device_model.trials_each(len(searches))
+    chosen = {search: thinned(ranked[search], most) for search in searches}
+    rows = history.results(connection, [id for ids in chosen.values() for id in ids])
+    seen = {id: Observation(Schedule.from_json(r.schedule), r.latency_us) for id, r in rows.items()}
+    return [(parts[search], [seen[id] for id in ids]) for search, ids in chosen.items()]

@@ -19,19 +19,18 @@ from warptune_tuner.model import Scores
 from warptune_tuner.trials import PastSearch, Traits, best_latency
 
 MOST_SEARCHES = 1000
-MOST_TRIALS = 12_000  # of all searches together: training on these takes about two seconds
 
-_MOST_TRIALS_EACH = 256
+_TRIALS = 4000  # of all searches together, unless that leaves each too few
+_LEAST_TRIALS_EACH, _MOST_TRIALS_EACH = 16, 256
 _FAILURE_SLOWDOWN = 4.0  # the time that a failure counts as, over the best
 _FOCUS = 4  # a trial's weight falls as this power of its slowdown
 _LEAST_WEIGHT = 0.05
-_HUBER = 0.1  # errors in log time beyond this count less than their square
-_ROUNDS = 150
+_ROUNDS = 120
 _PARAMETERS = {
     "tree_method": "hist",
     "max_bin": 64,
     "max_depth": 10,
-    "eta": 0.1,
+    "eta": 0.12,
     "colsample_bynode": 0.3,
     "min_child_weight": 0.3,
     "base_score": 0,
@@ -63,8 +62,12 @@ class DeviceModel:
 
 
 def trials_each(searches: int) -> int:
-    """How many trials of each search to learn from."""
-    return min(MOST_TRIALS // max(searches, 1), _MOST_TRIALS_EACH)
+    """How many trials of each search to learn from: fewer, the more searches there are.
+
+    Describing a trial is most of the cost of learning, and a new workload teaches more than
+    another trial of a known one.
+    """
+    return min(max(_TRIALS // max(searches, 1), _LEAST_TRIALS_EACH), _MOST_TRIALS_EACH)
 
 
 def log_estimates(columns: Sequence[str], rows: Matrix) -> Scores:
@@ -105,8 +108,7 @@ def _train(
     def objective(predicted: NDArray[np.float32], _: xgboost.DMatrix) -> tuple[Scores, Scores]:
         errors = predicted - targets
         errors -= (np.bincount(groups, weights * errors) / np.bincount(groups, weights))[groups]
-        curvature = weights / np.sqrt(1 + (errors / _HUBER) ** 2)
-        return curvature * errors, curvature
+        return weights * errors, weights
 
     return xgboost.train(_PARAMETERS, xgboost.DMatrix(rows, nthread=1), _ROUNDS, obj=objective)
 
@@ -127,5 +129,7 @@ def _examples(search: PastSearch) -> Iterator[_Example]:
 def _filled(family: Family, knobs: Config) -> Config | None:
     """Knobs newer than the trial take their first values: a default is slow to work out."""
     config = {knob.name: knobs.get(knob.name, knob.values[0]) for knob in family.knobs}
-    on_offer = all(config[knob.name] in knob.values for knob in family.knobs)
-    return config if on_offer and family.why_invalid(config) is None else None
+    if any(config[knob.name] not in knob.values for knob in family.knobs):
+        return None
+    # One with today's knobs was valid when it was tried.
+    return config if config == knobs or family.why_invalid(config) is None else None

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 Floats = NDArray[np.floating[Any]]
 
 NOISE = 0.02  # a variance, as a share of the values'
-_FITTING_STEPS = 12
+_FITTING_STEPS, _STEP = 8, 0.5
 _LEAST_TO_FIT = 8
 _DISCRETE_GAP = 0.5  # added for any difference at all in a discrete input
 
@@ -88,6 +88,6 @@ def _fitted(gaps: Floats, values: Floats, relevance: Floats) -> Floats:
         solved = inverse @ values
         sensitivity = ((np.outer(solved, solved) - inverse) * kernel).astype(np.float32)
         gradient = -0.5 * np.tensordot(sensitivity, gaps, 2) * np.exp(logs) - (logs - start)
-        logs = logs + 0.35 * np.tanh(gradient / 3)
+        logs = logs + _STEP * np.tanh(gradient / 3)
     fitted: Floats = np.exp(logs, dtype=np.float32)
     return fitted

@@ -16,6 +16,10 @@ _ATTEMPTS = 200
 _NEARBY = 0.6  # how often a mutation takes an adjacent value rather than any
 
 
+def with_value(gene: Gene, at: int, value: int) -> Gene:
+    return (*gene[:at], value, *gene[at + 1 :])
+
+
 class Genes:
     """The genes of one space."""
 
@@ -78,7 +82,19 @@ class Genes:
         for at in self._free[gene[0]]:
             for value in range(self.sizes[gene[0]][at - 1]):
                 if value != gene[at]:
-                    yield (*gene[:at], value, *gene[at + 1 :])
+                    yield with_value(gene, at, value)
+
+    def repaired(self, gene: Gene, donor: Gene, at: int) -> Gene:
+        """A valid gene with the valid `donor`'s value at `at`, and as like `gene` as can be.
+
+        Constraints tie knobs together, so some values are out of reach of any one change.
+        """
+        result = donor
+        for place in self._free[gene[0]] * 2:  # a later change may allow an earlier one
+            if place != at and result[place] != gene[place]:
+                closer = with_value(result, place, gene[place])
+                result = closer if self.valid(closer) else result
+        return result
 
     def mutate(self, gene: Gene, rng: Random) -> Gene:
         """Change one knob or more. The result may be invalid."""

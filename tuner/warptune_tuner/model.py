@@ -13,12 +13,12 @@ from warptune_tuner.encoding import Matrix
 Scores = NDArray[np.float64]
 
 SHARPNESS = 1.3
-ROUNDS = 40
+ROUNDS = 30
 PARAMETERS = {
     "objective": "reg:squarederror",
     "tree_method": "exact",
     "max_depth": 4,
-    "eta": 0.15,
+    "eta": 0.2,
     "subsample": 0.9,
     "colsample_bylevel": 0.4,
     "min_child_weight": 1,

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
+from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from random import Random
 
@@ -27,6 +28,7 @@ _EARLY = 64
 LEAST_TO_LEARN = 6
 RANDOM_SHARE = 1 / 32
 _FIRST_PICKS = 5
+_SAMPLE, _LEAST_SAMPLE, _RENEWED = 128, 64, 8  # random candidates: kept, at first, new each ask
 _MOST_ROWS = 512
 _PRIOR_WORTH = {False: 8, True: 32}  # in trials; more with the device's model
 _MOST_ENUMERATED = 500_000
@@ -62,6 +64,7 @@ class Search:
         self._defaults = self._genes.of_all(space.defaults) if try_defaults else []
         self._taken = set(self._genes.of_all(pending))
         self._times: dict[Gene, float | None] = {}
+        self._sample: deque[Gene] = deque(maxlen=_SAMPLE)
         self._model: CostModel | None = None
         self._learned: list[Gene] = []  # best first
         self._prior_weight = 1.0
@@ -123,7 +126,8 @@ class Search:
                 yield gene
         parents = [gene for gene in self._learned if self._times[gene] is not None]
         parents = parents or [*self._prior.picks, *sorted(self._taken)]
-        pool = evolve(self._genes, parents, self._taken, self._score, self._rng)
+        self._renew_sample()
+        pool = evolve(self._genes, parents, self._sample, self._taken, self._score, self._rng)
         yield from choose(
             pool,
             self._learned,
@@ -136,6 +140,11 @@ class Search:
         yield from filter(
             self._genes.valid, itertools.islice(self._genes.everything(), _MOST_ENUMERATED)
         )
+
+    def _renew_sample(self) -> None:
+        """Valid random schedules are slow to find and describe, so each serves several asks."""
+        count = _RENEWED if self._sample else _LEAST_SAMPLE
+        self._sample.extend(filter(None, (self._genes.random(self._rng) for _ in range(count))))
 
     def _learn(self) -> None:
         if not self._stale:

@@ -17,8 +17,7 @@ from warptune_tuner.genes import Gene, Genes
 from warptune_tuner.model import Scores
 from warptune_tuner.trials import thinned
 
-SHORTLIST = 512
-MOST_KNOWN = 128
+MOST_KNOWN = 96
 PROCESS_SHARE = 0.5  # of the process's mean in a score, beside the trees'
 EXPLORATION = 3.0  # standard deviations
 
@@ -37,7 +36,7 @@ def choose(
     prior_weight: float,
 ) -> Iterator[Gene]:
     """Best first, as `measured` is too. `prior_weight` is the prior's share in the scores."""
-    listed = sorted(pool, key=pool.__getitem__, reverse=True)[:SHORTLIST]
+    listed = list(pool)
     if not listed:
         return
     kept = thinned(range(len(measured)), MOST_KNOWN)
@@ -46,7 +45,7 @@ def choose(
     scores = np.array([pool[gene] for gene in listed])
     if kept:
         scores += PROCESS_SHARE * (1 - prior_weight) * (posterior.mean - scores)
-    exploration = EXPLORATION * (1 - 0.8 * prior_weight)
+    exploration = EXPLORATION * (1 - 0.9 * prior_weight)
     for _ in listed:
         best = int(np.argmax(scores + exploration * posterior.deviation))
         yield listed[best]

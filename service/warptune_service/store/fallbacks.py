@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sqlalchemy as sa
 
-from warptune_service.store import records
+from warptune_service.store.bundles import keep_bundle
 from warptune_service.store.database import Row, upsert
 from warptune_service.store.tables import fallbacks
 
@@ -15,7 +15,7 @@ def find(connection: sa.Connection, key: str) -> Row | None:
 
 def add(connection: sa.Connection, key: str, match: str, bundle: bytes) -> str:
     """Returns the bundle's name."""
-    name = records.keep_bundle(connection, bundle)
+    name = keep_bundle(connection, bundle)
     insert = upsert(connection, fallbacks).values(key=key, match=match, bundle=name)
     connection.execute(insert.on_conflict_do_nothing())
     return name

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
+import itertools
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from typing import Any, NamedTuple
+from operator import itemgetter
 
 import sqlalchemy as sa
 
@@ -16,11 +16,7 @@ from warptune_service.store.database import Query, Row
 from warptune_service.store.tables import jobs, tasks, trial_counts, trials
 
 _IDS_A_QUERY = 500
-
-
-class Timing(NamedTuple):
-    trial_id: int
-    latency_us: float | None
+_ROWS_A_FETCH = 500
 
 
 def trial_count(connection: sa.Connection, device: str) -> int:
@@ -46,25 +42,29 @@ def workloads(connection: sa.Connection, task_ids: Sequence[int]) -> dict[int, W
     return found
 
 
-def timings(
+def ranked_trials(
     connection: sa.Connection, task_ids: Sequence[int]
-) -> dict[tuple[int, int], list[Timing]]:
-    """By task and bucket. Schedules are slow to read, so they come apart, for a chosen few."""
-    query = sa.select(trials.c.task_id, trials.c.bucket, trials.c.id, trials.c.latency_us)
-    query = query.where(~trials.c.disturbed).order_by(trials.c.task_id, trials.c.id)
-    found = defaultdict(list)
-    for task_id, bucket, id, latency_us in _with_ids(connection, query, trials.c.task_id, task_ids):
-        found[task_id, bucket].append(Timing(id, latency_us))
-    return found
+) -> dict[tuple[int, int], list[int]]:
+    """The ids of each task's and bucket's trials, fastest first, and then the failed ones."""
+    search = trials.c.task_id, trials.c.bucket
+    query = sa.select(*search, trials.c.id).where(~trials.c.disturbed)
+    query = query.order_by(*search, trials.c.latency_us.nulls_last(), trials.c.id)
+    rows = _with_ids(connection, query, trials.c.task_id, task_ids)
+    return {
+        key: [row[2] for row in group] for key, group in itertools.groupby(rows, itemgetter(0, 1))
+    }
 
 
-def schedules(connection: sa.Connection, trial_ids: Sequence[int]) -> dict[int, dict[str, Any]]:
-    query = sa.select(trials.c.id, trials.c.schedule)
-    return {row.id: row.schedule for row in _with_ids(connection, query, trials.c.id, trial_ids)}
+def results(connection: sa.Connection, trial_ids: Sequence[int]) -> dict[int, Row]:
+    """Each trial's `schedule` and `latency_us`, by its id."""
+    query = sa.select(trials.c.id, trials.c.schedule, trials.c.latency_us)
+    return {row.id: row for row in _with_ids(connection, query, trials.c.id, trial_ids)}
 
 
 def _with_ids(
     connection: sa.Connection, query: Query, column: sa.Column[int], ids: Sequence[int]
 ) -> Iterator[Row]:
     for start in range(0, len(ids), _IDS_A_QUERY):
-        yield from connection.execute(query.where(column.in_(ids[start : start + _IDS_A_QUERY])))
+        result = connection.execute(query.where(column.in_(ids[start : start + _IDS_A_QUERY])))
+        for rows in result.partitions(_ROWS_A_FETCH):
+            yield from rows

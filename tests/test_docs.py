@@ -71,3 +71,11 @@ def test_the_resnet_example_swaps_every_layer():
     )
     assert done.stdout.count("swapped") == 11
     assert "the outputs agree" in done.stdout
+
+
+def test_the_operator_page_shows_the_code_that_is_tested():
+    page = (ROOT / "docs" / "adding-an-operator.md").read_text()
+    folder = ROOT / "tests" / "operators" / "row_softmax"
+    code = "".join(each.read_text() for each in folder.glob("*.py"))
+    blocks = re.findall(r"```python\n(.*?)```", page, re.DOTALL)
+    assert [each in code for each in blocks] == [True, True]

@@ -1,5 +1,7 @@
 import io
 import json
+import subprocess
+import sys
 import zipfile
 from concurrent.futures import ThreadPoolExecutor
 
@@ -168,3 +170,21 @@ def test_any_damage_to_a_bundle_raises_bundle_error():
             except BundleError:
                 refused += 1
     assert refused > 200
+
+
+FORKING = """
+import os, signal, sys, numpy as np, warptune
+kernel, x = warptune.load(sys.argv[1]), np.ones((256, 256), np.float32)
+kernel(a=x, b=x)
+child = os.fork()
+signal.alarm(60)
+assert (kernel(a=x, b=x) == 256).all()
+sys.exit(child and os.waitstatus_to_exitcode(os.wait()[1]))
+"""
+
+
+def test_a_forked_child_can_call_a_kernel_that_its_parent_has_called(tmp_path):
+    bundle = bundle_of(matmul(256, 256, 256), '{"kind": "cpu", "threads": 2}')
+    assert b"omp parallel" in bundle.files["kernel.c"]
+    (tmp_path / "k.wtk").write_bytes(bundle.to_bytes())
+    subprocess.run([sys.executable, "-c", FORKING, tmp_path / "k.wtk"], check=True)

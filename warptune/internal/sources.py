@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
 from typing import Protocol
@@ -13,7 +13,7 @@ from warptune._client import Client
 from warptune._kernel import Kernel, load
 from warptune.errors import InputError
 from warptune.internal.bundle import Bundle
-from warptune.operators.matching import breadth, serves
+from warptune.operators.matching import Offer, breadth, serves
 from warptune.operators.registry import operators
 from warptune.workloads import Workload
 
@@ -74,10 +74,13 @@ class _Folder:
         return None
 
     def ranged(self, workload: Workload, kind: str) -> list[Kernel]:
-        found = []
-        for path, made_for, offer in self._offers:
-            ranges = offer.workload.dynamic
-            with suppress(InputError):  # they are another operator's
-                if made_for == kind and ranges and serves(offer, workload.with_sizes(ranges)):
-                    found.append(self._load(path))
-        return found
+        return [
+            self._load(path)
+            for path, made_for, offer in self._offers
+            if made_for == kind and _serves_its_ranges(offer, workload)
+        ]
+
+
+def _serves_its_ranges(offer: Offer, workload: Workload) -> bool:
+    ranges = offer.workload.dynamic
+    return bool(ranges) and serves(offer, workload.model_copy(update=ranges))

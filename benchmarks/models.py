@@ -1,0 +1,145 @@
+"""Times whole models under warptune.torch.optimize, eager, Inductor and ONNX Runtime, in one run.
+
+Every runtime's outputs are checked against eager's. Records go to the usual database, so a model's
+second case, or a second run, tunes nothing.
+"""
+
+import argparse
+import json
+import statistics
+import sys
+import tempfile
+import time
+from contextlib import redirect_stdout
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import torch
+from model_cases import CASES
+
+import warptune.torch
+from warptune.internal.host import host_cpu
+from warptune_workers.timing import wait_for_spinning_threads
+
+PEERS = ("eager", "inductor", "onnxruntime")
+_ROUNDS, _ROUND_S = 12, 0.25
+_TOLERANCE = 1e-3  # of the relative error; a GPU's peers convolve in TF32
+
+
+def inductor(model, inputs):
+    with torch._inductor.config.patch(freezing=True):
+        compiled = torch.compile(model, dynamic=False)
+        compiled(*inputs)
+    return partial(compiled, *inputs)
+
+
+def onnx_runtime(model, inputs, path):
+    import onnxruntime
+
+    if inputs[0].is_cuda:
+        raise NotImplementedError("it is timed on the CPU only")
+    if not path.exists():
+        with redirect_stdout(sys.stderr):
+            torch.onnx.export(model, inputs, path, dynamo=True, verbose=False)
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = torch.get_num_threads()
+    session = onnxruntime.InferenceSession(path, options, ["CPUExecutionProvider"])
+    feeds = {each.name: x.numpy() for each, x in zip(session.get_inputs(), inputs, strict=False)}
+    return partial(session.run, None, feeds)
+
+
+def check(call, expected):
+    for result, wanted in zip(call(), expected, strict=True):
+        error = (torch.as_tensor(result) - wanted).norm() / wanted.norm()
+        if not error <= _TOLERANCE:
+            raise ArithmeticError(f"its output is off by {error:.1e}")
+
+
+def milliseconds(calls, device):
+    """The lower quartile of interleaved rounds' medians."""
+    rounds = {name: [] for name in calls}
+    for _ in range(_ROUNDS):
+        for name, call in calls.items():
+            wait_for_spinning_threads()  # those of the runtime before
+            rounds[name].append(_median_s(call, device))
+    return {name: 1000 * float(np.quantile(times, 0.25)) for name, times in rounds.items()}
+
+
+def _median_s(call, device):
+    times, end = [], time.perf_counter() + _ROUND_S
+    while len(times) < 3 or time.perf_counter() < end:
+        start = time.perf_counter()
+        call()
+        if device == "cuda":
+            torch.cuda.synchronize()
+        times.append(time.perf_counter() - start)
+    return statistics.median(times[1:])
+
+
+def run_case(name, arguments, folder):
+    torch.compiler.reset()
+    torch.manual_seed(0)
+    model, inputs = CASES[name]()
+    model, inputs = model.eval().to(arguments.device), tuple(x.to(arguments.device) for x in inputs)
+    expected, fast = model(*inputs), warptune.torch.optimize(model, inputs, arguments.time_limit)
+    if arguments.explain:
+        print(warptune.torch.explain(fast), file=sys.stderr)
+    calls, failures = {"warptune": partial(fast, *inputs), "eager": partial(model, *inputs)}, {}
+    check(calls["warptune"], expected)
+    makers = {
+        "inductor": inductor,
+        "onnxruntime": partial(onnx_runtime, path=folder / f"{name}.onnx"),
+    }
+    for peer, make in makers.items():
+        try:
+            check(call := make(model, inputs), expected)
+            calls[peer] = call
+        except Exception as error:  # a model that a peer cannot take costs that cell
+            failures[peer] = " ".join(str(error).split())[:200]
+    times = milliseconds(calls, arguments.device)
+    ratio = min(times[peer] for peer in PEERS if peer in times) / times["warptune"]
+    return {"case": name, "ms": times, "ratio": ratio, "failures": failures}
+
+
+def print_row(row):
+    cells = (
+        f"{row['ms'][name]:.1f}" if name in row["ms"] else "-" for name in (*PEERS, "warptune")
+    )
+    print(f"| {row['case']} | {' | '.join(cells)} | {row['ratio']:.2f} |", flush=True)
+    for peer, cause in row["failures"].items():
+        print(f"{peer} failed on {row['case']}: {cause}", file=sys.stderr)
+
+
+def parse_arguments():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--device", choices=("cpu", "cuda"), default="cpu")
+    parser.add_argument("--only", nargs="+", choices=CASES, default=list(CASES))
+    parser.add_argument("--time-limit", type=float, default=180, help="seconds of tuning a model")
+    parser.add_argument("--exports", type=Path, help="a folder that keeps the ONNX files")
+    parser.add_argument("--explain", action="store_true", help="print each model's operations")
+    parser.add_argument("--json", action="store_true", help="print a line of JSON for each case")
+    return parser.parse_args()
+
+
+def main():
+    arguments, ratios = parse_arguments(), []
+    name = torch.cuda.get_device_name() if arguments.device == "cuda" else host_cpu().model
+    if not arguments.json:
+        print(f"{name}, PyTorch {torch.__version__}, float32, in milliseconds\n")
+        print("| case | eager | Inductor | ONNX Runtime | warptune | over the fastest peer |")
+        print("|---|---|---|---|---|---|")
+    with tempfile.TemporaryDirectory() as folder, torch.no_grad():
+        for case in arguments.only:
+            row = run_case(case, arguments, arguments.exports or Path(folder))
+            ratios.append(row["ratio"])
+            if arguments.json:
+                print(json.dumps({"device": name, **row}), flush=True)
+            else:
+                print_row(row)
+    if not arguments.json:
+        print(f"\ngeometric mean {statistics.geometric_mean(ratios):.2f}, least {min(ratios):.2f}")
+
+
+if __name__ == "__main__":
+    main()

@@ -66,10 +66,16 @@ class Comparer:
         try:
             while not self._prepare(workload, kernel, known, failures):
                 pass
-            return self._call(time_all) | {"failures": failures}
+            row = self._call(time_all) | {"failures": failures}
         except ChildError:
             self.close()  # a GPU's context does not outlive a fault
             raise
+        try:
+            return row if self._device.emulated else row | self._call(measure_limits)
+        except ChildError as error:
+            failures["measuring the limits"] = summary(error)
+            self.close()
+            return row
 
     def _call(self, function, *arguments):
         return self._child.call(function, *arguments, limit_s=_CALL_LIMIT_S)
@@ -140,6 +146,16 @@ def time_all():
     return _row.time_all()
 
 
+def measure_limits():
+    with _backend.timing():
+        limits = _backend.limits(_row.workload)
+    return {
+        "floor_us": limits.least_us(_row.workload),
+        "limit_gb_s": limits.bytes_per_s / 1e9,
+        "limit_gflop_s": limits.flops_per_s / 1e9,
+    }
+
+
 class _Row:
     """One workload's inputs, and a sampler for each thing that is timed on them."""
 
@@ -196,8 +212,6 @@ class _Row:
                 self._drop_slow_peers()
             runners = [[sampler] for *_, sampler in self.samplers]
             timed = time_quietly(backend.sensor(), runners, method, _PATIENCE_S)
-            if not self.device.emulated:
-                self._measure_limits()
         for (field, name, _), time in zip(self.samplers, timed.latencies_us, strict=True):
             if name:
                 self.found[field][name] = time
@@ -205,14 +219,6 @@ class _Row:
                 self.found[field] = min(time, self.found.get(field, time))
         timed_from = backend.timed_from(self.workload)
         return self.found | {"timed_from": timed_from, "disturbed": timed.disturbance}
-
-    def _measure_limits(self):
-        limits = self.backend.limits(self.workload)
-        self.found |= {
-            "floor_us": limits.least_us(self.workload),
-            "limit_gb_s": limits.bytes_per_s / 1e9,
-            "limit_gflop_s": limits.flops_per_s / 1e9,
-        }
 
     def _drop_slow_peers(self):
         """Those far behind keep the time of two short rounds: some take a second a call."""

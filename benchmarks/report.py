@@ -58,6 +58,10 @@ def progress_line(row):
         parts.append(f"speedup {row['speedup']:.2f}")
     if "unfused_us" in row:
         parts.append(f"fused/plain {_fusion_cost(row):.2f}")
+    if "floor_us" in row:
+        parts.append(
+            f"limits {row['limit_gflop_s']:,.0f} GFLOP/s and {row['limit_gb_s']:,.0f} GB/s"
+        )
     return "\n  ".join([f"[{row['place']}] {row['description']}: {', '.join(parts)}", *_notes(row)])
 
 

@@ -1,25 +1,43 @@
-"""In headless Chromium, with tokens on."""
+"""In headless Chromium, over PostgreSQL, Redis and a separate worker, with tokens on."""
 
 import json
+import re
 import shutil
+import signal
+from contextlib import ExitStack, closing
 
+import numpy as np
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
-from tests.making import matmul
+from tests.making import assert_close, conv, gemv, matmul, problem, span
 from tests.needs import require
-from tests.service.servers import TOKENS, Service
-from warptune.internal.bundle import Bundle
+from tests.service.filing import file_record
+from tests.service.fleet import Fleet
+from tests.service.servers import Redis, Service
+from warptune import parse_workload
+from warptune_service.store.database import Database
 
 MARKUP = "<img src=x onerror=alert(1)>"
+NO_WORKER = "cuda"  # a task for it waits
+LAYER = gemv(1, 48, 64, "float32", bias=True)
+WINOGRAD = conv(8, 16, 16, padding=1, algorithm="winograd")
 
 
 @pytest.fixture(scope="module")
-def service(tmp_path_factory):
-    with Service(
-        tmp_path_factory.mktemp("dashboard") / "warptune.db", environment=TOKENS
-    ) as running:
-        yield running
+def service(postgres):
+    """Records 1 and 2 are of one layer, 3 differs in its constants, and 4 has several kernels."""
+    location = postgres.new_database()
+    with closing(Database(location)) as database:
+        quiet = {"timed_from": "memory", "exact": True, "default_latency_us": 30.0}
+        file_record(database, LAYER, 10.0, **quiet)
+        file_record(database, LAYER, 20.0, disturbed=True, timed_from="cache")
+        file_record(database, gemv(1, 48, 64, "float32", bias=True, constants=[]), 15.0)
+        file_record(database, WINOGRAD, 5.0, "emulator:sm_80", algorithm="winograd")
+    with closing(Redis()) as redis, ExitStack() as exits:
+        fleet = Fleet(location, redis, exits, WARPTUNE_LEASE_S="60")
+        fleet.attach()
+        yield fleet.service
 
 
 @pytest.fixture(scope="module")
@@ -30,75 +48,264 @@ def browser():
 
 
 @pytest.fixture
-def page(browser, service):
+def tab(browser):
+    """Fails on a script's error, a breach of the page's policy, or a request to elsewhere."""
     expect.set_options(timeout=90_000)
     page, troubles = browser.new_page(), []
+    page.set_default_timeout(90_000)
     page.on("pageerror", troubles.append)
-    page.on(
-        "console",
-        lambda line: "Content Security Policy" in line.text and troubles.append(line.text),
-    )
-    page.on("request", lambda sent: service.url in sent.url or troubles.append(sent.url))
-    page.goto(service.url)
-    expect(page.get_by_text("This service needs a token.")).to_be_visible()
-    page.get_by_label("Token").fill("submit-secret")
-    page.get_by_role("button", name="Use this token").click()
-    expect(page.get_by_role("heading", name="Tasks")).to_be_visible()
+    page.on("console", lambda line: "Content Security" in line.text and troubles.append(line.text))
+    page.on("request", lambda sent: "//127.0.0.1:" in sent.url or troubles.append(sent.url))
     yield page
     page.close()
     assert troubles == []
 
 
-def visit(page, name):
-    page.get_by_role("navigation").get_by_role("link", name=name).click()
+@pytest.fixture
+def page(tab, service):
+    return signed_in(tab, service)
 
 
-def test_empty_pages_say_what_to_do(page):
-    for name, advice in [
-        ("Jobs", "warptune tune model.onnx"),
-        ("Records", "No records yet"),
-        ("Tasks", "No tasks yet"),
-    ]:
-        visit(page, name)
-        expect(page.locator(".empty")).to_contain_text(advice)
-    visit(page, "Workers")
-    expect(page.get_by_role("row").filter(has_text="emulator:sm_80")).to_contain_text("emulated")
+def signed_in(page, service, token="submit-secret"):
+    page.goto(service.url)
+    expect(page.get_by_text("This service needs a token.")).to_be_visible()
+    page.get_by_label("Token").fill(token)
+    press(page, "Sign in")
+    expect(page.get_by_role("heading", name="Tasks")).to_be_visible()
+    return page
 
 
-def test_a_task_goes_from_the_form_to_a_download(page):
-    workload = matmul(32, 32, 64, "float16")
-    visit(page, "Submit")
-    page.get_by_label("Workload").fill(json.dumps({**workload.to_json(), MARKUP: 1}))
-    page.get_by_role("button", name="Tune").click()
-    expect(page.locator("form .error")).to_contain_text(f"workload.{MARKUP}: unknown field")
-    page.get_by_label("Workload").fill(json.dumps(workload.to_json()))
-    page.get_by_label("Target").select_option("emulator:sm_80")
-    page.get_by_label("Trials").fill("10")
-    page.get_by_role("button", name="Tune").click()
-    expect(page.locator(".badge.done")).to_be_visible()
-    expect(page.get_by_role("img", name="Trials").locator("circle")).to_have_count(10)
-    expect(page.get_by_role("img", name="Predictions").locator("circle")).to_have_count(2)
-    expect(page.get_by_role("img", name="Shared memory")).to_contain_text("a_tile")
-    expect(page.locator("main")).to_contain_text("% of 163 KiB")
-    page.get_by_text("kernel.cu").click()
-    expect(page.locator("pre")).to_contain_text("mma.sync")
-    visit(page, "Records")
+def go(page, path):
+    page.evaluate("path => location.hash = `#/${path}`", path)
+
+
+def button(page, name):
+    return page.get_by_role("button", name=name, exact=True)
+
+
+def press(page, name):
+    button(page, name).click()
+
+
+def shows(page, *texts):
+    for text in texts:
+        expect(page.locator("#app")).to_contain_text(text)
+
+
+def fill_form(page, work, target, trials=""):
+    page.get_by_role("navigation").get_by_role("link", name="Submit").click()
+    page.get_by_label("Workload").fill(json.dumps(work))
+    page.get_by_label("Target").select_option(target)
+    page.get_by_label("Trials").fill(str(trials))
+
+
+def cpu_key(service):
+    return next(each["key"] for each in service.items("/v1/devices") if each["kind"] == "cpu")
+
+
+def test_a_task_goes_from_the_form_to_a_kernel_that_its_own_lines_load(
+    page, service, tmp_path, monkeypatch
+):
+    workload = gemv(span(1, 2), 32, 64, "float32", bias=True)
+    fill_form(page, workload.to_json(), cpu_key(service), trials=1)
+    page.get_by_label("Time limit").fill("900.5")
+    button(page, "Tune").dblclick()
+    shows(page, "lookups give this", "1 asked for, but every bucket", "the mean of 2 buckets")
+    (task,) = (t for t in service.items("/v1/tasks") if t["description"] == workload.describe())
+    assert task["time_limit_s"] == 900.5
+    expect(page.get_by_role("heading", level=3)).to_have_text(task["buckets"])
+    page.get_by_label("Sizes").select_option("1")
+    expect(page.get_by_role("img", name="Trials").locator("circle")).to_have_count(1)
+
     with page.expect_download() as download:
-        page.get_by_role("button", name="Download").last.click()
-    assert Bundle.read(download.value.path()).manifest.workload == workload
-    page.get_by_label("Operator").select_option("gemv")
-    expect(page.locator(".empty")).to_contain_text("No record matches")
+        press(page, "Download")
+    download.value.save_as(tmp_path / download.value.suggested_filename)
+    monkeypatch.chdir(tmp_path)
+    names, expected = problem(workload, m=2)
+    exec(page.locator(".python").inner_text(), names)
+    assert_close(np.asarray(names["out"]), expected, workload)
 
 
-def test_a_jobs_name_is_text_and_its_failures_are_counted_by_kind(page, service):
-    service.client.submit_job(
-        [(matmul(16, 16, 16, "float16", max_error=1e-9), 2)], "cpu", trials=2, name=MARKUP
-    )
-    visit(page, "Jobs")
+def test_a_refusal_names_its_cause_and_keeps_the_text(page):
+    go(page, "submit")
+    for label, text, message in [
+        ("Workload", '{"op": "gemv", "n": 1e400, "k": 8}', "n: is too large"),
+        ("Workload", "{", "workload: "),
+        ("Workload", json.dumps({**LAYER.to_json(), MARKUP: 1}), f"{MARKUP}: unknown field"),
+        ("Time limit", "soon", "time limit: must be a number"),
+        ("Trials", "1e400", "trials: is too large"),
+    ]:
+        page.get_by_label(label).fill(text)
+        press(page, "Tune")
+        expect(page.get_by_role("alert")).to_contain_text(message)
+        expect(page.get_by_label(label)).to_have_value(text)
+        assert page.locator("img").count() == 0
+
+
+def test_the_options_edit_the_workload_and_every_example_is_valid(page):
+    def typed():
+        return json.loads(page.get_by_label("Workload").input_value())
+
+    go(page, "submit")
+    press(page, "Gated int4 GEMV")
+    page.get_by_label("act_order").check()
+    page.get_by_role("combobox", name="residual").select_option("after_activation")
+    page.get_by_role("combobox", name="activation", exact=True).select_option("gelu_erf")
+    page.get_by_role("combobox", name="out_dtype").select_option("float32")
+    page.get_by_label("alpha").fill("0.5")
+    page.get_by_label("alpha").blur()
+    described = "gptq/128 act_order float16 +alpha=0.5 +gelu_erf gate +residual +out=float32"
+    assert parse_workload(typed()).describe().endswith(described)
+    press(page, "Depthwise convolution")
+    page.get_by_label("padding", exact=True).fill("0, 0, 1, 1")
+    page.get_by_label("padding", exact=True).blur()
+    assert "p0,0,1,1 g144" in parse_workload(typed()).describe()
+    press(page, "A job")
+    assert [parse_workload(each["workload"]).op for each in typed()] == ["conv2d", "conv2d"]
+
+
+def test_a_task_updates_in_place_asks_before_cancelling_and_can_be_edited(page, service):
+    task = service.client.submit(matmul(8, 8, 8), NO_WORKER, trials=7)
+    go(page, f"tasks/{task.id}")
+    press(page, "Cancel")
+    press(page, "Keep tuning")
+    page.get_by_text("The workload as JSON").click()
+    press(page, "Cancel")
+    button(page, "Yes, cancel the task").focus()
+    for _ in range(2):
+        with page.expect_response(re.compile(rf"/v1/tasks/{task.id}\?")):
+            pass
+    assert service.client.refresh(task).state == "queued"
+    page.keyboard.press("Enter")
+    expect(page.locator(".badge.cancelled")).to_be_visible()
+    expect(page.locator("details pre")).to_be_visible()
+    page.get_by_role("link", name="Edit and submit again").click()
+    expect(page.get_by_label("Trials")).to_have_value("7")
+    assert parse_workload(json.loads(page.get_by_label("Workload").input_value())) == task.workload
+
+
+def test_progress_goes_on_while_a_menu_has_the_focus(page, service):
+    task = service.client.submit(gemv(span(1, 8), 8, 8), NO_WORKER)
+    go(page, f"tasks/{task.id}")
+    page.get_by_label("Sizes").click()
+    service.client.cancel(task)
+    expect(page.locator(".badge.cancelled")).to_be_visible()
+    expect(page.get_by_label("Sizes")).to_be_focused()
+
+
+def test_records_are_searched_sorted_counted_and_told_apart(page):
+    go(page, "records")
+    page.get_by_label("Shape or words").press_sequentially("48x64 gemv")
+    shows(page, "3 records")
+    rows = page.locator("tbody tr")
+    press(page, "Time")
+    expect(rows).to_contain_text(["10 µs", "15 µs", "20 µs"])
+    expect(rows).to_contain_text(["constants: b, bias", "constants: none", "disturbed"])
+    expect(rows.first).to_contain_text("lookups give this")
+    expect(rows.last).to_contain_text("another is preferred")
+    press(page, "Time ↑")
+    expect(rows).to_contain_text(["20 µs", "15 µs", "10 µs"])
+    page.get_by_label("Operator").select_option("conv2d")
+    shows(page, "No record matches")
+
+
+def test_a_record_says_what_it_passed_and_is_withdrawn_and_restored(page):
+    go(page, "records/2")
+    shows(page, "Disturbed.", "timed from the cache", "gives record 1, at 10 µs")
+    page.get_by_role("link", name="record 1", exact=True).click()
+    shows(page, "Exact.", "3.00×", "1.0e-7 against a float64 reference, and the bound is 1.0e-4")  # noqa: RUF001
+    press(page, "Withdraw")
+    page.get_by_label("Reason").fill(MARKUP)
+    press(page, "Withdraw this record")
+    shows(page, f"Withdrawn: {MARKUP}", "A lookup of this workload gives record")
+    press(page, "Restore")
+    shows(page, "lookups give this")
+
+
+def test_a_record_of_several_kernels_shows_their_split_and_their_shared_memory(page, service):
+    kernels = service.http.get("/v1/records/4/code").json()["kernels"]
+    go(page, "records/4")
+    shows(page, f"split into {len(kernels)} kernels", "merged into one allocation", "Emulated.")
+    merged = max(kernels, key=lambda each: each["unmerged_bytes"] - each["shared_bytes"])
+    saved = merged["unmerged_bytes"] - merged["shared_bytes"]
+    shows(page, f"Merging saved {saved:,} of", "reusing the bytes of")
+    bars = page.get_by_role("group", name="Shared memory").first.locator(".bar")
+    widest = max(each.bounding_box()["width"] for each in bars.locator("i").all())
+    assert widest > bars.first.bounding_box()["width"] / 4
+
+
+def test_the_page_follows_the_tokens_role(tab, service):
+    task = service.client.submit(matmul(8, 8, 16), NO_WORKER)
+    signed_in(tab, service, "read-secret")
+    shows(tab, "read only")
+    for path, name in [
+        ("submit", "Tune"),
+        (f"tasks/{task.id}", "Cancel"),
+        ("records/1", "Withdraw"),
+    ]:
+        go(tab, path)
+        expect(button(tab, name)).to_be_disabled()
+    press(tab, "Sign out")
+    for token, message in [("wrong", "was not accepted"), ("worker-secret", "is for workers")]:
+        tab.get_by_label("Token").fill(token)
+        press(tab, "Sign in")
+        shows(tab, message)
+
+
+def test_a_frozen_service_gets_a_true_notice(page, service):
+    service.popen.send_signal(signal.SIGSTOP)
+    try:
+        notice = re.compile(r"not answering\. This page is as it was at .* Trying again\.")
+        expect(page.get_by_role("alert")).to_have_text(notice, timeout=10_000)
+    finally:
+        service.popen.send_signal(signal.SIGCONT)
+    expect(page.get_by_role("alert")).to_have_count(0)
+
+
+def test_no_page_is_wider_than_a_phone(page, service):
+    job = service.client.submit_job([(WINOGRAD, 2)], NO_WORKER, name="a_long_name_" * 8)
+    page.set_viewport_size({"width": 360, "height": 740})
+    paths = ["jobs", "tasks", f"jobs/{job.id}", "records", "records/4", "workers", "submit"]
+    for path in paths:
+        with page.expect_response(re.compile("/v1/")):
+            go(page, path)
+        expect(page.get_by_role("heading", level=1)).to_be_visible()
+        overflowing = page.evaluate(
+            """[document.documentElement, ...document.querySelectorAll(".card")]
+               .filter((each) => each.scrollWidth > each.clientWidth).length"""
+        )
+        assert overflowing == 0, path
+
+
+def test_without_tokens_there_is_no_signing_in_and_empty_pages_say_what_to_do(tab, tmp_path):
+    with Service(tmp_path / "warptune.db") as service:
+        tab.goto(service.url)
+        for path, text in [
+            ("tasks", "No tasks yet"),
+            ("jobs", "warptune tune model.onnx"),
+            ("records", "No records yet"),
+            ("records/7", "there is no record 7"),
+            ("nowhere", "there is no such page"),
+        ]:
+            go(tab, path)
+            shows(tab, text)
+        go(tab, "submit")
+        expect(button(tab, "Tune")).to_be_enabled()
+        expect(button(tab, "Sign out")).to_have_count(0)
+
+
+def test_a_job_from_the_form_keeps_its_total_when_a_task_fails(page, service):
+    workloads = matmul(32, 32, 32), matmul(16, 16, 16, "float16", max_error=1e-9)
+    items = [{"workload": each.to_json(), "count": 3} for each in workloads]
+    fill_form(page, {"items": items, "skipped": [{}]}, cpu_key(service), trials=2)
+    page.get_by_label("Name").fill(MARKUP)
+    press(page, "Tune")
+    expect(page.get_by_role("link", name="Edit and submit again")).to_be_visible()
+    shows(page, "for 1 of 2 workloads")
+    expect(page.get_by_role("row").filter(has_text="32x32x32")).to_contain_text("100%")
+    go(page, "jobs")
+    shows(page, "for 1 of 2 workloads")
     page.get_by_role("link", name=MARKUP).click()
-    expect(page.locator(".badge.failed").first).to_be_visible()
-    assert page.locator("img").count() == 0
     page.get_by_role("link", name="batch_matmul 1x16x16x16").click()
-    expect(page.get_by_role("row").filter(has_text="wrong result")).to_contain_text(
-        "against a bound of 1e-09"
-    )
+    failure = page.get_by_role("row").filter(has_text="wrong result")
+    expect(failure).to_contain_text("against a bound of 1e-09")

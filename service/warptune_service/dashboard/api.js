@@ -1,46 +1,64 @@
 // The service's public routes, with the token that this tab holds.
 
+const TIMEOUT_MS = 20000;
+
 export const token = {
   get: () => sessionStorage.getItem("token") ?? "",
   set: (value) => sessionStorage.setItem("token", value.trim().replace(/[^ -~]/g, "?")),
 };
 
-async function send(path, options = {}) {
-  const headers = token.get() ? { Authorization: `Bearer ${token.get()}` } : {};
-  const answer = await fetch(path.replace(/^\//, ""), { ...options, headers }).catch(() => {
-    throw new Error("The service cannot be reached. Trying again.");
-  });
-  if (answer.ok) return answer;
-  const problem = await answer.json().catch(() => ({ detail: answer.statusText }));
+// An error has the HTTP `status`, unless no answer came.
+async function send(path, read, { headers = {}, ...options } = {}) {
+  if (token.get()) headers.Authorization = `Bearer ${token.get()}`;
+  let answer;
+  try {
+    answer = await fetch(path.replace(/^\//, ""), { signal: AbortSignal.timeout(TIMEOUT_MS), ...options, headers });
+    if (answer.ok) return await answer[read]();
+  } catch (error) {
+    throw new Error(error.name === "TimeoutError" ? "The service is not answering." : "The service cannot be reached.");
+  }
+  const problem = await answer.json().catch(() => ({ detail: `The service answered with status ${answer.status}.` }));
   throw Object.assign(new Error(problem.detail), { status: answer.status });
 }
 
-export async function get(path, query = {}) {
+export function get(path, query = {}) {
   const given = Object.entries(query).filter(([, value]) => value);
-  return (await send(`${path}?${new URLSearchParams(given)}`)).json();
+  return send(`${path}?${new URLSearchParams(given)}`, "json");
 }
 
-export const post = async (path, body) => (await send(path, { method: "POST", body })).json();
+export const post = (path, body, headers) => send(path, "json", { method: "POST", body: JSON.stringify(body), headers });
 
 // A plain link could not carry the token.
-export async function download(record) {
-  const href = URL.createObjectURL(await (await send(record.bundle_url)).blob());
-  Object.assign(document.createElement("a"), { href, download: `record-${record.id}.wtk` }).click();
+export async function download(path, name) {
+  const href = URL.createObjectURL(await send(path, "blob", { signal: null }));
+  Object.assign(document.createElement("a"), { href, download: name }).click();
   setTimeout(() => URL.revokeObjectURL(href), 60000);
 }
 
-// All of a task's trials. `known` holds those that earlier calls fetched.
-export async function trials(task, known) {
-  if (known.length >= task.trials_done) return known;
-  for (const start of [known.at(-1)?.id, null]) {
-    if (start === null) known.length = 0; // ids may commit out of order, so one can be missed
-    let cursor = start;
-    do {
-      const page = await get(`/v1/tasks/${task.id}/trials`, { limit: 1000, cursor });
-      known.push(...page.items);
-      cursor = page.next;
-    } while (cursor);
-    if (known.length >= task.trials_done) break;
+// The record that a lookup of this record's workload gives, or null.
+export async function lookUp(record) {
+  try {
+    return (await post("/v1/records/lookup", { workload: record.workload, target: record.device })).record;
+  } catch (problem) {
+    if (problem.status === 404) return null;
+    throw problem;
   }
-  return known;
+}
+
+// All of a task's trials, given those that an earlier call returned.
+export async function trials(task, known = []) {
+  if (known.length >= task.trials_done) return known;
+  const all = [...known, ...(await trialsAfter(task, known.at(-1)?.id))];
+  // Ids may commit out of order, so one can be missed.
+  return all.length >= task.trials_done ? all : trialsAfter(task);
+}
+
+async function trialsAfter(task, cursor) {
+  const found = [];
+  do {
+    const page = await get(`/v1/tasks/${task.id}/trials`, { limit: 1000, cursor });
+    found.push(...page.items);
+    cursor = page.next;
+  } while (cursor);
+  return found;
 }

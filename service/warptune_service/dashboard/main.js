@@ -1,81 +1,85 @@
-// Chooses the view for the address, and redraws it when its data changes.
+// Chooses the view for the address, and draws it between the header and the notices.
 import { token } from "./api.js";
-import { div, el, empty, link, shown } from "./dom.js";
-import { submitPage, tokenPage } from "./forms.js";
-import { recordList, recordPage } from "./records.js";
-import { jobList, jobPage, taskList, taskPage } from "./tuning.js";
+import { badge, button, card, div, el, empty, field, form, link, note } from "./dom.js";
+import { jobList, jobPage } from "./jobs.js";
+import { Page } from "./page.js";
+import { recordPage } from "./record.js";
+import { recordList } from "./records.js";
+import { submitPage } from "./submit.js";
+import { taskList, taskPage } from "./tasks.js";
+import { render } from "./vendor/preact.js";
 import { workerList } from "./workers.js";
 
-const VIEWS = new Map(Object.entries({
-  tasks: [taskList, taskPage], jobs: [jobList, jobPage], records: [recordList, recordPage],
-  workers: [workerList], submit: [submitPage], token: [tokenPage],
-}));
-const POLL_MS = 1000;
-const main = document.querySelector("main"), notice = document.querySelector("#notice");
-let current;
+const SECTIONS = new Map([
+  ["tasks", { name: "Tasks", list: taskList, item: taskPage }],
+  ["jobs", { name: "Jobs", list: jobList, item: jobPage }],
+  ["records", { name: "Records", list: recordList, item: recordPage }],
+  ["workers", { name: "Workers", list: workerList }],
+  ["submit", { name: "Submit", list: submitPage }],
+]);
+const NOWHERE = {
+  load() {
+    throw Object.assign(new Error("there is no such page"), { status: 404 });
+  },
+};
+let page;
 
-function notify(text) {
-  notice.textContent = text;
-  notice.hidden = !text;
+function open(access = null) {
+  const [path, query] = location.hash.replace(/^#\/?/, "").split("?");
+  const [section, id = ""] = (path || "tasks").split("/");
+  const view = /^\d*$/.test(id) && SECTIONS.get(section)?.[id ? "item" : "list"];
+  page?.close();
+  page = new Page({ path, section, id, query: Object.fromEntries(new URLSearchParams(query)) }, view || NOWHERE, access, draw);
+  draw();
+  page.refresh();
 }
 
-class Page {
-  constructor() {
-    const [path, query] = location.hash.replace(/^#\/?/, "").split("?");
-    [this.section, this.id] = (path || "tasks").split("/");
-    this.path = path;
-    this.query = Object.fromEntries(new URLSearchParams(query));
-    this.paging = { ...this.query, order: "newest", limit: 50 };
-    this.kept = {};
-  }
-
-  drawn(data, build) {
-    const state = JSON.stringify(data);
-    const choosing = document.activeElement?.tagName === "SELECT" && this.state;
-    if (current !== this || state === this.state || choosing) return;
-    this.state = state;
-    main.replaceChildren(...shown(build()));
-  }
-
-  go(changes) {
-    location.hash = `#/${this.path}?${new URLSearchParams({ ...this.query, ...changes })}`;
-  }
-
-  pager({ next }) {
-    const button = (text, cursor) => el("button", { click: () => this.go({ cursor }) }, text);
-    return div("row", this.query.cursor && button("Newest", ""), next && button("Older", next));
-  }
-
-  attempt(action) {
-    action.catch((problem) => notify((this.refusal = problem.message)));
-  }
-
-  reload() {
-    open();
-  }
-
-  async refresh() {
-    const view = VIEWS.get(this.section)?.[this.id ? 1 : 0];
-    try {
-      if (!view || !/^\d*$/.test(this.id ?? "")) throw Object.assign(new Error("there is no such page"), { status: 404 });
-      await view(this);
-      if (current === this) notify(this.refusal);
-    } catch (problem) {
-      if (current !== this) return;
-      if (problem.status === 404) return this.drawn(404, () => [empty(`${problem.message}. `, link("tasks", "Back to the tasks"))]);
-      if ([401, 403].includes(problem.status)) return tokenPage(this, token.get() ? problem.message : "This service needs a token.");
-      notify(problem.message);
-    }
-    setTimeout(() => current === this && this.refresh(), POLL_MS);
-  }
+function useToken(value) {
+  token.set(value);
+  open();
 }
 
-function open() {
-  current = new Page();
-  notify("");
-  for (const each of document.querySelectorAll("nav a")) each.classList.toggle("current", each.hash === `#/${current.section}`);
-  current.refresh();
+// Without tokens there is a 403 too, for a page that came by another name than the service's own.
+const needsToken = ({ refusal }) => refusal?.status === 401 || (refusal?.status === 403 && Boolean(token.get()));
+
+function header() {
+  const tab = ([section, { name }]) => el("a", { href: `#/${section}`, "aria-current": section === page.section ? "page" : null }, name);
+  const role = page.maySubmit ? badge("role", "may submit") : badge("role", "read only");
+  const signedIn = page.access?.tokens_required && !needsToken(page);
+  return el("header", {},
+    el("a", { class: "brand", href: "#/tasks" }, "warptune"),
+    el("nav", {}, [...SECTIONS].map(tab)),
+    signedIn && div("row", role, button("Sign out", () => useToken(""))));
 }
 
-addEventListener("hashchange", open);
+function notices() {
+  const stale = page.loadedAt ? ` This page is as it was at ${page.loadedAt.toLocaleTimeString()}.` : "";
+  return div("notices",
+    page.trouble && el("p", { role: "alert" }, `${page.trouble.replace(/\.?$/, ".")}${stale} Trying again.`),
+    page.failure && el("p", { role: "alert" }, page.failure));
+}
+
+function signIn() {
+  const refused = page.refusal.status === 403 ? "That token is for workers, and does not open the dashboard." : "That token was not accepted.";
+  return [
+    el("h1", {}, "Sign in"),
+    card(null, form((typed) => useToken(typed.token),
+      token.get() ? el("p", { class: "error" }, refused) : el("p", {}, "This service needs a token."),
+      field("Token", el("input", { name: "token", type: "password", autocomplete: "off" })),
+      note("The read token shows everything. The submit token may also tune, cancel and withdraw. It stays in this tab."),
+      div("row", el("button", { class: "primary" }, "Sign in")))),
+  ];
+}
+
+function content() {
+  if (needsToken(page)) return signIn();
+  if (page.refusal) return empty(`${page.refusal.message}. `, link("tasks", "Back to the tasks"));
+  return page.data ? page.view.draw(page.data, page) : empty("Loading…");
+}
+
+function draw() {
+  render([header(), notices(), el("main", { key: page.path }, content())], document.querySelector("#app"));
+}
+
+addEventListener("hashchange", () => open(page.refusal ? null : page.access));
 open();

@@ -1,7 +1,8 @@
-// SVG plots of trials, and of a kernel's shared memory.
-import { bytes, div, duration, el, empty, quiet } from "./dom.js";
+// SVG plots of trials.
+import { div, el, empty, quiet } from "./dom.js";
+import { duration } from "./format.js";
 
-const [WIDTH, HEIGHT, LEFT, TOP, BOTTOM] = [560, 270, 62, 16, 36];
+const [WIDTH, HEIGHT, LEFT, TOP, BOTTOM] = [560, 270, 72, 16, 40];
 
 function logScale(values, from, to) {
   const low = values.reduce((a, b) => Math.min(a, b)) / 1.06;
@@ -17,7 +18,7 @@ function frame(name, y, xTicks, xName, ...marks) {
     el("text", { x: LEFT - 6, y: y.at(tick) + 4, "text-anchor": "end" }, duration(tick)),
   ]);
   const below = (x, text, down) => el("text", { x, y: HEIGHT - BOTTOM + down, "text-anchor": "middle" }, text);
-  const axis = [xTicks.map(([x, text]) => below(x, text, 16)), below((LEFT + WIDTH) / 2, xName, 32)];
+  const axis = [xTicks.map(([x, text]) => below(x, text, 18)), below((LEFT + WIDTH) / 2, xName, 36)];
   return el("svg", { viewBox: `0 0 ${WIDTH} ${HEIGHT}`, role: "img", "aria-label": name }, grid, axis, marks);
 }
 
@@ -25,7 +26,8 @@ function dot(trial, templates, cx, cy) {
   const kind = trial.status === "ok" ? `c${templates.indexOf(trial.schedule.template) % 6}` : "failure";
   const knobs = Object.entries(trial.schedule.knobs).map(([name, value]) => `${name}=${value}`);
   const result = trial.status === "ok" ? duration(trial.latency_us) : trial.status;
-  return el("circle", { class: kind, cx, cy, r: 3 }, el("title", {}, [result, trial.schedule.template, ...knobs].join("\n")));
+  const [style, remark] = trial.disturbed ? [`${kind} hollow`, ", disturbed"] : [kind, ""];
+  return el("circle", { class: style, cx, cy, r: 3 }, el("title", {}, [result + remark, trial.schedule.template, ...knobs].join("\n")));
 }
 
 const templatesOf = (trials) => [...new Set(trials.map((trial) => trial.schedule.template))];
@@ -35,9 +37,10 @@ export function history(trials) {
   if (!times.length) return empty("Trials appear here as they are timed.");
   const y = logScale(times, HEIGHT - BOTTOM, TOP), templates = templatesOf(trials);
   const x = (n) => LEFT + ((WIDTH - LEFT) * n) / (trials.length + 1);
+  const anyQuiet = trials.some((trial) => trial.latency_us && !trial.disturbed);
   let best = Infinity, path = "";
   trials.forEach((trial, i) => {
-    if (!trial.latency_us || trial.latency_us >= best) return;
+    if (!trial.latency_us || trial.latency_us >= best || (trial.disturbed && anyQuiet)) return;
     best = trial.latency_us;
     path += path ? `H${x(i + 1)}V${y.at(best)}` : `M${x(i + 1)},${y.at(best)}`;
   });
@@ -46,7 +49,8 @@ export function history(trials) {
   const line = el("path", { class: "best", d: `${path}H${x(trials.length)}` });
   const keys = templates.map((name, i) => el("span", { class: `c${i % 6}` }, `● ${name}`));
   const failed = times.length < trials.length && el("span", { class: "failure" }, "● failed");
-  return [frame("Trials", y, [...counts].map((n) => [x(n) - 4, n]), "trial", line, dots), div("row", keys, failed, quiet("— best so far"))];
+  const disturbed = trials.some((trial) => trial.disturbed) && quiet("○ disturbed");
+  return [frame("Trials", y, [...counts].map((n) => [x(n) - 4, n]), "trial", line, dots), div("row", keys, failed, disturbed, quiet("— best so far"))];
 }
 
 export function predictions(trials) {
@@ -57,17 +61,4 @@ export function predictions(trials) {
   const equal = el("line", { class: "equal", x1: x.at(x.low), y1: y.at(y.low), x2: x.at(x.high), y2: y.at(y.high) });
   const dots = both.map((trial) => dot(trial, templates, x.at(trial.predicted_us), y.at(trial.latency_us)));
   return frame("Predictions", y, x.ticks.map((tick) => [x.at(tick), duration(tick)]), "predicted", equal, dots);
-}
-
-// A line for each buffer, since buffers that are not live together share bytes.
-export function sharedMap(kernel) {
-  if (!kernel.shared_bytes) return quiet("none");
-  const scale = 300 / kernel.shared_limit;
-  const lines = kernel.shared_map.map((buffer, i) => [
-    el("rect", { class: "limit", y: 16 * i + 2, width: 300, height: 11 }),
-    el("rect", { class: `c${i % 6}`, x: buffer.offset * scale, y: 16 * i + 2, width: Math.max(buffer.bytes * scale, 1), height: 11 }),
-    el("text", { x: 308, y: 16 * i + 12 }, `${buffer.name}, ${bytes(buffer.bytes)} at ${buffer.offset}`),
-  ]);
-  const share = `${bytes(kernel.shared_bytes)}, ${Math.ceil((100 * kernel.shared_bytes) / kernel.shared_limit)}% of ${bytes(kernel.shared_limit)}`;
-  return [share, el("svg", { viewBox: `0 0 520 ${16 * lines.length}`, role: "img", "aria-label": "Shared memory" }, lines)];
 }

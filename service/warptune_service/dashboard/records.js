@@ -1,59 +1,62 @@
-// Records: the list, and one winner in full.
+// The list of records: searching, sorting and counting.
 import * as api from "./api.js";
-import { card, choice, device, div, duration, el, empty, field, figures, gain, link, quiet, table } from "./dom.js";
-import { sharedMap } from "./plots.js";
+import { button, card, choice, device, div, el, empty, field, link, pager, quiet, table, tick, workloadDetail } from "./dom.js";
+import { date, duration, gain, NONE, percent, plural } from "./format.js";
+import { disturbed } from "./progress.js";
+import { downloadButton, standingBadge } from "./record.js";
 
-const downloadButton = (record, page) => el("button", { click: () => page.attempt(api.download(record)) }, "Download");
-const perNanosecond = (amount, record) => (amount / record.latency_us / 1000).toFixed(1);
+// The service's names for ascending and descending.
+const [ASCENDING, DESCENDING] = ["oldest", "newest"];
+const FILTERS = ["q", "device", "op", "dtype"];
 
-export function speed(record) {
-  if (!record?.flops || record.emulated) return [];
-  return [["GFLOP/s", perNanosecond(record.flops, record)], ["GB/s", perNanosecond(record.bytes_moved, record)]];
+export const recordList = {
+  async load(page) {
+    const query = { ...page.paging, ...page.query, q: page.query.q?.replaceAll("×", "x") };
+    const [records, devices] = await Promise.all([api.get("/v1/records", query), api.get("/v1/devices", { limit: 1000 })]);
+    return { records, devices: devices.items.map((each) => each.key) };
+  },
+  draw({ records, devices }, page) {
+    const sorted = (label, by, first) => sortable(page, label, by, first);
+    const headings = [
+      sorted("Workload", "description", ASCENDING), "Device", sorted("Time", "latency", ASCENDING),
+      sorted("Over default", "gain", DESCENDING), "Of the limit", sorted("Recorded", "id", DESCENDING), "",
+    ];
+    const none = FILTERS.some((name) => page.query[name])
+      ? empty("No record matches these filters.")
+      : empty("No records yet. Each task leaves its fastest kernel here: ", link("submit", "submit one"), ".");
+    return [
+      div("row", el("h1", {}, "Records"), quiet(plural(records.total, "record"))),
+      filters(page, devices),
+      card(null, records.items.length ? table(headings, records.items.map((record) => row(record, page))) : none),
+      pager(page, records),
+    ];
+  },
+};
+
+function filters(page, devices) {
+  const filter = (name, value) => page.go({ [name]: value, cursor: "" });
+  const menu = (label, name, values) => field(label, choice([["", "any"], ...values], page.query[name] ?? "", (value) => filter(name, value)));
+  const search = el("input", { type: "search", value: page.query.q ?? "", maxlength: 200, placeholder: "4096x4096 gptq", onInput: (event) => filter("q", event.target.value) });
+  return div("row fields",
+    field("Shape or words", search), menu("Device", "device", devices),
+    menu("Operator", "op", ["batch_matmul", "gemv", "conv2d"]), menu("Type", "dtype", ["float32", "float16", "bfloat16"]),
+    tick("Also superseded and withdrawn", Boolean(page.query.all), (on) => filter("all", on ? "true" : "")));
 }
 
-export async function recordList(page) {
-  const [records, devices] = await Promise.all([api.get("/v1/records", page.paging), api.get("/v1/devices", { limit: 1000 })]);
-  const filter = (name, label, values) => {
-    const options = [["", "any"], ...values.map((value) => [value, value])];
-    return field(label, choice(name, options, page.query[name], (event) => page.go({ [name]: event.target.value, cursor: "" })));
-  };
-  const rows = records.items.map((record) => [
-    link(`records/${record.id}`, record.description), device(record), duration(record.latency_us),
-    gain(record.latency_us, record.default_latency_us), record.error.toExponential(1), downloadButton(record, page),
-  ]);
-  const filtered = page.query.device || page.query.op || page.query.dtype;
-  const none = filtered ? empty("No record matches these filters.") : empty("No records yet. Each task leaves its winner here: ", link("submit", "submit one"), ".");
-  return page.drawn([records, devices], () => [
-    el("h1", {}, "Records"),
-    div("row", filter("device", "Device", devices.items.map((each) => each.key)),
-      filter("op", "Operator", ["batch_matmul", "gemv", "conv2d"]), filter("dtype", "Type", ["float32", "float16", "bfloat16"])),
-    card(null, rows.length ? table(["Workload", "Device", "Time", "Over default", "Error", ""], rows) : none),
-    page.pager(records),
-  ]);
+// A heading that sorts by its column, in the order `first`, and then the other way.
+function sortable(page, label, by, first) {
+  const ascends = page.query.order === ASCENDING, active = (page.query.sort ?? "id") === by;
+  const reversed = ascends ? DESCENDING : ASCENDING;
+  const sort = () => page.go({ sort: by, order: active ? reversed : first, cursor: "" });
+  const [arrow, direction] = ascends ? [" ↑", "ascending"] : [" ↓", "descending"];
+  return { label, sort: active ? direction : null, node: button([label, active && arrow], sort, { class: "plain" }) };
 }
 
-export async function recordPage(page) {
-  const record = await api.get(`/v1/records/${page.id}`), details = await winner(record, page);
-  return page.drawn(record, () => [
-    el("h1", {}, record.description),
-    div("row", device(record), record.task_id && link(`tasks/${record.task_id}`, `task ${record.task_id}`)),
-    figures([["Time", duration(record.latency_us)], ...speed(record), ["Error", record.error.toExponential(1)]]),
-    details,
-  ]);
-}
-
-// Built once for each record, so that a redraw leaves its source open.
-export async function winner(record, page) {
-  if (page.kept.winner?.id === record.id) return page.kept.winner.node;
-  const code = await api.get(`/v1/records/${record.id}/code`), several = Object.keys(code.sources).length > 1;
-  const schedules = (record.schedule.buckets ?? [record.schedule]).map(({ template, knobs }) =>
-    div("row", el("b", {}, template), Object.entries(knobs).map(([name, value]) => el("code", {}, `${name}=${value}`))));
-  const kernels = code.kernels.map((kernel) => [
-    several ? `${kernel.module}.${kernel.kernel}` : kernel.kernel, kernel.blocks, kernel.threads, kernel.registers ?? "–", sharedMap(kernel),
-  ]);
-  const sources = Object.entries(code.sources).map(([name, text]) => el("details", {}, el("summary", {}, name), el("pre", {}, text)));
-  const node = card("Winner", div("stack", schedules, table(["Kernel", "Blocks", "Threads", "Registers", "Shared memory"], kernels),
-    sources, div("row", downloadButton(record, page), quiet(`Built by ${code.toolchain}`))));
-  page.kept.winner = { id: record.id, node };
-  return node;
+function row(record, page) {
+  const name = [link(`records/${record.id}`, record.description), " ", standingBadge(record), workloadDetail(record.workload)];
+  const cells = [
+    name, device(record), [duration(record.latency_us), disturbed(record)], gain(record.latency_us, record.default_latency_us),
+    record.limit_share ? percent(record.limit_share) : NONE, date(record.created_at), downloadButton(record, page),
+  ];
+  return { key: record.id, cells };
 }

@@ -1,0 +1,67 @@
+// Tasks: the list, and one task's progress.
+import * as api from "./api.js";
+import { badge, card, choice, device, div, el, empty, field, figures, folded, link, note, pager, quiet, table, workloadDetail } from "./dom.js";
+import { duration, gain, plural, workloadText } from "./format.js";
+import { kernelCard } from "./kernels.js";
+import { history, predictions } from "./plots.js";
+import { disturbed, heading, isOpen, progress, trialFigure } from "./progress.js";
+import { checksCard, loadRecord, rateFigures, standingCard } from "./record.js";
+
+const PHASES = {
+  finalists: "The search is over. The fastest few are being timed again, side by side.",
+  assembly: "The best of each bucket is being checked as one bundle.",
+};
+
+export const taskName = (task) => [link(`tasks/${task.id}`, task.description), workloadDetail(task.workload), task.reason && div("quiet", task.reason.slice(0, 160))];
+
+export const taskList = {
+  load: (page) => api.get("/v1/tasks", page.paging),
+  draw(tasks, page) {
+    const row = (task) => ({
+      key: task.id,
+      cells: [taskName(task), device(task), badge(task.state), progress(task), [duration(task.latency_us), disturbed(task)], gain(task.latency_us, task.default_latency_us)],
+    });
+    const listed = tasks.items.length
+      ? table(["Workload", "Device", "State", "Trials", "Best", "Over default"], tasks.items.map(row))
+      : empty("No tasks yet. ", link("submit", "Submit one"), ", or run ", el("code", {}, `warptune tune FILE --server ${location.origin}`));
+    return [el("h1", {}, "Tasks"), card(null, listed), pager(page, tasks)];
+  },
+};
+
+export const taskPage = {
+  async load(page) {
+    const task = await api.get(`/v1/tasks/${page.id}`);
+    const [trials, best] = await Promise.all([api.trials(task, page.data?.trials), task.best && loadRecord(task.best.id, page)]);
+    return { task, trials, best };
+  },
+  draw({ task, trials, best }, page) {
+    const bucket = page.query.bucket ?? "0", plotted = trials.filter((trial) => `${trial.bucket}` === bucket);
+    const buckets = task.buckets.map((label, i) => [`${i}`, label]);
+    const time = ["Best", duration(task.latency_us), buckets.length > 1 && `the mean of ${plural(buckets.length, "bucket")}`];
+    return [
+      heading(task.description, "task", task, page),
+      figures(time, ["Over default", gain(task.latency_us, task.default_latency_us)], ...rateFigures(best?.record), trialFigure(task)),
+      task.latency_us && note(explanation(task)),
+      buckets.length > 1 && div("row", field("Sizes", choice(buckets, bucket, (value) => page.go({ bucket: value })))),
+      div("columns", card("Every trial", history(plotted)), card(`Predicted against ${task.emulated ? "emulated" : "measured"}`, predictions(plotted))),
+      best && [div("columns", standingCard(best, page), checksCard(best)), kernelCard(best.record, best.code, task.buckets)],
+      failures(task, trials),
+      card(null, folded("The workload as JSON", workloadText(task.workload))),
+    ];
+  },
+};
+
+function explanation(task) {
+  if (task.phase in PHASES) return PHASES[task.phase];
+  if (task.assembling) return PHASES.assembly;
+  if (isOpen(task)) return "This is the fastest trial so far. The fastest few are timed again at the end, so the time may still rise or fall.";
+  if (task.time_spent.finalists_s) return "This time is from the finalists, which were timed again side by side. So it can differ from the fastest trial's.";
+  return "No finalists were timed, so this is the time of the fastest trial.";
+}
+
+function failures(task, trials) {
+  const latest = (status) => div("error", trials.findLast((trial) => trial.status === status)?.message.slice(0, 600));
+  const kinds = Object.entries(task.trials_by_status).filter(([status]) => status !== "ok");
+  const rows = kinds.map(([status, count]) => ({ key: status, cells: [status.replace("_", " "), count, latest(status)] }));
+  return card("Failures", rows.length ? table(["Kind", "Trials", "Latest"], rows) : quiet("No trial has failed."));
+}

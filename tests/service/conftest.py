@@ -1,4 +1,5 @@
 import json
+import os
 import subprocess
 from contextlib import ExitStack, closing
 
@@ -34,8 +35,9 @@ def rabbitmq(tmp_path_factory, certificate):
 
 @pytest.fixture
 def broker(request):
-    """Redis, unless the test has it as an indirect parameter."""
-    return request.getfixturevalue(getattr(request, "param", "redis"))
+    """The test's indirect parameter, else Redis. TEST_BROKER=rabbitmq changes that default."""
+    default = os.environ.get("TEST_BROKER", "redis")
+    return request.getfixturevalue(getattr(request, "param", default))
 
 
 @pytest.fixture

@@ -42,7 +42,7 @@ def create_app(service: TuningService, tokens: Tokens) -> FastAPI:
     app = FastAPI(title="warptune", version=__version__, docs_url=None, redoc_url=None)
     app.state.service, app.state.tokens = service, tokens
     app.state.health = Health(service.database)
-    # More would only fight over the interpreter, and leave none of it for lookups.
+    # More would only contend for the interpreter, and leave none of it for lookups.
     app.state.for_workers = CapacityLimiter(3)
     for module in (internal, records, tuning, status):
         app.include_router(module.router)

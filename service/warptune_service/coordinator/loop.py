@@ -122,7 +122,7 @@ class Coordinator:
                 self._place(job, devices)
 
     def _adopt(self, job: Row) -> bool:
-        if self._owner is not None or job.now - job.tended_at < fleet.lease_s():
+        if self._owner is not None or job.now - job.seen_at < fleet.lease_s():
             return False
         self._update(job, {"owner": None})
         return True

@@ -7,6 +7,7 @@ import threading
 import time
 from collections.abc import Callable, Sequence
 from contextlib import closing, suppress
+from functools import partial
 
 from warptune.errors import WarptuneError
 from warptune_service.coordinator.delivery import Channel
@@ -86,7 +87,7 @@ class _Stepper:
     def __init__(
         self, database: Database, channel: Channel, owner: str | None, local: bool
     ) -> None:
-        self._new = lambda: Coordinator(database, channel, owner, local)
+        self._new = partial(Coordinator, database, channel, owner, local)
         self._coordinator: Coordinator | None = None
         self._logged = ""
 

@@ -61,9 +61,10 @@ class Term:
     def _renew(self) -> bool:
         """While the database is away the term goes on, since nobody else can start one."""
         breakage = self._unfenced.breakage
+        database_trouble = breakage.summary if breakage else None
         with suppress(DatabaseAway):
             self._unfenced.end_stalled_writers()
-            if not self._leadership.renew(breakage and breakage.summary, self.broker_trouble):
+            if not self._leadership.renew(database_trouble, self.broker_trouble):
                 log.warning("another service has taken over coordinating")
                 return False
         return True

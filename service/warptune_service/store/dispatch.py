@@ -65,7 +65,7 @@ def unfinished_tasks(connection: sa.Connection, job_id: int, op: str) -> Sequenc
 def update_job(connection: sa.Connection, id: int, changes: Mapping[str, object]) -> None:
     """Change a job unless it has ended, and note that its owner is alive."""
     unfinished = jobs.update().where(jobs.c.id == id, jobs.c.state.in_(UNFINISHED))
-    connection.execute(unfinished.values(**changes, tended_at=now()))
+    connection.execute(unfinished.values(**changes, seen_at=now()))
 
 
 def open_batches(connection: sa.Connection, owner: str | None) -> Sequence[Row]:

@@ -97,7 +97,7 @@ jobs = Table(
     *_optional(Double, "time_limit_s"),
     *_required(BigInteger, "seed"),
     *_counter(Double, "elapsed_s"),
-    *_required(Double, "created_at", "tended_at"),
+    *_required(Double, "created_at", "seen_at"),
     UniqueConstraint("idempotency_key", name="jobs_once"),
     Index("jobs_by_state", "state"),
 )

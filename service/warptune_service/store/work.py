@@ -40,7 +40,7 @@ def create(connection: sa.Connection, job: Mapping[str, Any], items: Sequence[Jo
     queued = connection.scalar(sa.select(sa.func.count()).where(tasks.c.state.in_(UNFINISHED))) or 0
     if queued + len(weights) > MAX_QUEUED_TASKS:
         raise QueueFull(f"{queued} tasks are unfinished, and the limit is {MAX_QUEUED_TASKS}")
-    insert = jobs.insert().values(**job, state="queued", created_at=now(), tended_at=now())
+    insert = jobs.insert().values(**job, state="queued", created_at=now(), seen_at=now())
     job_id = connection.execute(insert.returning(jobs.c.id)).scalar_one()
     for workload, weight in weights.items():
         _create_task(connection, job_id, workload, weight)

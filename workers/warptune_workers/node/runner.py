@@ -154,7 +154,7 @@ class Runner:
         message: _Sent,
         go_on: Callable[[], bool] = lambda: True,
     ) -> _Answer:
-        """Repeat a call until the service answers. It may be restarting, and results are dear."""
+        """Repeat a call until the service answers, so that its restart loses no result."""
         warned = False
         while True:
             try:

@@ -1,19 +1,21 @@
 """One service, with this machine's devices as its workers."""
 
+import io
 import json
 import math
 import signal
 import subprocess
 import sys
+import zipfile
 from pathlib import Path
 
 import pytest
 
 from tests.making import assert_close, conv, gemv, matmul, problem, span
 from tests.runtime.test_workloads import PLAIN, SPELLINGS
-from tests.service.servers import Service, free_port
+from tests.service.servers import TOKENS, Service, free_port
 from tests.waiting import until
-from warptune import InputError, ServiceError
+from warptune import Client, InputError, ServiceError
 from warptune_compiler.targets import parse_target
 from warptune_compiler.templates.registry import search_space
 
@@ -94,6 +96,45 @@ def test_events_follow_a_range_to_one_bundle_for_all_its_sizes(service):
     assert_close(
         service.client.load(workload.with_sizes({"m": 3}), "cpu")(**inputs), expected, workload
     )
+
+
+def test_a_cancelled_job_gets_records_for_its_ranges_in_one_download(service, tmp_path):
+    workload = gemv(span(1, 2), 16, 32, "float32")
+    job = service.client.submit_job([(workload, 1)], "cpu", trials=5000)
+    until(lambda: service.client.refresh(job.summary()).trials_done, 120)
+    assert service.client.cancel(job).state == "cancelled"
+    (task,) = service.client.wait(job, timeout=120).tasks
+    assert (task.state, task.best.workload, task.best.exact) == ("cancelled", workload, True)
+    with zipfile.ZipFile(io.BytesIO(service.client.download(job))) as bundles:
+        assert bundles.namelist() == [task.best.file_name]
+        assert bundles.read(task.best.file_name) == service.client.download(task.best)
+    (full,), (summary,) = (
+        service.items("/v1/jobs", order="newest", limit=1, summary=each) for each in (False, True)
+    )
+    assert full == summary | {"tasks": [task.model_dump(mode="json")]}
+
+
+def test_records_move_through_services_and_importing_takes_the_worker_token(
+    service, tuned, tmp_path
+):
+    path = tmp_path / "records.zip"
+    exported = service.client.export_records(path)
+    assert exported == len(list(service.client.records())) > 0
+    with Service(tmp_path / "other.db", environment=TOKENS) as other:
+        with pytest.raises(ServiceError, match="needs the worker token"):
+            other.client.import_records(path)
+        with Client(other.url, TOKENS["WARPTUNE_WORKER_TOKEN"]) as trusted:
+            assert [trusted.import_records(path).added for _ in range(2)] == [exported, 0]
+        with Client(other.url, TOKENS["WARPTUNE_READ_TOKEN"]) as reader:
+            (record,) = reader.records(WORKLOAD)
+            assert reader.download(record) == service.client.download(tuned.best)
+            with pytest.raises(ServiceError, match="needs the submit token"):
+                reader.withdraw(record, "slow")
+        with pytest.raises(InputError, match="reason"):
+            other.client.withdraw(record, " ")
+        assert other.client.withdraw(record, "slow").withdrawn == "slow"
+        assert other.client.lookup(WORKLOAD, "cpu") is None
+        assert other.client.restore(record) == record
 
 
 def test_a_job_spends_its_budget_on_what_weighs_most(service):

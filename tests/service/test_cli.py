@@ -11,10 +11,12 @@ import pytest
 
 import warptune
 from tests.making import assert_close, conv, gemv, matmul, problem, span
+from tests.service.filing import file_record
 from tests.service.servers import WARPTUNE, Process, Service
 from tests.waiting import until
 from tests.workers.harness import GPU
 from warptune.internal.bundle import Bundle
+from warptune_service.store.database import Database
 
 SMALL = matmul(24, 24, 24)
 
@@ -31,7 +33,8 @@ def test_tune_then_best_then_export_and_import(cli):
     done = cli("tune", SMALL.to_json(), "--target", "cpu", "--trials", 5, "-o", "tuned.wtk")
     assert "tuning on cpu-" in done.stderr
     assert "GFLOP/s" in done.stdout
-    assert "as fast as the default schedule" in done.stdout
+    # Other tests may disturb this one, and then it must say so.
+    assert "of the device's measured" in done.stdout or "was disturbed" in done.stderr
     inputs, expected = problem(SMALL)
     assert_close(warptune.load("tuned.wtk")(**inputs), expected, SMALL)
     assert cli("export", "all.zip", "--json") == {"exported": 1}
@@ -94,6 +97,57 @@ def test_an_interrupted_tune_loses_nothing(cli, how):
                 )["id"]
                 == 2
             )
+
+
+def test_an_interrupted_range_is_assembled_with_defaults_and_written(cli):
+    workload = gemv(span(1, 4), 16, 64, "float32")
+    Path("task.json").write_text(json.dumps(workload.to_json()))
+    command = [*WARPTUNE, "tune", "task.json", "--target", "cpu", "-o", "kept.wtk", "--json"]
+    with Process(command) as tuning:
+        until(lambda: count("trials"), 120)
+        assert tuning.stop(signal.SIGINT) == 1
+        task = json.load(tuning.popen.stdout)
+    assert (task["state"], len(task["best"]["schedule"]["buckets"])) == ("cancelled", 3)
+    assert task["best"]["latency_us"] == task["latency_us"] > 0
+    for m in (1, 2, 3):
+        inputs, expected = problem(workload, m=m)
+        assert_close(warptune.load("kept.wtk")(**inputs), expected, workload)
+
+
+FAILING_DRIVER = """
+import sys
+if "serve(" in " ".join(sys.orig_argv):
+    from cuda.bindings import driver
+    driver.cuDeviceGetUuid = lambda device: (driver.CUresult.CUDA_ERROR_INVALID_DEVICE, None)
+"""
+
+
+def test_a_device_that_cannot_be_set_up_fails_the_task_with_the_drivers_message(cli, monkeypatch):
+    Path("sitecustomize.py").write_text(FAILING_DRIVER)
+    monkeypatch.setenv("PYTHONPATH", str(Path.cwd()), prepend=os.pathsep)
+    done = cli("tune", SMALL.to_json(), "--target", "emulator:sm_80", "--trials", 1, status=1)
+    assert "failed: " in done.stderr
+    assert "could not be set up: cuDeviceGetUuid: CUDA_ERROR_INVALID_DEVICE" in done.stderr
+
+
+def test_records_are_listed_withdrawn_restored_and_pruned(cli):
+    with closing(Database("home/warptune.db")) as database:
+        file_record(database, SMALL, 1.0)
+        file_record(database, SMALL, 2.0, disturbed=True)
+        file_record(database, matmul(8, 8, 8), 3.0)
+    assert "now gives record 2" in cli("withdraw", 1, "--reason", "too slow").stdout
+    first, second = cli("records", SMALL.to_json(), "--all").stdout.splitlines()[2:]
+    assert (first.split()[0], first.strip().endswith("withdrawn: too slow")) == ("1", True)
+    assert (second.split()[:2], second.split()[-1]) == (["2", "*"], "disturbed")
+    assert "(disturbed" in cli("best", "task.json", "--target", "cpu").stdout
+    assert cli("restore", 1, "--json")["preferred"]
+    assert "would delete 0 finished batches" in cli("prune", "--dry-run").stdout
+
+
+def test_help_shows_no_type_for_a_flag(cli):
+    shown = cli("tune", "--help").stdout
+    assert "--json" in shown
+    assert "bool" not in shown
 
 
 @pytest.mark.parametrize(

@@ -1,8 +1,10 @@
 import os
+import signal
 import subprocess
 import sys
 import threading
 import time
+from contextlib import closing
 
 import psutil
 import pytest
@@ -10,7 +12,8 @@ import pytest
 from tests.waiting import until
 from tests.workers.harness import in_emulator
 from warptune import InputError
-from warptune_workers import locks, timing
+from warptune_workers import child, locks, timing
+from warptune_workers.child import Child, ChildHung
 from warptune_workers.devices import find_device, gpu_device, local_devices
 from warptune_workers.probe import describe_gpus
 
@@ -25,9 +28,19 @@ child.call(time.sleep, 600)
 
 def test_a_busy_child_ends_with_its_parent():
     with subprocess.Popen([sys.executable, "-c", PARENT], stdout=subprocess.PIPE) as parent:
-        child = psutil.Process(int(parent.stdout.readline()))
+        busy = psutil.Process(int(parent.stdout.readline()))
         parent.kill()
-    assert until(lambda: not child.is_running() or child.status() == psutil.STATUS_ZOMBIE)
+    assert until(lambda: not busy.is_running() or busy.status() == psutil.STATUS_ZOMBIE)
+
+
+def test_a_silent_child_is_killed_and_one_that_outlives_that_is_left(monkeypatch, caplog):
+    with closing(Child()) as made:
+        pid = made.call(os.getpid)
+        monkeypatch.setattr(child, "_REAP_S", 0.1)
+        monkeypatch.setattr(os, "killpg", lambda *_: os.kill(pid, signal.SIGSTOP))
+        with pytest.raises(ChildHung, match=r"still running after 0\.5 s"):
+            made.call(time.sleep, 600, limit_s=0.5)
+    assert f"process {pid} outlived SIGKILL" in caplog.text
 
 
 def test_nothing_is_timed_on_the_cpu_while_other_work_runs():
@@ -46,7 +59,7 @@ def test_nothing_is_timed_on_the_cpu_while_other_work_runs():
     assert order == ["built", "timed"]
 
 
-def test_clear_losers_get_few_rounds_and_finalists_take_turns():
+def test_clear_losers_get_few_rounds_and_finalists_are_interleaved():
     calls = []
 
     def sampler(name, microseconds):

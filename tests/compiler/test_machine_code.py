@@ -160,8 +160,8 @@ def test_every_cooperative_instruction_of_the_defaults_is_in_another_compilers_k
     workloads = [
         LARGE,
         LARGE_CONV,
-        conv(14, 256, 256, padding=1),  # splits k
-        matmul(512, 512, 64, "float16", batch=96),  # ping-pong
+        conv(14, 256, 256, padding=1),
+        matmul(4096, 3072, 768, "float16", activation="gelu_erf"),
         gemv(1, 8192, 8192, "float16"),
         gemv(4, 8192, 8192, "float16", quant=("gptq", 128)),
     ]

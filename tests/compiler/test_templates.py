@@ -27,6 +27,7 @@ SAMPLED = [
     gemv(9, 40, 328, quant=("awq", 24), bias=True, activation="silu"),
     conv(9, 24, 40, padding=1, batch=2, **EPILOGUE),
     conv(9, 8, 16, groups=8, padding=1),
+    conv(6, 9, 20, kernel=1, layout="nchw"),
     conv(7, 5, 19, "float32", padding=1, layout="nchw"),
 ]
 ALL_OPTIONS = {"stages": 3, "tile_m": 128, "tile_n": 64, "consumers": 2, "tma_store": True}

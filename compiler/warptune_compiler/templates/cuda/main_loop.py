@@ -17,7 +17,7 @@ from warptune_compiler.templates.cuda import cost, split_k
 from warptune_compiler.templates.cuda.epilogue import widest
 from warptune_compiler.templates.cuda.partition import SPLITS, Partition
 from warptune_compiler.templates.epilogue import is_short
-from warptune_compiler.templates.product import Product
+from warptune_compiler.templates.product import Patches, Product
 from warptune_compiler.templates.template import Template, covering
 
 Choices = Mapping[str, Sequence[Value]]
@@ -191,7 +191,7 @@ class MainLoop(ABC):
         rows = max(cut.group, cdiv(self.target.multiprocessors, cut.most.across))
         b_stays = columns * k * element <= self.target.l2_bytes / 3
         passes = 1 if b_stays else cdiv(cut.most.down, rows)
-        operand_bytes = element * k * (m + columns * passes)
+        operand_bytes = self._a_bytes + batch * element * k * columns * passes
         launch = cost.Launch(
             blocks=cut.most.pieces * cut.piece_tiles,
             threads=self.threads(config),
@@ -203,7 +203,7 @@ class MainLoop(ABC):
             shared_traffic_bytes=depth * (reads + line_bytes * narrow),
             bytes_in_flight=self._bytes_in_flight(config, line_bytes * cut.k),
             useful_flops=2 * batch * m * columns * k,
-            compulsory_bytes=batch * (operand_bytes + p.result.type.bytes * m * n),
+            compulsory_bytes=operand_bytes + batch * p.result.type.bytes * m * n,
             serial_us=self.serial_us(config),
             steps=cut.most.steps,
             copying_warps=self.copying_warps(config),
@@ -214,6 +214,13 @@ class MainLoop(ABC):
 
     def emit(self, b: Builder, config: Config) -> None:
         self.launch(b, self.partition(config), config)
+
+    @cached_property
+    def _a_bytes(self) -> int:
+        """In device memory. Patches overlap, and L2 serves the repeats."""
+        a, (batch, m, _, k) = self.product.a, self.product.largest
+        size = batch * m * k * a.type.bytes
+        return min(size, a.image.buffer.bytes) if isinstance(a, Patches) else size
 
     @cached_property
     def _copy_bytes(self) -> tuple[int, ...]:

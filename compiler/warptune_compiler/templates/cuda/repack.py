@@ -119,13 +119,11 @@ class Repacking:
         return replace(product, a=a, b=right, k=const(padded * conv.kernel[0] * conv.kernel[1]))
 
     def _channels_last(self, conv: Conv2d, a: Operand, padded: int) -> Operand:
-        given, channels = (
-            a.tensor if isinstance(a, Dense) else a.image,
-            conv.in_channels // conv.groups,
-        )
+        given = a.tensor if isinstance(a, Dense) else a.image
+        channels = conv.in_channels // conv.groups
         pixels = conv.height * conv.width
         images = given.buffer.size // (pixels * conv.in_channels)
-        shape = [images, conv.height, conv.width, conv.groups * padded]
+        shape = images, conv.height, conv.width, conv.groups * padded
         copy = self._b.workspace("nhwc", a.type, shape)
         lines = images * (pixels * conv.groups)
 
@@ -174,10 +172,8 @@ class Repacking:
         across, step = cdiv(columns.high, lines), min(widest(to.type, pixels), 4 // to.type.bytes)
         blocks = ceil_div(rows, _PIXELS) * across
         with b.launch("transpose", blocks, threads, overlaps=overlaps) as (block, thread):
-            top, left = (
-                b.let("top", block // across * _PIXELS),
-                b.let("left", block % across * lines),
-            )
+            top = b.let("top", block // across * _PIXELS)
+            left = b.let("left", block % across * lines)
             tile = b.shared("tile", to.type, [lines, _PIXELS + _PADDING])
             for line, more, place in spread(b, thread, threads, lines, _PIXELS // step):
                 row, column = top + place * step, left + line + more

@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
 
 from warptune_compiler.allocator import shared_bytes
 from warptune_compiler.ir.builder import Builder
 from warptune_compiler.ir.types import F32
-from warptune_compiler.space import Config, Value
+from warptune_compiler.space import Config
 from warptune_compiler.templates.cuda import cost, split_k
 from warptune_compiler.templates.cuda.boxes import box_lines, is_boxable
 from warptune_compiler.templates.cuda.main_loop import (
@@ -77,16 +76,17 @@ class Wgmma(MainLoop):
             "staged": (True,),
             "group_m": (8,),
         }
-        split: dict[str, Sequence[Value]] = {
+        split: Choices = {
             "tile_n": widths,
+            "persistent": (False,),
             "tma_store": (False,),
             "staged": (False,),
+            **self.split_candidates(),
         }
-        split |= {"persistent": (False,), **self.split_candidates()}
         if not self._can_feed:
             plain = {**plain, "producer": ("none",), "persistent": (False,)}
             return [plain, {**plain, **split}]
-        ping_pong = {"ping_pong": (True,), "producer": ("warpgroup",)}
+        ping_pong: Choices = {"ping_pong": (True,), "producer": ("warpgroup",)}
         return [plain, {**plain, **ping_pong}, {**plain, **split, "producer": ("warp",)}]
 
     def threads(self, config: Config) -> int:
@@ -159,12 +159,15 @@ class Wgmma(MainLoop):
 
     def serial_us(self, config: Config) -> float:
         # A persistent producer loads the next tile while the consumers write this one.
-        tiles = self.partition(config).most.pieces / self.target.multiprocessors
+        cut = self.partition(config)
+        tiles = cut.most.pieces / self.target.multiprocessors
         saved = 2 * cost.LATENCY_US * (tiles > 1 if config["persistent"] else 0.05)
         serial_us = (super().serial_us(config) - saved) * (1 if self.is_staged(config) else 1.5)
-        if config["ping_pong"]:  # one warpgroup takes twice as long, but only the last tile shows
-            return serial_us * 2 / max(tiles, 1)
-        return serial_us
+        if not config["ping_pong"]:
+            return serial_us
+        # One warpgroup takes twice as long to write, while the other multiplies, if it has a tile.
+        loop_us = 2 * cut.m * cut.b_rows * cut.k * cut.most.steps / self.rates(config)[0]
+        return max(serial_us - loop_us / 2, serial_us * 2 / max(tiles, 1))
 
     def launch(self, b: Builder, cut: Partition, config: Config) -> None:
         """Sizes that TMA cannot describe fall back to cp.async, and to stores by the threads."""

@@ -22,6 +22,7 @@ def epilogue(rng, can_gate=True):
     residuals = ["none", "after_activation", "none" if gated else "before_activation"]
     fields = {
         "dtype": rng.choice(["float32", "float16", "float16", "bfloat16"]),
+        "allow_tf32": rng.random() < 0.5,
         "alpha": rng.choice([1, 1, 0.25, -0.3]),
         "bias": rng.random() < 0.5,
         "activation": rng.choice(

@@ -23,6 +23,8 @@ from warptune_compiler.templates.template import covering
 
 BATCH_ROWS = (1, 2, 3, 4, 6, 8, 12, 16)
 
+_MOST_UNROLLED = 2048  # multiply-adds; more would take long to compile, and gain nothing
+
 
 def suits_cuda_cores(workload: ProductWorkload, m: int) -> bool:
     """Whether `m` rows are too few for tensor cores to pay, or the sums too fine for them."""
@@ -64,7 +66,10 @@ class GemvSimt(GemvTemplate):
         )
 
     def why_misshapen(self, weights: Weights, config: Config) -> str | None:
-        return _grid(weights, config).why_too_long()
+        grid = _grid(weights, config)
+        if grid.loads * grid.multiplies > _MOST_UNROLLED:
+            return "a step of the loop is too long"
+        return None
 
     def shape(self, weights: Weights, config: Config) -> Shape:
         grid = _grid(weights, config)
@@ -75,7 +80,10 @@ class GemvSimt(GemvTemplate):
         return Shape(
             cut,
             grid.threads,
-            registers=grid.thread_sums + words + grid.rows * grid.loads + 24,
+            registers=grid.thread_sums
+            + words
+            + min(grid.rows * grid.loads, 10)
+            + (56 if self.workload.quant else 24),
             instructions=grid.instructions,
             shared_reads=grid.read_bytes,
             run_bytes=run_bytes,
@@ -88,7 +96,8 @@ class GemvSimt(GemvTemplate):
     ) -> None:
         cut, sums = self.shape(weights, config).cut, ThreadSums(b, _grid(weights, config))
         columns = [b.let("column", work.n + column) for column in sums.columns]
-        for offset in sums.offsets if config["overlap"] else ():
+        in_step = [sums.offset(i) for i in range(int(config["in_flight"]))]
+        for offset in in_step if config["overlap"] else ():
             for column in columns:
                 prefetch_load(b, weights, work.batch, column, work.k + offset)
         staged = _stage_vector(b, weights, cut, work) if config["stage_vector"] else None
@@ -102,7 +111,7 @@ class GemvSimt(GemvTemplate):
 
         evict_first = bool(config["evict_first"])
         for step in b.loop("step", cut.steps, unroll=1):
-            offsets = [b.let("offset", step * cut.k + offset) for offset in sums.offsets]
+            offsets = [b.let("offset", step * cut.k + offset) for offset in in_step]
             loaded = [
                 [weights.load(b, work.batch, n, work.k + offset, evict_first) for n in columns]
                 for offset in offsets

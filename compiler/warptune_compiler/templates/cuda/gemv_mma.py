@@ -72,7 +72,7 @@ class GemvMma(GemvTemplate):
         return Shape(
             cut,
             grid.threads,
-            registers=grid.thread_sums + words + reads + 28,
+            registers=grid.thread_sums + (words + reads) * (2 if self.workload.quant else 1) + 32,
             instructions=decoding + words * (1 + grid.groups / 4) + loads * reads + 10,
             shared_reads=4 * grid.threads * (words + loads * reads),
             run_bytes=512 if self.workload.quant else 64,

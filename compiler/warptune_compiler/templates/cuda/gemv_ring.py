@@ -27,6 +27,9 @@ from warptune_compiler.templates.cuda.tiles import Layout
 from warptune_compiler.templates.cuda.weights import PlainWeights, Stage, Weights
 from warptune_compiler.templates.template import Arguments, covering
 
+# In the loop's body: more would take long to compile, and gain nothing.
+_MOST_MULTIPLIES, _UNROLLED_MULTIPLIES = 1024, 128
+
 
 class RingTemplate(GemvTemplate):
     """The ring's first buffer has the activations, and the others the weights."""
@@ -122,8 +125,9 @@ class GemvRing(RingTemplate):
 
     def why_misshapen(self, weights: Weights, config: Config) -> str | None:
         grid = _grid(weights, config)
-        cut = self.partition(weights, config, *grid.tile)
-        return grid.why_too_long() or weights.why_not_streamed(cut)
+        if grid.multiplies > _MOST_MULTIPLIES:
+            return "a step of the loop is too long"
+        return weights.why_not_streamed(self.partition(weights, config, *grid.tile))
 
     def shape(self, weights: Weights, config: Config) -> Shape:
         grid = _grid(weights, config)
@@ -133,7 +137,9 @@ class GemvRing(RingTemplate):
         return Shape(
             cut,
             grid.threads,
-            registers=grid.thread_sums + grid.own * grid.load_sums * weights.depth + 32,
+            registers=grid.thread_sums
+            + min(grid.rows, grid.own) * grid.load_sums * weights.depth
+            + 40,
             instructions=grid.instructions + self.copy_instructions(weights, ring, grid.threads),
             shared_reads=grid.read_bytes,
             run_bytes=ring.layouts[1].inner * ring.layouts[1].type.bytes,
@@ -144,7 +150,8 @@ class GemvRing(RingTemplate):
     def compute(
         self, b: Builder, weights: Weights, work: Work, output: Output, config: Config
     ) -> None:
-        shape = self.shape(weights, config)
+        shape, grid = self.shape(weights, config), _grid(weights, config)
+        unroll = max(1, min(grid.loads, _UNROLLED_MULTIPLIES // grid.multiplies))
         ring = open_ring(b, weights, shape, work)
 
         def activations(offset: Expr, row: Expr) -> list[Expr]:
@@ -152,10 +159,11 @@ class GemvRing(RingTemplate):
             return [x for k, count in runs for x in load_run(b, ring.tiles[0].at(row, k), count)]
 
         with ring.consumers():
-            sums = ThreadSums(b, _grid(weights, config))
+            sums = ThreadSums(b, grid)
             for k in ring.each_step():
                 stage = Stage(ring.tiles[1:], shape.cut.k, k)
-                for offset in sums.offsets:
+                for i in b.loop("load", grid.loads, unroll=unroll):
+                    offset = b.let("offset", sums.offset(i))
                     loaded = [weights.read(b, stage, column, offset) for column in sums.columns]
                     sums.multiply(loaded, partial(activations, offset))
             output.write(work, sums.put().runs())

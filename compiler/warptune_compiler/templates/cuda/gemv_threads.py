@@ -13,12 +13,11 @@ from warptune.internal.integers import cdiv
 from warptune_compiler.intrinsics.scalar import shuffle_xor
 from warptune_compiler.ir.builder import Builder
 from warptune_compiler.ir.expr import Expr
+from warptune_compiler.ir.memory import Index
 from warptune_compiler.ir.types import F32
 from warptune_compiler.space import Config
 from warptune_compiler.templates.cuda.split_k import PartialSums, SharedSums
 from warptune_compiler.templates.cuda.weights import Int4Weights, Loaded, Weights
-
-_MOST_UNROLLED = 2048  # multiply-adds in a step; more would take long to compile, and gain nothing
 
 
 @dataclass(frozen=True)
@@ -81,10 +80,10 @@ class ThreadGrid:
         activations = rows * k * weights.product.a.type.bytes * self.threads / 32 / self.layers
         return n * weights.product.halves * k * weights.bytes_per_weight + activations
 
-    def why_too_long(self) -> str | None:
-        if self.thread_sums * self.loads * self.weights.depth > _MOST_UNROLLED:
-            return "a step of the loop is too long"
-        return None
+    @property
+    def multiplies(self) -> int:
+        """Of one thread, for each of its `loads`."""
+        return self.thread_sums * self.weights.depth
 
 
 class ThreadSums:
@@ -100,9 +99,11 @@ class ThreadSums:
         self._z, self._x = b.let("z", z), b.let("x", x)
         self.columns = [self._column(i) for i in range(grid.own)]
         """Of the thread's loads, within the tile."""
-        self.offsets = [(self._z + i * grid.along) * weights.depth for i in range(grid.loads)]
-        """The same along k, within a step."""
         self._acc = b.local("sums", F32, [grid.rows, grid.own, grid.load_sums], fill=0.0)
+
+    def offset(self, load: Index) -> Expr:
+        """Where one of the thread's loads starts along k, within a step."""
+        return (self._z + load * self._grid.along) * self._grid.weights.depth
 
     def multiply(
         self, loaded: Sequence[Loaded], activations: Callable[[Expr], Sequence[Expr]]
@@ -132,5 +133,5 @@ class ThreadSums:
                     partial.put(self._z // together, i, self._column(j), runs)
         return partial
 
-    def _column(self, load: Expr | int) -> Expr:
+    def _column(self, load: Index) -> Expr:
         return (self._x + load * self._grid.across) * self._grid.weights.columns

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from abc import abstractmethod
 from dataclasses import replace
+from itertools import chain
 
 from warptune.internal.integers import cdiv
 from warptune.operators.product import ProductWorkload
@@ -11,7 +12,7 @@ from warptune_compiler.intrinsics import wgmma
 from warptune_compiler.intrinsics.mma import load_matrices, mma
 from warptune_compiler.ir.builder import Builder
 from warptune_compiler.ir.expr import Expr, lanes_of
-from warptune_compiler.ir.memory import Index, Ref
+from warptune_compiler.ir.memory import Index, Ref, Tensor
 from warptune_compiler.ir.types import F32, U32
 from warptune_compiler.space import Config
 from warptune_compiler.targets import CudaTarget
@@ -20,15 +21,15 @@ from warptune_compiler.templates.cuda.gemv_base import Shape
 from warptune_compiler.templates.cuda.gemv_ring import RingTemplate, open_ring
 from warptune_compiler.templates.cuda.gemv_warps import WarpGrid, WarpSums
 from warptune_compiler.templates.cuda.main_loop import Choices
-from warptune_compiler.templates.cuda.packed_int4 import FRAGMENT_DEPTH
+from warptune_compiler.templates.cuda.packed_int4 import FRAGMENT_DEPTH, Factors
 from warptune_compiler.templates.cuda.partition import Work
 from warptune_compiler.templates.cuda.split_k import Output
 from warptune_compiler.templates.cuda.tiles import Layout, Tile
 from warptune_compiler.templates.cuda.weights import Int4Weights, Stage, Weights
 from warptune_compiler.templates.template import covering
 
-_DECODING = 64  # instructions of a lane, for one fragment
-_MOST_FRAGMENTS = 8  # of a warp, in one step; more would take long to compile, and gain nothing
+_DECODING = 36  # instructions of a lane for one fragment, for each byte of an element
+_MOST_UNROLLED = 4  # fragments
 _CONSUMER_REGISTERS = 232  # of two warpgroups, with what a third gives up
 
 
@@ -54,13 +55,27 @@ class _Codes:
                 for i, word in enumerate(factors):
                     b.store(self._factors.at(strip, span, i), word)
 
-    def decode(self, strip: Expr, j: Index, to: Ref) -> None:
-        """Into the four registers of an operand."""
-        spans = ((j * 16 + offset) // self._packing.factor_span for offset in (0, 8))
-        count = self._factors.shape[2].high
-        factors = [[self._factors[strip, span, i] for i in range(count)] for span in spans]
-        for i, word in enumerate(self._packing.operand(self._b, self._words[strip, j], factors)):
-            self._b.store(to.shifted(i), word)
+    @property
+    def parts(self) -> int:
+        """Of a fragment: each is two instructions, and 64 bytes of a row of activations."""
+        return self._packing.type.bytes
+
+    def decode(self, part: Index) -> Tensor:
+        """The operands of one part, as [strip, instruction, register]."""
+        b, strips, count = self._b, self._words.shape[0].high, 4 // self.parts
+        operands = b.local("operands", U32, [strips, 2, 4])
+        for strip in b.unrolled("strip", strips):
+            for i in b.unrolled("i", count):
+                j = part * count + i
+                factors = [self._factors_at(strip, j * 16 + offset) for offset in (0, 8)]
+                decoded = self._packing.operands(b, self._words[strip, j], factors)
+                for register, value in enumerate(chain(*decoded)):
+                    b.store(operands.at(strip, i, register), value)
+        return operands
+
+    def _factors_at(self, strip: Expr, k: Expr) -> Factors:
+        span = k // self._packing.factor_span
+        return [self._factors[strip, span, i] for i in range(self._factors.shape[2].high)]
 
 
 class _Int4Matmul(RingTemplate):
@@ -70,10 +85,10 @@ class _Int4Matmul(RingTemplate):
 
     @classmethod
     def applies(cls, workload: ProductWorkload, target: CudaTarget) -> bool:
-        return workload.quant is not None and workload.dtype != "float32"
+        return workload.quant is not None and (workload.dtype != "float32" or workload.allow_tf32)
 
     def preferred(self) -> bool:
-        """It rounds each weight, times its scale, to the dtype."""
+        """It rounds each weight, times its scale, to the dtype or to TF32."""
         return self.workload.error_bound >= self.workload.default_error_bound
 
     @abstractmethod
@@ -84,6 +99,10 @@ class _Int4Matmul(RingTemplate):
     def multiply(self, sums: WarpSums, codes: _Codes, a: Tile, k: Expr) -> None:
         """Adds a fragment of each of the warp's strips, times the activations from `k` on."""
 
+    def unrolled(self, grid: WarpGrid, fragments: int) -> int:
+        """How many fragments of a strip the code holds. More would only take long to compile."""
+        return max(1, min(fragments, _MOST_UNROLLED // (grid.strips * (1 + grid.groups // 4))))
+
     def choices(self) -> Choices:
         group_m = covering(self.largest[1] // 128, (1, 2, 4, 8, 16))
         return {**super().choices(), **self.ring_choices(), "group_m": group_m}
@@ -92,8 +111,8 @@ class _Int4Matmul(RingTemplate):
         grid, fragments = self._grid(weights, config), self._fragments(config)
         if not (grid.groups and grid.strips and fragments):
             return "a warp needs at least 8 rows, 16 columns and 64 of k"
-        if grid.strips * fragments > _MOST_FRAGMENTS:
-            return "a step of the loop is too long"
+        if grid.strips > _MOST_UNROLLED:
+            return f"a warp has at most {16 * _MOST_UNROLLED} columns"
         return None
 
     def shape(self, weights: Weights, config: Config) -> Shape:
@@ -101,30 +120,34 @@ class _Int4Matmul(RingTemplate):
         cut = self.partition(weights, config, grid.rows, grid.columns, int(config["tile_k"]))
         activations = Layout(weights.product.a.type, cut.m, cut.k, True, True)
         ring = self.ring_design(weights, cut, activations, config)
-        each_fragment = grid.strips * (_DECODING + 4 * grid.groups) + 2 * grid.groups
+        element = weights.product.a.type.bytes
+        each_fragment = element * (grid.strips * (_DECODING + 2 * grid.groups) + grid.groups)
         return Shape(
             cut,
             grid.threads,
-            registers=grid.thread_sums + 4 * grid.groups + 10 * grid.strips + 40,
+            registers=grid.thread_sums
+            + 2 * grid.groups
+            + 10 * grid.strips
+            + (32 if ring.by_tma else 48),
             instructions=fragments * each_fragment
             + self.copy_instructions(weights, ring, grid.threads),
-            shared_reads=grid.threads * fragments * (24 * grid.strips + 32 * grid.groups),
+            shared_reads=grid.threads * fragments * (24 * grid.strips + 16 * element * grid.groups),
             run_bytes=512,
             sums=grid.shared_sums if grid.along > 1 else None,
             ring=ring,
-            tensor_flops_per_us=cost.tensor_flops_per_us(self.target, 2),
+            tensor_flops_per_us=cost.tensor_flops_per_us(self.target, element),
         )
 
     def compute(
         self, b: Builder, weights: Weights, work: Work, output: Output, config: Config
     ) -> None:
         shape, grid = self.shape(weights, config), self._grid(weights, config)
-        ring = open_ring(b, weights, shape, work)
+        ring, fragments = open_ring(b, weights, shape, work), self._fragments(config)
         with ring.consumers():
             sums = WarpSums(b, grid)
             for k in ring.each_step():
                 stage = Stage(ring.tiles[1:], shape.cut.k, k)
-                for i in b.unrolled("fragment", self._fragments(config)):
+                for i in b.loop("fragment", fragments, unroll=self.unrolled(grid, fragments)):
                     first = b.let("first", (i * grid.along + sums.layer) * FRAGMENT_DEPTH)
                     self.multiply(sums, _Codes(weights, stage, sums, first), ring.tiles[0], first)
             if shape.sums:
@@ -171,20 +194,17 @@ class Int4Mma(_Int4Matmul):
 
     def multiply(self, sums: WarpSums, codes: _Codes, a: Tile, k: Expr) -> None:
         b, strips, instruction = sums.b, sums.grid.strips, mma(a.layout.type)
-        lane = b.group.thread % 32
-        for half in b.unrolled("half", 2):
-            left = b.local("operands", U32, [2, strips, 4])
-            for i in b.unrolled("i", 2):
-                for strip in b.unrolled("strip", strips):
-                    codes.decode(strip, half * 2 + i, left.at(i, strip, 0))
+        lane, run = b.group.thread % 32, 16 // a.layout.type.bytes
+        for part in b.unrolled("part", codes.parts):
+            left = codes.decode(part)
             for group in b.unrolled("group", sums.grid.groups):
                 right = b.local("activations", U32, [2, 2])
-                row = a.at(lane % 8, k + half * 32 + lane // 8 * 8, sums.row + group * 8)
+                row = a.at(lane % 8, k + (part * 4 + lane // 8) * run, sums.row + group * 8)
                 b.do(load_matrices(4)(right.at(0, 0), row))
                 for i in b.unrolled("i", 2):
                     for strip in b.unrolled("strip", strips):
                         total = sums.acc.at(strip, group, 0)
-                        b.do(instruction(total, left.at(i, strip, 0), right.at(i, 0)))
+                        b.do(instruction(total, left.at(strip, i, 0), right.at(i, 0)))
 
 
 class Int4Wgmma(_Int4Matmul):
@@ -228,7 +248,8 @@ class Int4Wgmma(_Int4Matmul):
     def shape(self, weights: Weights, config: Config) -> Shape:
         shape, grid = super().shape(weights, config), self._grid(weights, config)
         assert shape.ring is not None
-        registers, fragments = grid.thread_sums + 24 * grid.strips + 36, self._fragments(config)
+        element, fragments = weights.product.a.type.bytes, self._fragments(config)
+        registers = grid.thread_sums + (8 * element + 2) * grid.strips + 30
         ring = replace(shape.ring, feeds_wgmma=True)
         if (
             ring.by_tma
@@ -237,32 +258,31 @@ class Int4Wgmma(_Int4Matmul):
         ):
             ring = replace(ring, consumer_registers=_CONSUMER_REGISTERS)
         # Most of the decoding hides behind another warpgroup's products.
-        instructions = fragments * grid.strips * _DECODING / 2
+        instructions = fragments * grid.strips * element * _DECODING / 2
         return replace(
             shape,
             registers=registers,
             instructions=instructions + self.copy_instructions(weights, ring, grid.threads),
-            shared_reads=grid.threads * fragments * grid.strips * (24 + 8 * grid.groups),
+            shared_reads=grid.threads * fragments * grid.strips * (24 + 4 * element * grid.groups),
             ring=ring,
-            tensor_flops_per_us=cost.tensor_flops_per_us(self.target, 2, wgmma=True),
+            tensor_flops_per_us=cost.tensor_flops_per_us(self.target, element, wgmma=True),
         )
 
     def multiply(self, sums: WarpSums, codes: _Codes, a: Tile, k: Expr) -> None:
-        """Each operand has its own registers, so that decoding it overlaps the product before."""
+        """Each part has its own registers, so that decoding it overlaps the product before."""
         b, layout = sums.b, a.layout
         described = wgmma.Descriptor(True, layout.span, layout.outer * layout.span)
         instruction = wgmma.wgmma_from_registers(layout.type, layout.outer, described)
-        panel = a.panel(k // FRAGMENT_DEPTH)
         self._pin(sums)
-        for j in range(4):
-            left = b.local("operands", U32, [sums.grid.strips, 4])
-            for strip in b.unrolled("strip", sums.grid.strips):
-                codes.decode(strip, j, left.at(strip, 0))
-                for i in b.unrolled("i", 4):
-                    b.do(wgmma.pin_word(left.at(strip, i)))
+        for part in range(codes.parts):
+            left, panel = codes.decode(part), a.panel(k // layout.width + part // 2)
+            for i in b.unrolled("i", left.buffer.size):
+                b.do(wgmma.pin_word(Ref(U32, left.buffer, i)))
             b.do(wgmma.wgmma_fence())
-            for strip in b.unrolled("strip", sums.grid.strips):
-                b.do(instruction(sums.acc.at(strip, 0, 0), left.at(strip, 0), panel, 32 * j, 1))
+            for i in b.unrolled("i", 2):
+                for strip in b.unrolled("strip", sums.grid.strips):
+                    total, step = sums.acc.at(strip, 0, 0), (part % 2 * 2 + i) * 32
+                    b.do(instruction(total, left.at(strip, i, 0), panel, step, 1))
             b.do(wgmma.wgmma_commit())
         b.do(wgmma.wgmma_wait(0)())
         self._pin(sums)

@@ -3,7 +3,8 @@
 Columns go in pairs: two neighbours, or a gated layer's two halves of one column. Eight pairs and
 64 of k make a *fragment* of 512 bytes, in which lane 4 g + q of a warp has 16 bytes of pair g. Its
 word j is the left operand of a tensor-core instruction: the code of column c of the pair, at
-k = 16 j + 8 s + 2 q + h, is at bit 16 h + 8 s + 4 c.
+k = 16 j + 8 s + 2 q + h, is at bit 16 h + 8 s + 4 c. For TF32 a word is two operands, and its
+k is 16 j + 8 s + q + 4 h.
 """
 
 from __future__ import annotations
@@ -95,6 +96,11 @@ class Packing:
     def bytes_per_weight(self) -> float:
         return 0.5 + self.strip_factor_words / (4 * self.workload.group_size)
 
+    def lane_runs(self, q: Expr) -> list[tuple[Expr, int]]:
+        """The k of lane q's codes in a fragment, as the start and length of each run."""
+        length = 1 if self.workload.allow_tf32 else 2
+        return [(q * length + k, length) for k in range(0, FRAGMENT_DEPTH, 4 * length)]
+
     def group_of(self, k: Expr) -> Expr:
         return k // self.group_size if self.group_size else const(0)
 
@@ -135,11 +141,16 @@ class Packing:
             words.append(b.let("zeros", zeros >> g % 2 * 16))
         return words
 
-    def operand(self, b: Builder, word: Expr, factors: Sequence[Factors]) -> list[Expr]:
-        """A word as four registers of 16-bit weights. `factors` are those of its two halves of k.
+    def operands(self, b: Builder, word: Expr, factors: Sequence[Factors]) -> list[list[Expr]]:
+        """A word as four registers of weights for each instruction that it feeds.
 
-        A code becomes a float under a fixed exponent, so the zero point comes off exactly.
+        `factors` are those of its two halves of k. A code becomes a float under a fixed exponent,
+        so the zero point comes off exactly.
         """
+        if self.type == F32:
+            columns = [self.floats(b, word, factors, c) for c in range(2)]
+            registers = [bitcast(x, U32) for pair in zip(*columns, strict=True) for x in pair]
+            return [registers[:4], registers[4:]]
         fma, registers = fma_pair(self.type), []
         for s, c in product(range(2), repeat=2):
             magic, shift = _BFLOAT16, 8 * s + 4 * c
@@ -150,7 +161,7 @@ class Packing:
             centred = fma(codes, const(magic.unit, U32), zeros + (magic.base | _NEGATIVE_ZEROS))
             scales = permute_bytes(factors[s][0], const(0, U32), const(_BOTH_HALVES[c], U32))
             registers.append(b.let("pair", fma(centred, scales, const(_NEGATIVE_ZEROS, U32))))
-        return registers
+        return [registers]
 
     def floats(self, b: Builder, word: Expr, factors: Sequence[Factors], c: int) -> list[Expr]:
         """The same as float32, for one column of the pair, in the order of k."""
@@ -176,12 +187,14 @@ class Packing:
 
     def _word(self, b: Builder, checkpoint: Checkpoint, strip: Expr, word: Expr) -> Expr:
         fragment, lane, j = word // FRAGMENT_WORDS, word // 4 % 32, word % 4
-        k = b.let("k", fragment * FRAGMENT_DEPTH + j * 16 + lane % 4 * 2)
+        k = b.let("k", fragment * FRAGMENT_DEPTH + j * 16)
+        q_step, h_step = (1, 4) if self.workload.allow_tf32 else (2, 1)
         codes = b.local("packed", U32, fill=0)
         for nibble in b.loop("nibble", 8, unroll=1):
             h, s, c = nibble // 4, nibble // 2 % 2, nibble % 2
             column = self._column(b, strip * FRAGMENT_PAIRS + lane // 4, c)
-            b.store(codes.at(), codes[()] | checkpoint.code(column, k + 8 * s + h) << 4 * nibble)
+            code = checkpoint.code(column, k + 8 * s + lane % 4 * q_step + h * h_step)
+            b.store(codes.at(), codes[()] | code << 4 * nibble)
         return codes[()]
 
     def _pack_factors(

@@ -160,8 +160,8 @@ class Int4Weights:
         return Loaded([words], factors)
 
     def activation_runs(self, k: Expr) -> list[tuple[Expr, int]]:
-        first = k // FRAGMENT_DEPTH * FRAGMENT_DEPTH + k // 16 % 4 * 2
-        return [(first + offset, 2) for offset in range(0, FRAGMENT_DEPTH, 8)]
+        first = k // FRAGMENT_DEPTH * FRAGMENT_DEPTH
+        return [(first + start, count) for start, count in self.packing.lane_runs(k // 16 % 4)]
 
     def floats(self, b: Builder, loaded: Loaded) -> list[list[Expr]]:
         return [
@@ -171,7 +171,7 @@ class Int4Weights:
 
     def operands(self, b: Builder, loaded: Loaded) -> Iterator[list[Expr]]:
         for word, factors in self._words(loaded):
-            yield self.packing.operand(b, word, factors)
+            yield from self.packing.operands(b, word, factors)
 
     def why_not_streamed(self, cut: Partition) -> str | None:
         if cut.k % FRAGMENT_DEPTH or cut.n % (FRAGMENT_PAIRS * self.columns):

@@ -21,6 +21,7 @@ from warptune_compiler.templates.template import Arguments, Template, covering
 _MOST_OUTPUTS = 64  # of a thread, each of which has its own copy of the epilogue
 _MOST_MULTIPLIES = 800  # in the loop's body; more would take long to compile, and gain nothing
 _MOST_LOADS = 64  # the same
+_DEFAULT_REGISTERS = 160  # by the estimate, which leaves room not to spill
 
 
 class Depthwise(Template[Conv2d, CudaTarget]):
@@ -45,7 +46,7 @@ class Depthwise(Template[Conv2d, CudaTarget]):
         }
 
     def choose_default(self) -> Config:
-        return self.fastest(
+        configs = self.combinations(
             rows=(1, 2, 4),
             columns=(1, 2, 4, 8),
             channels=(8, 4),
@@ -53,6 +54,8 @@ class Depthwise(Template[Conv2d, CudaTarget]):
             threads=(128,),
             overlap=(True,),
         )
+        lean = (x for x in configs if self._registers(self._tile(x)) <= _DEFAULT_REGISTERS)
+        return self.least_estimated(lean)
 
     def why_invalid(self, config: Config) -> str | None:
         tile = self._tile(config)

@@ -62,7 +62,6 @@ class GemvSimt(GemvTemplate):
             threads_k=(32, 128, 512) if along_k else (4, 16, 32),
             threads_n=(1, 4) if along_k else (1, 8, 16),
             in_flight=(1, 2, 4),
-            split_k=(1, 2, 4, 8, 16),
         )
 
     def why_misshapen(self, weights: Weights, config: Config) -> str | None:

@@ -6,7 +6,7 @@ from abc import abstractmethod
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
-from typing import ClassVar
+from typing import ClassVar, NamedTuple
 
 from warptune.internal.integers import cdiv
 from warptune.operators.gemv import MAX_GEMV_ROWS
@@ -25,9 +25,10 @@ from warptune_compiler.templates.cuda.partition import SPLITS, Partition, Work
 from warptune_compiler.templates.cuda.split_k import Output, SharedSums
 from warptune_compiler.templates.cuda.streams import RingDesign
 from warptune_compiler.templates.cuda.weights import Int4Weights, PlainWeights, Weights
-from warptune_compiler.templates.template import Arguments, Template, covering, grid
+from warptune_compiler.templates.template import Arguments, Template, covering
 
 ENOUGH_IN_FLIGHT = 32 << 10  # bytes for each multiprocessor, to hide a busy memory's latency
+REGISTER_MARGIN = 1.3  # over the estimate, that a default leaves so as not to spill
 
 _BURST_BYTES = 64  # of device memory
 _COPY_INSTRUCTIONS = 75  # what `cost.Launch.copying_warps` counts as one warp's
@@ -52,6 +53,11 @@ class Shape:
     def launch_threads(self) -> int:
         return self.threads + (self.ring.producer_threads if self.ring else 0)
 
+    @property
+    def register_limit(self) -> int:
+        reallocated = self.ring.consumer_registers if self.ring else None
+        return reallocated or cost.register_limit(self.launch_threads)
+
     @cached_property
     def shared_bytes(self) -> int:
         after = [split_k.shared_request(self.cut)]
@@ -62,6 +68,17 @@ class Shape:
         if self.ring.by_tma:  # a role cannot reuse the bytes of its ring
             return shared_bytes([[*self.ring.requests(), (16 * self.ring.stages, 8), *after]])
         return shared_bytes([self.ring.requests(), after])
+
+
+class _Reading(NamedTuple):
+    """The knobs that change how the operands are read."""
+
+    load_bytes: int
+    repacks: bool
+
+    @staticmethod
+    def of(config: Config) -> _Reading:
+        return _Reading(int(config.get("load_bytes", 16)), bool(config.get("repack", False)))
 
 
 def is_gemv(workload: ProductWorkload) -> bool:
@@ -108,11 +125,12 @@ class GemvTemplate(Template[ProductWorkload, CudaTarget]):
         batch, _, _, k = self.largest
         return batch * self.workload.columns * k * self.sketched().bytes_per_weight
 
-    def sketched(self, load_bytes: int = 16) -> Weights:
+    def sketched(self, config: Config | None = None) -> Weights:
         """Weights that belong to no function, for rules and features."""
-        if load_bytes not in self._sketches:
-            self._sketches[load_bytes] = self._weights(self.sketch(self.alignment()), load_bytes)
-        return self._sketches[load_bytes]
+        reading = _Reading.of(config or {})
+        if reading not in self._sketches:
+            self._sketches[reading] = self._weights(self.sketch(self.alignment()), reading)
+        return self._sketches[reading]
 
     def choices(self) -> Choices:
         splits = covering(self.largest[3] // 128, SPLITS)
@@ -129,37 +147,44 @@ class GemvTemplate(Template[ProductWorkload, CudaTarget]):
         reduction = str(config["reduction"])
         return Partition(weights.product, m, n, k, splits, group, reduction=reduction)
 
-    def best_streaming(self, **default_candidates: Iterable[Value]) -> Config:
-        """As `fastest`, but where memory is the bound, among those that can keep it busy."""
-        lists = (map(k.nearest, default_candidates.get(k.name, k.values[:1])) for k in self.knobs)
-        choices = {k.name: dict.fromkeys(each) for k, each in zip(self.knobs, lists, strict=True)}
-        configs = map(self._with_rules, grid(**choices))
-        valid = [config for config in configs if self.why_invalid(config) is None]
-        return min(valid, key=self._rank) if valid else self.fastest(**self.smallest)
+    def best_streaming(self, **candidates: Iterable[Value]) -> Config:
+        """A default of one launch. Where memory is the bound, it is one that can keep that busy."""
+        nearby = "cluster" if "cluster" in split_k.reductions(self.target) else "last_block"
+        splits = {"launch": (1,), "last_block": (16,)}
+        splits[nearby] = (2, 4, 8, *splits.get(nearby, ()))
+        configs = [
+            config
+            for reduction, counts in splits.items()
+            for config in self.combinations(
+                **candidates, split_k=counts, reduction=(reduction,), overlap=(True,)
+            )
+        ]
+        best = min(configs, key=self._rank) if configs else self.fastest(**self.smallest)
+        is_read_once = self.shape(self.sketched(best), best).cut.most.down == 1
+        # A hinted cp.async fails where a newer GPU's driver compiles this PTX.
+        evicts = self.is_streaming and is_read_once and best.get("feed") != "copies"
+        return {**best, "evict_first": evicts}
 
     def why_invalid(self, config: Config) -> str | None:
-        weights = self.sketched(_load_bytes(config))
+        weights = self.sketched(config)
         if reason := self.why_misshapen(weights, config):
             return reason
         shape = self.shape(weights, config)
         if shape.threads < 32 or shape.launch_threads > self.target.max_threads_per_block:
             return f"a block has from 32 to {self.target.max_threads_per_block} threads"
-        reallocated = shape.ring.consumer_registers if shape.ring else None
-        if shape.registers > (reallocated or cost.register_limit(shape.launch_threads)):
+        if shape.registers > shape.register_limit:
             return "the sums and loads do not fit in the registers"
         if (needed := shape.shared_bytes) > self.target.max_shared_bytes:
             return cost.too_much_shared(self.target, needed)
         return shape.cut.why_invalid()
 
     def features(self, config: Config) -> Mapping[str, float]:
-        weights = self.sketched(_load_bytes(config))
-        shape = self.shape(weights, config)
-        adding_us = split_k.adding_us(shape.cut, self.target, bool(config["overlap"]))
-        return cost.features(self.target, self._launch(weights, shape), adding_us)
+        weights = self.sketched(config)
+        return self._features(weights, self.shape(weights, config), config)
 
     def emit(self, b: Builder, arguments: Arguments, config: Config) -> None:
-        weights, overlap = self._weights(arguments, _load_bytes(config)), bool(config["overlap"])
-        weights.prepare(b, min(256, self.target.max_threads_per_block))
+        weights, overlap = self._weights(arguments, _Reading.of(config)), bool(config["overlap"])
+        weights.prepare(b, min(256, self.target.max_threads_per_block), overlap)
         shape = self.shape(weights, config)
         cut, output = shape.cut, Output(b, shape.cut)
         options = {"cluster": cut.cluster_blocks, "overlaps": overlap}
@@ -168,13 +193,13 @@ class GemvTemplate(Template[ProductWorkload, CudaTarget]):
         output.close(self.target, overlap)
 
     @cached_property
-    def _sketches(self) -> dict[int, Weights]:
+    def _sketches(self) -> dict[_Reading, Weights]:
         return {}
 
-    def _weights(self, arguments: Arguments, load_bytes: int) -> Weights:
+    def _weights(self, arguments: Arguments, reading: _Reading) -> Weights:
         if self.workload.quant:
-            return Int4Weights(self.workload, arguments)
-        return self.plain_weights(arguments, load_bytes)
+            return Int4Weights(self.workload, arguments, reading.repacks)
+        return self.plain_weights(arguments, reading.load_bytes)
 
     @cached_property
     def _totals(self) -> tuple[int, int]:
@@ -186,35 +211,39 @@ class GemvTemplate(Template[ProductWorkload, CudaTarget]):
         """Whether the weights are enough to keep every multiprocessor's loads in flight."""
         return self.weight_bytes >= 2 * ENOUGH_IN_FLIGHT * self.target.multiprocessors
 
-    def _with_rules(self, config: Config) -> Config:
-        """A call is one launch, and weights that it reads once leave L2 first."""
-        splits, has_clusters = int(config["split_k"]), "cluster" in split_k.reductions(self.target)
-        reduction = "cluster" if has_clusters and splits <= 8 else "last_block"
-        read_once = self.largest[1] <= int(config.get("batch_rows", config.get("tile_m", 64)))
-        return {
-            **config,
-            "reduction": "launch" if splits == 1 else reduction,
-            "overlap": overlaps(self.target)[-1],
-            "evict_first": self.is_streaming and read_once and config.get("feed") != "copies",
-        }
-
-    def _rank(self, config: Config) -> tuple[int, float]:
-        features = self.features(config)
-        if not self.is_streaming or self.largest[1] > 16:
-            return 0, features[ESTIMATE]
-        shortfalls = (
+    def _rank(self, config: Config) -> tuple[bool, int, float]:
+        """Whether it may spill, how many rules for streaming it breaks, and its estimate."""
+        weights = self.sketched(config)
+        shape = self.shape(weights, config)
+        features = self._features(weights, shape, config)
+        may_spill = shape.registers * REGISTER_MARGIN > shape.register_limit
+        if not self.is_streaming or self.largest[1] > 32:
+            return may_spill, 0, features[ESTIMATE]
+        broken = (
             features["bytes_in_flight"] < ENOUGH_IN_FLIGHT,
             features["occupancy"] < 1 / 8,  # two warps for each scheduler
+            features["tail_fill"] < 0.7,
             # The next call overlaps this one only if its blocks fit beside these.
-            features["shared_bytes"] > self.target.max_shared_bytes // 2 - 1024,
+            shape.shared_bytes > self.target.max_shared_bytes // 2 - 1024,
         )
-        return sum(shortfalls), features[ESTIMATE]
+        return may_spill, sum(broken), features[ESTIMATE]
+
+    def _features(self, weights: Weights, shape: Shape, config: Config) -> dict[str, float]:
+        extra_us = split_k.adding_us(shape.cut, self.target, bool(config["overlap"]))
+        if config.get("repack"):
+            _, m, _, k = self.largest
+            moved = 2 * m * k * weights.product.a.type.bytes
+            extra_us += cost.LAUNCH_US + cost.streaming_us(self.target, moved)
+        return cost.features(self.target, self._launch(weights, shape), extra_us)
 
     def _launch(self, weights: Weights, shape: Shape) -> cost.Launch:
         cut, p, (_, m, n, _) = shape.cut, weights.product, self.largest
         steps, ring = cut.most.steps, shape.ring
         step_bytes = min(cut.n, n) * p.halves * cut.k * weights.bytes_per_weight
-        activation_bytes = min(cut.m, m) * cut.k * p.a.type.bytes
+        is_permuted = isinstance(weights, Int4Weights) and weights.permutes_in_loop
+        # Once L1 cannot hold the rows, each permuted element costs a whole sector.
+        is_scattered = is_permuted and min(cut.m, m) > 4
+        activation_bytes = min(cut.m, m) * cut.k * (32 if is_scattered else p.a.type.bytes)
         waste = max(1.0, _BURST_BYTES / shape.run_bytes)
         is_cached = self.weight_bytes < self.target.l2_bytes / 2
         passes = 1 if is_cached else cdiv(cut.most.down, cut.group)
@@ -248,7 +277,3 @@ def prefetch_load(b: Builder, weights: Weights, batch: Expr, column: Expr, k: Ex
     for place, valid in weights.places(batch, column, k):
         with b.when(valid):
             b.do(prefetch_line(place))
-
-
-def _load_bytes(config: Config) -> int:
-    return int(config.get("load_bytes", 16))

@@ -55,7 +55,9 @@ class GemvMma(GemvTemplate):
 
     def choose_default(self) -> Config:
         return self.best_streaming(
-            tiles_per_warp=(1, 2), warps_k=(1, 4, 8), in_flight=(1, 2, 4), split_k=(1, 2, 4, 8, 16)
+            tiles_per_warp=(1, 2),
+            warps_k=(1, 4, 8),
+            in_flight=(1, 2, 4),
         )
 
     def why_misshapen(self, weights: Weights, config: Config) -> str | None:

@@ -35,10 +35,22 @@ class RingTemplate(GemvTemplate):
     """The ring's first buffer has the activations, and the others the weights."""
 
     def ring_choices(self) -> Choices:
-        has_producer = self._can_use_tma(self.sketched()) and self.target.max_threads_per_block > 32
-        return {"stages": (2, 3, 4, 6, 8, 12), "feed": ("copies", "tma")[: 1 + has_producer]}
+        can_repack = self.workload.quant is not None and not self.sketched().activations.is_aligned
+        has_tma = self._can_use_tma(self.sketched({"repack": can_repack}))
+        return {
+            "stages": (2, 3, 4, 6, 8, 12),
+            "feed": ("copies", "tma") if has_tma else ("copies",),
+            "repack": (False, True) if can_repack else (False,),
+        }
+
+    @property
+    def default_feed(self) -> tuple[str]:
+        has_room = self.target.max_threads_per_block > 32
+        return ("tma",) if has_room and self._can_use_tma(self.sketched()) else ("copies",)
 
     def why_invalid(self, config: Config) -> str | None:
+        if config["feed"] == "tma" and not self._can_use_tma(self.sketched(config)):
+            return "TMA reads these activations only after a repack"
         if config["evict_first"] and config["feed"] == "copies" and not self._hints_copies:
             return "from sm_90 up, only TMA takes an eviction hint"
         return super().why_invalid(config)
@@ -119,8 +131,7 @@ class GemvRing(RingTemplate):
             threads_n=(1, 4, 8) if is_plain_along_k else (8, 16, 32),
             loads=(1, 4),
             stages=(4, 6),
-            feed=("tma",),
-            split_k=(1, 4, 8, 16),
+            feed=self.default_feed,
         )
 
     def why_misshapen(self, weights: Weights, config: Config) -> str | None:

@@ -17,7 +17,7 @@ from warptune_compiler.ir.types import F32, U32
 from warptune_compiler.space import Config
 from warptune_compiler.targets import CudaTarget
 from warptune_compiler.templates.cuda import cost
-from warptune_compiler.templates.cuda.gemv_base import Shape
+from warptune_compiler.templates.cuda.gemv_base import REGISTER_MARGIN, Shape
 from warptune_compiler.templates.cuda.gemv_ring import RingTemplate, open_ring
 from warptune_compiler.templates.cuda.gemv_warps import WarpGrid, WarpSums
 from warptune_compiler.templates.cuda.main_loop import Choices
@@ -181,7 +181,7 @@ class Int4Mma(_Int4Matmul):
 
     def choose_default(self) -> Config:
         m = self.largest[1]
-        common = {"feed": ("tma",), "split_k": (1, 2, 4, 8), "group_m": (8,)}
+        common = {"feed": self.default_feed, "group_m": (8,)}
         if m > 32:
             tiles = {"tile_m": (64, 128), "tile_n": (64, 128, 256), "tile_k": (64, 128)}
             return self.best_streaming(**tiles, warps_n=(4, 8), stages=(4,), **common)
@@ -237,8 +237,7 @@ class Int4Wgmma(_Int4Matmul):
             tile_k=(64, 128),
             consumers=(1, 2),
             stages=(4, 6),
-            feed=("tma",),
-            split_k=(1, 2, 4, 8),
+            feed=self.default_feed,
             group_m=(8,),
         )
 
@@ -253,7 +252,7 @@ class Int4Wgmma(_Int4Matmul):
         ring = replace(shape.ring, feeds_wgmma=True)
         if (
             ring.by_tma
-            and registers > cost.register_limit(shape.launch_threads)
+            and registers * REGISTER_MARGIN > cost.register_limit(shape.launch_threads)
             and grid.across > 4
         ):
             ring = replace(ring, consumer_registers=_CONSUMER_REGISTERS)

@@ -12,7 +12,17 @@ from warptune_compiler.intrinsics.async_copy import copy_async
 from warptune_compiler.intrinsics.eviction import Eviction, prefetch_line
 from warptune_compiler.intrinsics.tma import prefetch_map, proxy_fence, tma_load
 from warptune_compiler.ir.builder import Builder
-from warptune_compiler.ir.expr import Expr, cast, lanes_of, minimum, select, vector, wrap
+from warptune_compiler.ir.expr import (
+    Expr,
+    cast,
+    ceil_div,
+    const,
+    lanes_of,
+    minimum,
+    select,
+    vector,
+    wrap,
+)
 from warptune_compiler.ir.memory import Index, Ref, Ring, Tensor, TensorMap
 from warptune_compiler.ir.ring import Pipeline
 from warptune_compiler.ir.types import U16, U32, bits
@@ -86,6 +96,19 @@ class Source:
             pairs = zip(pieces[::2], pieces[1::2], strict=True)
             pieces = [cast(low, U32) | cast(high, U32) << 16 for low, high in pairs]
         return vector(*(word for piece in pieces for word in lanes_of(piece)))
+
+    def repacked(self, b: Builder, length: int, threads: int, overlaps: bool) -> Source:
+        """A copy, in order and with lines of `length`, that a launch makes for one batch item."""
+        type, lines = self.tensor.type, self.tensor.shape[1]
+        copy, run = b.workspace("repacked", type, [1, lines, length]), 16 // type.bytes
+        across = length // run
+        blocks = ceil_div(lines * across, threads)
+        with b.launch("repack", blocks, threads, overlaps=overlaps) as (block, thread):
+            index = b.let("index", block * threads + thread)
+            line, start = b.let("line", index // across), b.let("start", index % across * run)
+            with b.when(line < lines):
+                b.store(copy.at(0, line, start), self.read(b, const(0), line, start, run))
+        return Source(copy, const(length))
 
 
 @dataclass(frozen=True)

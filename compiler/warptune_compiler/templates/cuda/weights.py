@@ -68,7 +68,7 @@ class PlainWeights:
         run = min(widest(operand.type, operand.contiguous), most_bytes // operand.type.bytes)
         return PlainWeights(workload, arguments, run)
 
-    def prepare(self, b: Builder, threads: int) -> None:
+    def prepare(self, b: Builder, threads: int, overlaps: bool) -> None:
         """They need no packing."""
 
     def places(self, batch: Expr, column: Expr, k: Expr) -> Iterator[tuple[Ref, Expr]]:
@@ -129,21 +129,25 @@ class Int4Weights:
 
     depth, load_bytes, loads, k_major = 16, 16, 1, True
 
-    def __init__(self, workload: ProductWorkload, arguments: Arguments) -> None:
-        self.packing, self._checkpoint = Packing(workload), Checkpoint(workload, arguments)
+    def __init__(self, workload: ProductWorkload, arguments: Arguments, repacks: bool) -> None:
+        """If it `repacks`, a launch of its own first permutes and pads the activations."""
+        self.packing = Packing(workload)
+        self._checkpoint = checkpoint = Checkpoint(workload, arguments)
         a, result = Dense(arguments["a"], True), result_of(workload, arguments)
         self.columns, self.bytes_per_weight = 2 // result.halves, self.packing.bytes_per_weight
-        # The order itself exists only once `prepare` has run.
-        contiguous = const(1) if self._checkpoint.quant.act_order else a.contiguous
-        self.activations = Source(a.tensor, contiguous)
         # Only sizes and the result are taken from this, so `a` stands in for the weights.
         k = const(round_up(workload.terms, FRAGMENT_DEPTH))
         self.product = Product(*arguments["out"].shape, k, a, a, result)
+        self._repacks, self.permutes_in_loop = repacks, checkpoint.quant.act_order and not repacks
+        # Until `prepare` has run, this only tells how they are aligned.
+        contiguous = k if repacks else const(1) if self.permutes_in_loop else a.contiguous
+        self.activations = Source(a.tensor, contiguous)
 
-    def prepare(self, b: Builder, threads: int) -> None:
-        self._packed = self.packing.pack(b, self._checkpoint, threads)
-        a = self.activations
-        self.activations = Source(a.tensor, a.contiguous, self._packed.order)
+    def prepare(self, b: Builder, threads: int, overlaps: bool) -> None:
+        self._packed, a = self.packing.pack(b, self._checkpoint, threads), self.activations.tensor
+        self.activations = Source(a, a.shape[2], self._packed.order)
+        if self._repacks:
+            self.activations = self.activations.repacked(b, self.product.k.high, threads, overlaps)
 
     def places(self, batch: Expr, column: Expr, k: Expr) -> Iterator[tuple[Ref, Expr]]:
         p = self.product

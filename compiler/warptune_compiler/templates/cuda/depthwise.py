@@ -111,5 +111,5 @@ class Depthwise(Template[Conv2d, CudaTarget]):
 
     def _registers(self, tile: ThreadTile) -> int:
         weights = math.prod(tile.taps) * tile.channels
-        words = tile.inputs * DTYPES[self.workload.dtype].bytes // 4
-        return tile.outputs + weights // 2 + words // 2 + 32
+        loaded_words = (weights + tile.inputs // 2) * DTYPES[self.workload.dtype].bytes // 4
+        return tile.outputs + loaded_words + 32

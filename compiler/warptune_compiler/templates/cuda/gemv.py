@@ -75,19 +75,18 @@ class GemvSimt(GemvTemplate):
         cut = self.partition(weights, config, *grid.tile)
         words = grid.own * grid.loads * weights.loads * cdiv(weights.load_bytes, 4)
         run_bytes = weights.load_bytes * (grid.along if weights.k_major else grid.across)
-        staged = grid.rows * cut.most.steps * cut.k * weights.product.a.type.bytes
+        element = weights.product.a.type.bytes
+        staged = grid.rows * cut.most.steps * cut.k * element
         return Shape(
             cut,
             grid.threads,
-            registers=grid.thread_sums
-            + words
-            + min(grid.rows * grid.loads, 10)
-            + (56 if self.workload.quant else 24),
+            registers=grid.thread_sums + words + (56 if self.workload.quant else 24),
             instructions=grid.instructions,
             shared_reads=grid.read_bytes,
             run_bytes=run_bytes,
             sums=grid.shared_sums,
             staged=(staged if config["stage_vector"] else 0, 16),
+            spare_registers=grid.rows * grid.loads * cdiv(weights.depth * element, 4),
         )
 
     def compute(

@@ -48,6 +48,7 @@ class Shape:
     ring: RingDesign | None = None
     staged: Request = (0, 16)  # the activations, if they are copied before the loop
     tensor_flops_per_us: float | None = None
+    spare_registers: int = 0  # that the compiler also takes where it may, to load further ahead
 
     @property
     def launch_threads(self) -> int:
@@ -253,11 +254,13 @@ class GemvTemplate(Template[ProductWorkload, CudaTarget]):
             issuing_warps = shape.threads / 32 * shape.instructions / _COPY_INSTRUCTIONS
         useful_flops, bytes_moved = self._totals
         layers = shape.sums.layers if shape.sums else 1
-        reallocates = ring and ring.consumer_registers
+        registers = min(shape.registers + shape.spare_registers, shape.register_limit)
+        if ring and ring.consumer_registers:
+            registers = cost.register_limit(shape.launch_threads)
         return cost.Launch(
             blocks=cut.most.pieces,
             threads=shape.launch_threads,
-            registers=cost.register_limit(shape.launch_threads) if reallocates else shape.registers,
+            registers=registers,
             shared_bytes=shape.shared_bytes,
             flops=flops,
             flops_per_us=shape.tensor_flops_per_us or cost.SIMT_FLOPS_PER_US,

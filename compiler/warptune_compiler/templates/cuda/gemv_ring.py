@@ -5,6 +5,7 @@ Unlike loads into registers, a ring keeps several steps in flight while the thre
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from functools import partial
 from typing import ClassVar
 
@@ -107,6 +108,11 @@ class GemvRing(RingTemplate):
         needs_ring = self.is_streaming and not self.sketched().k_major
         suits = suits_cuda_cores(self.workload, self.largest[1])
         return suits and (needs_ring or self.workload.quant is not None)
+
+    def alignment(self) -> Mapping[str, int]:
+        """TMA needs the activations aligned too. The weights' axis counts for more."""
+        ((axis, run),) = super().alignment().items()
+        return {axis if axis in self.workload.dynamic else "k": run}
 
     def plain_weights(self, arguments: Arguments, load_bytes: int) -> PlainWeights:
         return PlainWeights(self.workload, arguments, 16 // DTYPES[self.workload.dtype].bytes)

@@ -64,7 +64,8 @@ class ThreadGrid:
 
     @property
     def shared_sums(self) -> SharedSums:
-        return SharedSums(self.layers, self.rows, self.tile[1], self.weights.product.halves)
+        halves = self.weights.product.halves
+        return SharedSums(self.layers, self.rows, self.tile[1], halves, padding=0)
 
     @property
     def instructions(self) -> int:

@@ -45,7 +45,8 @@ class WarpGrid:
 
     @property
     def shared_sums(self) -> SharedSums:
-        return SharedSums(self.along, self.rows, self.columns, self.halves)
+        """Lanes store to every second row, which this padding puts in other banks."""
+        return SharedSums(self.along, self.rows, self.columns, self.halves, padding=4)
 
 
 class WarpSums:

@@ -125,6 +125,12 @@ def test_a_task_goes_from_the_form_to_a_kernel_that_its_own_lines_load(
     exec(page.locator(".python").inner_text(), names)
     assert_close(np.asarray(names["out"]), expected, workload)
 
+    service.client.withdraw(task["best"]["id"], "too slow")
+    shows(page, "Withdrawn: too slow")
+    page.reload()
+    page.get_by_role("link", name="Find it").click()
+    expect(page.locator(".badge.withdrawn")).to_be_visible()
+
 
 def test_a_refusal_names_its_cause_and_keeps_the_text(page):
     go(page, "submit")

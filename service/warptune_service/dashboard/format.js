@@ -11,6 +11,7 @@ export const gain = (us, defaultUs) => (us && defaultUs ? `${(defaultUs / us).to
 export const percent = (share) => `${Math.round(100 * share)}%`;
 export const whole = (number) => number.toLocaleString("en-US");
 export const plural = (count, noun) => `${whole(count)} ${noun}${count === 1 ? "" : "s"}`;
+export const shortened = (text, most) => (text.length > most ? `${text.slice(0, most)}…` : text);
 export const date = (text) => new Date(text).toLocaleString(undefined, { dateStyle: "medium", timeStyle: "short" });
 
 // One top-level field to a line. A null is as good as leaving the field out.

@@ -43,7 +43,9 @@ export class Page {
   // Changes the address's query, and keeps the page as it is until the new data comes.
   go(changes) {
     this.query = Object.fromEntries(Object.entries({ ...this.query, ...changes }).filter(([, value]) => value));
-    history["cursor" in changes && changes.cursor ? "pushState" : "replaceState"](null, "", `#/${this.path}?${new URLSearchParams(this.query)}`);
+    const address = `#/${this.path}?${new URLSearchParams(this.query)}`;
+    if (changes.cursor) history.pushState(null, "", address); // so that Back turns the page back
+    else history.replaceState(null, "", address);
     this.redraw();
     this.refresh();
   }

@@ -12,7 +12,7 @@ export const trialCount = (work) => (hasBudget(work) ? `${work.trials_done} of $
 
 export function trialFigure(work) {
   const exceeded = work.trials && work.trials_done > work.trials && !work.job_id;
-  return ["Trials", trialCount(work), exceeded && `${work.trials} asked for, but every bucket of sizes needs a trial that passes`];
+  return ["Trials", trialCount(work), exceeded && `${work.trials} asked for, but every bucket of every workload needs one that passes`];
 }
 
 export function progress(work) {

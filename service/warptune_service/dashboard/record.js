@@ -35,9 +35,12 @@ export const recordPage = {
 export function rateFigures(record) {
   if (!record?.flops || record.emulated) return [];
   const perNanosecond = (amount) => (amount / record.latency_us / 1000).toFixed(1);
+  const remark = record.limit_share > 1 && record.limited_by === "arithmetic"
+    ? "fewer operations run than are counted, as in Winograd"
+    : `its measured ${record.limited_by}`;
   return [
     ["Rate", `${perNanosecond(record.flops)} GFLOP/s`, `${perNanosecond(record.bytes_moved)} GB/s`],
-    record.limit_share && ["Of the device's limit", percent(record.limit_share), `its measured ${record.limited_by}`],
+    record.limit_share && ["Of the device's limit", percent(record.limit_share), remark],
   ];
 }
 

@@ -1,7 +1,7 @@
 // Tasks: the list, and one task's progress.
 import * as api from "./api.js";
 import { badge, card, choice, device, div, el, empty, field, figures, folded, link, note, pager, quiet, table, workloadDetail } from "./dom.js";
-import { duration, gain, plural, workloadText } from "./format.js";
+import { duration, gain, plural, shortened, workloadText } from "./format.js";
 import { kernelCard } from "./kernels.js";
 import { history, predictions } from "./plots.js";
 import { disturbed, heading, isOpen, progress, trialFigure } from "./progress.js";
@@ -12,7 +12,7 @@ const PHASES = {
   assembly: "The best of each bucket is being checked as one bundle.",
 };
 
-export const taskName = (task) => [link(`tasks/${task.id}`, task.description), workloadDetail(task.workload), task.reason && div("quiet", task.reason.slice(0, 160))];
+export const taskName = (task) => [link(`tasks/${task.id}`, task.description), workloadDetail(task.workload), task.reason && div("quiet", shortened(task.reason, 160))];
 
 export const taskList = {
   load: (page) => api.get("/v1/tasks", page.paging),
@@ -31,7 +31,8 @@ export const taskList = {
 export const taskPage = {
   async load(page) {
     const task = await api.get(`/v1/tasks/${page.id}`);
-    const [trials, best] = await Promise.all([api.trials(task, page.data?.trials), task.best && loadRecord(task.best.id, page)]);
+    const recordId = (task.best ?? page.data?.best?.record)?.id; // one that was just withdrawn stays in view
+    const [trials, best] = await Promise.all([api.trials(task, page.data?.trials), recordId && loadRecord(recordId, page)]);
     return { task, trials, best };
   },
   draw({ task, trials, best }, page) {
@@ -45,11 +46,14 @@ export const taskPage = {
       buckets.length > 1 && div("row", field("Sizes", choice(buckets, bucket, (value) => page.go({ bucket: value })))),
       div("columns", card("Every trial", history(plotted)), card(`Predicted against ${task.emulated ? "emulated" : "measured"}`, predictions(plotted))),
       best && [div("columns", standingCard(best, page), checksCard(best)), kernelCard(best.record, best.code, task.buckets)],
+      !best && task.state === "done" && card(null, el("p", {}, "Its record was withdrawn. ", link(`records?${everyRecord(task)}`, "Find it"), ".")),
       failures(task, trials),
       card(null, folded("The workload as JSON", workloadText(task.workload))),
     ];
   },
 };
+
+const everyRecord = (task) => new URLSearchParams({ q: task.description, device: task.device, all: true });
 
 function explanation(task) {
   if (task.phase in PHASES) return PHASES[task.phase];
@@ -60,7 +64,7 @@ function explanation(task) {
 }
 
 function failures(task, trials) {
-  const latest = (status) => div("error", trials.findLast((trial) => trial.status === status)?.message.slice(0, 600));
+  const latest = (status) => div("error", shortened(trials.findLast((trial) => trial.status === status)?.message ?? "", 600));
   const kinds = Object.entries(task.trials_by_status).filter(([status]) => status !== "ok");
   const rows = kinds.map(([status, count]) => ({ key: status, cells: [status.replace("_", " "), count, latest(status)] }));
   return card("Failures", rows.length ? table(["Kind", "Trials", "Latest"], rows) : quiet("No trial has failed."));

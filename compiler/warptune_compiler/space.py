@@ -120,13 +120,16 @@ class Space:
         choices = {knob.name: knob.values for knob in family.knobs}
         for name, value in schedule.knobs.items():
             _check_choice(family.name, choices, name, value)
-        config = {**family.default(), **schedule.knobs}
+        plain = {**{name: values[0] for name, values in choices.items()}, **schedule.knobs}
+        config = plain
+        if len(schedule.knobs) < len(choices):  # only then, since a default is slow to work out
+            config = {**family.default(), **schedule.knobs}
         if reason := family.why_invalid(config):
             # A schedule that is older than a knob may not suit the default's value for it.
             # The knob's first value is what kernels did before it existed.
-            config = {**{name: values[0] for name, values in choices.items()}, **schedule.knobs}
-            if family.why_invalid(config):
+            if family.why_invalid(plain):
                 raise ScheduleError(f"{family.name}: {reason}")
+            config = plain
         return Schedule(family.name, config)
 
     def sample(self, rng: Random, template: str | None = None) -> Schedule:

@@ -6,6 +6,7 @@ import itertools
 import math
 import zlib
 from collections.abc import Mapping, Sequence
+from functools import lru_cache
 
 import numpy as np
 from numpy.typing import NDArray
@@ -54,6 +55,7 @@ def row(named: Mapping[str, float], columns: Sequence[str]) -> list[float]:
     return [named.get(name, math.nan) for name in columns]
 
 
+@lru_cache(maxsize=1024)
 def number(value: Value) -> float:
     """Text becomes a code that is the same in every process."""
     return zlib.crc32(value.encode()) % 4096 if isinstance(value, str) else float(value)

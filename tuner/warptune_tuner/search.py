@@ -28,7 +28,8 @@ _EARLY = 64
 LEAST_TO_LEARN = 6
 RANDOM_SHARE = 1 / 32
 _FIRST_PICKS = 5
-_SAMPLE, _LEAST_SAMPLE, _RENEWED = 128, 64, 8  # random candidates: kept, at first, new each ask
+_SAMPLE, _LEAST_SAMPLE, _RENEWED = 128, 64, 8  # random candidates: kept, at first, new each plan
+_REPLAN_AT = 1.1  # later on, the models are refitted only when the trials have grown this much
 _MOST_ROWS = 512
 _PRIOR_WORTH = {False: 8, True: 32}  # in trials; more with the device's model
 _MOST_ENUMERATED = 500_000
@@ -69,6 +70,8 @@ class Search:
         self._learned: list[Gene] = []  # best first
         self._prior_weight = 1.0
         self._stale = False
+        self._plan: Iterator[Gene] = iter(())
+        self._planned_at = 0  # how many schedules were taken then
         self.tell(history)
 
     def ask(self, count: int) -> list[Schedule]:
@@ -79,7 +82,6 @@ class Search:
             return self._ask(count)
 
     def _ask(self, count: int) -> list[Schedule]:
-        self._learn()
         chosen: list[Gene] = []
         proposals = self._proposals(count)
         while len(chosen) < count and (gene := next(proposals, None)):
@@ -124,25 +126,38 @@ class Search:
         for _ in range(count):
             if self._rng.random() < RANDOM_SHARE and (gene := self._genes.random(self._rng)):
                 yield gene
+        if len(self._taken) <= _EARLY or len(self._taken) >= _REPLAN_AT * self._planned_at:
+            self._plan = iter(())
+        yield from self._rest_of_plan()
+        self._planned_at, self._plan = len(self._taken), self._new_plan()
+        yield from self._rest_of_plan()
+        # The space is nearly used up, or its valid schedules are too rare to hit.
+        yield from filter(
+            self._genes.valid, itertools.islice(self._genes.everything(), _MOST_ENUMERATED)
+        )
+
+    def _rest_of_plan(self) -> Iterator[Gene]:
+        """Closing this leaves the plan open for the next ask."""
+        while gene := next(self._plan, None):
+            yield gene
+
+    def _new_plan(self) -> Iterator[Gene]:
+        """Candidates in the order to try them, by all that is known now."""
+        self._learn()
+        self._renew_sample()
         parents = [gene for gene in self._learned if self._times[gene] is not None]
         parents = parents or [*self._prior.picks, *sorted(self._taken)]
-        self._renew_sample()
-        pool = evolve(self._genes, parents, self._sample, self._taken, self._score, self._rng)
-        yield from choose(
-            pool,
+        return choose(
+            evolve(self._genes, parents, self._sample, self._taken, self._score, self._rng),
             self._learned,
             rank_scores([self._times[gene] for gene in self._learned]),
             self._genes,
             self._encoder,
             self._prior_weight * self._prior.informed,
         )
-        # The space is nearly used up, or its valid schedules are too rare to hit.
-        yield from filter(
-            self._genes.valid, itertools.islice(self._genes.everything(), _MOST_ENUMERATED)
-        )
 
     def _renew_sample(self) -> None:
-        """Valid random schedules are slow to find and describe, so each serves several asks."""
+        """Valid random schedules are slow to find and describe, so each serves several plans."""
         count = _RENEWED if self._sample else _LEAST_SAMPLE
         self._sample.extend(filter(None, (self._genes.random(self._rng) for _ in range(count))))
 

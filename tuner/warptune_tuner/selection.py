@@ -60,8 +60,11 @@ def _inputs(listed: Sequence[Gene], genes: Genes, encoder: Encoder) -> Inputs:
     positions, irregular = np.zeros((2, len(listed), knobs))
     for index, each in enumerate(genes.space.families):
         members = np.flatnonzero(family == index)
+        table = np.array([listed[member] for member in members], int).reshape(
+            -1, 1 + len(each.knobs)
+        )
         for at, knob in enumerate(each.knobs):
-            places = [listed[member][at + 1] for member in members]
+            places = table[:, at + 1]
             positions[members, at] = np.divide(places, max(len(knob.values) - 1, 2))
             if knob.is_size:
                 irregular[members, at] = np.bitwise_count(np.array(knob.values)[places]) > 1

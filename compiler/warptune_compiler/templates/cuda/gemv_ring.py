@@ -67,13 +67,6 @@ class RingTemplate(GemvTemplate):
             layouts, stages, by_tma, "first" if evicts else "normal", bool(config["overlap"])
         )
 
-    def copy_instructions(self, weights: Weights, ring: RingDesign, threads: int) -> float:
-        """What feeding and waiting for the ring costs one thread, in one step."""
-        if ring.by_tma:
-            return 12
-        gathered = 0 if weights.activations.is_aligned else ring.layouts[0].size
-        return 12 + (8 * ring.stage_bytes / 16 + 6 * gathered / weights.activations.run) / threads
-
     @property
     def _hints_copies(self) -> bool:
         return self.target.capability in HINT_CAPABILITIES
@@ -83,9 +76,19 @@ class RingTemplate(GemvTemplate):
         return self.target.is_hopper and is_aligned and weights.activations.is_aligned
 
 
+def copy_instructions(weights: Weights, ring: RingDesign, threads: int) -> float:
+    """What feeding and waiting for the ring costs one thread, in one step."""
+    if ring.by_tma:
+        return 12
+    gathered = 0 if weights.activations.is_aligned else ring.layouts[0].size
+    return 12 + (8 * ring.stage_bytes / 16 + 6 * gathered / weights.activations.run) / threads
+
+
 def open_ring(b: Builder, weights: Weights, shape: Shape, work: Work) -> RingLoop:
     assert shape.ring is not None
-    activations = Stream("a", weights.activations, lambda k: (work.batch, work.m, k), False)
+    activations = Stream(
+        "a", weights.activations, lambda k: (work.batch, work.m, k), is_weights=False
+    )
     streams = [activations, *weights.streams(work)]
     return RingLoop(b, shape.ring, streams, shape.cut, work)
 
@@ -149,7 +152,7 @@ class GemvRing(RingTemplate):
     def shape(self, weights: Weights, config: Config) -> Shape:
         grid = _grid(weights, config)
         cut = self.partition(weights, config, *grid.tile)
-        activations = PlainLayout(weights.product.a.type, cut.m, cut.k, False)
+        activations = PlainLayout(weights.product.a.type, cut.m, cut.k, swizzled=False)
         ring = self.ring_design(weights, cut, activations, config)
         return Shape(
             cut,
@@ -157,7 +160,7 @@ class GemvRing(RingTemplate):
             registers=grid.thread_sums
             + min(grid.rows, grid.own) * grid.load_sums * weights.depth
             + 40,
-            instructions=grid.instructions + self.copy_instructions(weights, ring, grid.threads),
+            instructions=grid.instructions + copy_instructions(weights, ring, grid.threads),
             shared_reads=grid.read_bytes,
             run_bytes=ring.layouts[1].inner * ring.layouts[1].type.bytes,
             sums=grid.shared_sums,

@@ -18,7 +18,7 @@ from warptune_compiler.space import Config
 from warptune_compiler.targets import CudaTarget
 from warptune_compiler.templates.cuda import cost
 from warptune_compiler.templates.cuda.gemv_base import REGISTER_MARGIN, Shape
-from warptune_compiler.templates.cuda.gemv_ring import RingTemplate, open_ring
+from warptune_compiler.templates.cuda.gemv_ring import RingTemplate, copy_instructions, open_ring
 from warptune_compiler.templates.cuda.gemv_warps import WarpGrid, WarpSums
 from warptune_compiler.templates.cuda.main_loop import Choices
 from warptune_compiler.templates.cuda.packed_int4 import FRAGMENT_DEPTH, Factors
@@ -29,7 +29,7 @@ from warptune_compiler.templates.cuda.weights import Int4Weights, Stage, Weights
 from warptune_compiler.templates.template import covering
 
 _DECODING = 36  # instructions of a lane for one fragment, for each byte of an element
-_MOST_UNROLLED = 4  # fragments
+_MOST_UNROLLED = 4  # fragments in the loop's body; more would only take long to compile
 _CONSUMER_REGISTERS = 232  # of two warpgroups, with what a third gives up
 
 
@@ -40,10 +40,8 @@ class _Codes:
         assert isinstance(weights, Int4Weights)
         b, strips, packing = sums.b, sums.grid.strips, weights.packing
         self._b, self._packing = b, packing
-        spans, count = (
-            FRAGMENT_DEPTH // packing.factor_span,
-            packing.scale_words + packing.has_zeros,
-        )
+        spans = FRAGMENT_DEPTH // packing.factor_span
+        count = packing.scale_words + (1 if packing.has_zeros else 0)
         self._words = b.local("words", U32, [strips, 4])
         self._factors = b.local("factors", U32, [strips, spans, count])
         own = b.let("own", k + sums.q * weights.depth)
@@ -99,10 +97,6 @@ class _Int4Matmul(RingTemplate):
     def multiply(self, sums: WarpSums, codes: _Codes, a: Tile, k: Expr) -> None:
         """Adds a fragment of each of the warp's strips, times the activations from `k` on."""
 
-    def unrolled(self, grid: WarpGrid, fragments: int) -> int:
-        """How many fragments of a strip the code holds. More would only take long to compile."""
-        return max(1, min(fragments, _MOST_UNROLLED // (grid.strips * (1 + grid.groups // 4))))
-
     def choices(self) -> Choices:
         group_m = covering(self.largest[1] // 128, (1, 2, 4, 8, 16))
         return {**super().choices(), **self.ring_choices(), "group_m": group_m}
@@ -118,19 +112,17 @@ class _Int4Matmul(RingTemplate):
     def shape(self, weights: Weights, config: Config) -> Shape:
         grid, fragments = self._grid(weights, config), self._fragments(config)
         cut = self.partition(weights, config, grid.rows, grid.columns, int(config["tile_k"]))
-        activations = Layout(weights.product.a.type, cut.m, cut.k, True, True)
+        activations = Layout(weights.product.a.type, cut.m, cut.k, swizzled=True, by_hardware=True)
         ring = self.ring_design(weights, cut, activations, config)
         element = weights.product.a.type.bytes
         each_fragment = element * (grid.strips * (_DECODING + 2 * grid.groups) + grid.groups)
+        copying = copy_instructions(weights, ring, grid.threads)
+        addresses = 32 if ring.by_tma else 48
         return Shape(
             cut,
             grid.threads,
-            registers=grid.thread_sums
-            + 2 * grid.groups
-            + 10 * grid.strips
-            + (32 if ring.by_tma else 48),
-            instructions=fragments * each_fragment
-            + self.copy_instructions(weights, ring, grid.threads),
+            registers=grid.thread_sums + 2 * grid.groups + 10 * grid.strips + addresses,
+            instructions=fragments * each_fragment + copying,
             shared_reads=grid.threads * fragments * (24 * grid.strips + 16 * element * grid.groups),
             run_bytes=512,
             sums=grid.shared_sums if grid.along > 1 else None,
@@ -143,11 +135,12 @@ class _Int4Matmul(RingTemplate):
     ) -> None:
         shape, grid = self.shape(weights, config), self._grid(weights, config)
         ring, fragments = open_ring(b, weights, shape, work), self._fragments(config)
+        unroll = max(1, min(fragments, _MOST_UNROLLED // (grid.strips * (1 + grid.groups // 4))))
         with ring.consumers():
             sums = WarpSums(b, grid)
             for k in ring.each_step():
                 stage = Stage(ring.tiles[1:], shape.cut.k, k)
-                for i in b.loop("fragment", fragments, unroll=self.unrolled(grid, fragments)):
+                for i in b.loop("fragment", fragments, unroll=unroll):
                     first = b.let("first", (i * grid.along + sums.layer) * FRAGMENT_DEPTH)
                     self.multiply(sums, _Codes(weights, stage, sums, first), ring.tiles[0], first)
             if shape.sums:
@@ -250,18 +243,15 @@ class Int4Wgmma(_Int4Matmul):
         element, fragments = weights.product.a.type.bytes, self._fragments(config)
         registers = grid.thread_sums + (8 * element + 2) * grid.strips + 30
         ring = replace(shape.ring, feeds_wgmma=True)
-        if (
-            ring.by_tma
-            and registers * REGISTER_MARGIN > cost.register_limit(shape.launch_threads)
-            and grid.across > 4
-        ):
+        is_tight = registers * REGISTER_MARGIN > shape.register_limit
+        if ring.by_tma and is_tight and config["consumers"] == 2:
             ring = replace(ring, consumer_registers=_CONSUMER_REGISTERS)
         # Most of the decoding hides behind another warpgroup's products.
         instructions = fragments * grid.strips * element * _DECODING / 2
         return replace(
             shape,
             registers=registers,
-            instructions=instructions + self.copy_instructions(weights, ring, grid.threads),
+            instructions=instructions + copy_instructions(weights, ring, grid.threads),
             shared_reads=grid.threads * fragments * grid.strips * (24 + 4 * element * grid.groups),
             ring=ring,
             tensor_flops_per_us=cost.tensor_flops_per_us(self.target, element, wgmma=True),

@@ -31,7 +31,7 @@ from warptune_compiler.templates.cuda.epilogue import widest
 from warptune_compiler.templates.cuda.partition import Partition, Work
 from warptune_compiler.templates.cuda.tiles import Layout, Tile, spread
 
-_LARGEST_BOX = 256  # elements along any axis
+LARGEST_BOX = 256  # elements along any axis
 _PRODUCER_REGISTERS = 40  # after reallocation
 
 
@@ -40,7 +40,7 @@ class PlainLayout(Layout):
 
     @property
     def width(self) -> int:
-        return self.inner >> (cdiv(self.inner, _LARGEST_BOX) - 1).bit_length()
+        return self.inner >> (cdiv(self.inner, LARGEST_BOX) - 1).bit_length()
 
     @property
     def align(self) -> int:
@@ -268,7 +268,7 @@ def _tensor_map(b: Builder, stream: Stream, layout: Layout) -> TensorMap:
         tensor.buffer,
         extents=(length, lines, batch),
         strides=(length, length * lines),
-        box=(layout.width, min(layout.outer, _LARGEST_BOX), 1),
+        box=(layout.width, min(layout.outer, LARGEST_BOX), 1),
         swizzle_bytes=layout.span if layout.swizzled else 0,
     )
 
@@ -277,5 +277,5 @@ def _boxes(stream: Stream, tile: Tile, k: Expr) -> Iterator[tuple[Ref, tuple[Exp
     """Where each box of a window lands, and its coordinates."""
     (batch, top, left), layout = stream.corner(k), tile.layout
     for panel in range(layout.inner // layout.width):
-        for line in range(0, layout.outer, _LARGEST_BOX):
+        for line in range(0, layout.outer, LARGEST_BOX):
             yield tile.panel(panel, line), (left + panel * layout.width, top + line, batch)

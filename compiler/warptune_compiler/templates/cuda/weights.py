@@ -21,7 +21,7 @@ from warptune_compiler.templates.cuda.packed_int4 import (
     Packing,
 )
 from warptune_compiler.templates.cuda.partition import Partition, Work
-from warptune_compiler.templates.cuda.streams import PlainLayout, Source, Stream
+from warptune_compiler.templates.cuda.streams import LARGEST_BOX, PlainLayout, Source, Stream
 from warptune_compiler.templates.cuda.tiles import Layout, Tile
 from warptune_compiler.templates.int4 import Checkpoint
 from warptune_compiler.templates.product import Dense, Product, product_of, result_of
@@ -104,7 +104,7 @@ class PlainWeights:
 
     def layouts(self, cut: Partition) -> list[Layout]:
         shape = (cut.n, cut.k) if self.k_major else (cut.k, cut.n)
-        return [PlainLayout(self.product.b.type, *shape, False)] * self.product.halves
+        return [PlainLayout(self.product.b.type, *shape, swizzled=False)] * self.product.halves
 
     def streams(self, work: Work) -> list[Stream]:
         def stream(half: int) -> Stream:
@@ -180,16 +180,15 @@ class Int4Weights:
     def why_not_streamed(self, cut: Partition) -> str | None:
         if cut.k % FRAGMENT_DEPTH or cut.n % (FRAGMENT_PAIRS * self.columns):
             return "a stage needs whole fragments of 16 columns and 64 of k"
+        if self.packing.groups_within(cut.k) > LARGEST_BOX:
+            return f"a stage spans at most {LARGEST_BOX} groups"
         return None
 
     def layouts(self, cut: Partition) -> list[Layout]:
         packing, strips = self.packing, cut.n // (FRAGMENT_PAIRS * self.columns)
-        return [
-            PlainLayout(U32, strips, cut.k // FRAGMENT_DEPTH * FRAGMENT_WORDS, False),
-            PlainLayout(
-                U32, packing.groups_within(cut.k), strips * packing.strip_factor_words, False
-            ),
-        ]
+        codes = strips, cut.k // FRAGMENT_DEPTH * FRAGMENT_WORDS
+        factors = packing.groups_within(cut.k), strips * packing.strip_factor_words
+        return [PlainLayout(U32, *shape, swizzled=False) for shape in (codes, factors)]
 
     def streams(self, work: Work) -> list[Stream]:
         packing, (strip, _) = self.packing, self._pair(work.n)

@@ -84,11 +84,14 @@ class BucketSearch:
     def propose(self, most_trials: int, most_batches: int, allowed_s: float | None) -> None:
         """Several batches at once cost little more than one."""
         start, size, first = time.perf_counter(), batch_size(self.spent), not self.spent
-        default = search_space(self.workload, self.device.target).default if first else None
-        if default is not None and most_trials == 1:
-            asked, predictions = [default], list[float | None]([None])  # that needs no search
-        else:
-            asked, predictions = self._ask(min(most_trials, size * most_batches))
+        with cpu_work() if self.shares_the_cpu else nullcontext():
+            default = search_space(self.workload, self.device.target).default if first else None
+            if default is not None and most_trials == 1:
+                asked, predictions = [default], list[float | None]([None])  # that needs no search
+            else:
+                search = self._search = self._search or self._new_search()
+                asked = search.ask(min(most_trials, size * most_batches))
+                predictions = search.predict(asked)
         self.exhausted = not asked
         with self.database.writing() as connection:
             if default is not None:
@@ -101,12 +104,6 @@ class BucketSearch:
     def call_finalists(self, connection: sa.Connection, allowed_s: float | None) -> None:
         self._add_batch(connection, "finalists", self.history.finalists(), [], allowed_s)
         self._search = None
-
-    def _ask(self, count: int) -> tuple[list[Schedule], list[float | None]]:
-        with cpu_work() if self.shares_the_cpu else nullcontext():
-            search = self._search = self._search or self._new_search()
-            asked = search.ask(count)
-            return asked, search.predict(asked)
 
     def _add_batch(
         self,

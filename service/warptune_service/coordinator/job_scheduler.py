@@ -23,6 +23,7 @@ from warptune_workers.capacity import require_fits
 from warptune_workers.devices import Device
 
 _TRIES_FOR_A_TIME = 4  # past the budget, for a search of a job or a range that has none
+_DEFAULTS_AT_ONCE = 2  # where each is a batch of its own, so that their builds overlap
 
 
 class JobScheduler:
@@ -106,16 +107,19 @@ class JobScheduler:
         return max(1, left // untried)
 
     def _propose(self, wanting: Mapping[BucketSearch, int], most_batches: int) -> None:
+        for search in self._next_searches(list(wanting)):
+            with self._failing(search.task_id):
+                if not search.spent:
+                    require_fits(search.workload, self.device)
+                allowed_s = self._limit.for_trials_s
+                search.propose(wanting[search], cdiv(most_batches, len(wanting)), allowed_s)
+
+    def _next_searches(self, wanting: Sequence[BucketSearch]) -> list[BucketSearch]:
+        """Each task's first bucket comes first, so that all soon have something to record."""
         if untried := [each for each in wanting if not each.spent]:
-            # Each task's first bucket comes first, so that all soon have something to record.
-            chosen = min(untried, key=lambda each: (each.bucket, -each.weight))
-        else:
-            chosen = list(wanting)[next_search([each.progress() for each in wanting])]
-        with self._failing(chosen.task_id):
-            if not chosen.spent:
-                require_fits(chosen.workload, self.device)
-            allowed_s = self._limit.for_trials_s
-            chosen.propose(wanting[chosen], cdiv(most_batches, len(wanting)), allowed_s)
+            untried.sort(key=lambda each: (each.bucket, -each.weight))
+            return untried[: _DEFAULTS_AT_ONCE if self._job.time_limit_s else 1]
+        return [wanting[next_search([each.progress() for each in wanting])]]
 
     def _stop_trials(self) -> None:
         running = [

@@ -8,7 +8,9 @@ from collections.abc import Sequence
 from warptune_service.coordinator.bucket_search import BucketSearch
 
 _MOST_FOR_FINALISTS, _MOST_FOR_ASSEMBLY = 0.25, 0.5  # shares of the limit that are held back
-_GRACE_S = 1.0  # past the limit, so that a short search need not choose between the two
+# A job aims to end a little early, since starting the command takes time too. The extra second
+# spares a short search the choice between trials and finalists.
+_AIM_SHARE, _EXTRA_S = 0.95, 1.0
 
 
 class TimeLimit:
@@ -28,10 +30,10 @@ class TimeLimit:
         assembly_s = sum(each.history.costs.assembly_s for each in in_ranges)
         with_a_choice = [each for each in searching if len(each.history.passed) > 1]
         self._finalists_s = sum(each.history.costs.finalists_s for each in with_a_choice)
-        left_s = self._limit_s - elapsed_s
-        self._left_s = left_s + _GRACE_S - min(assembly_s, _MOST_FOR_ASSEMBLY * self._limit_s)
+        left_s = _AIM_SHARE * self._limit_s + _EXTRA_S - elapsed_s
+        self._left_s = left_s - min(assembly_s, _MOST_FOR_ASSEMBLY * self._limit_s)
         held_s = min(self._finalists_s, _MOST_FOR_FINALISTS * self._limit_s)
-        self._searching_s = min(left_s, self._left_s - held_s)
+        self._searching_s = min(self._limit_s - elapsed_s, self._left_s - held_s)
         self.searching_is_over |= self._searching_s <= 0
 
     @property

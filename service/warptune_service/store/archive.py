@@ -94,7 +94,7 @@ def import_records(
         index = _read_index(archive)
         workloads = [_checked_workload(archive, each) for each in index.records]
     # The slow checks are over, so other writers wait only for the inserts.
-    with archive, database.writing(alone=True, timeouts=False) as connection:
+    with archive, database.writing(alone=True) as connection:
         for device in index.devices:
             fleet.note_device(connection, device.model_dump(), refresh=False)
         pairs = zip(index.records, workloads, strict=True)

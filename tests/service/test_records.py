@@ -1,19 +1,23 @@
 """The life of a record, on SQLite and on PostgreSQL."""
 
 import io
+import shutil
+import sqlite3
 from contextlib import closing
 
 import pytest
 import sqlalchemy as sa
 
 import warptune
-from tests.making import matmul
+from tests.making import ROOT, gemv, matmul, span
 from tests.service.filing import file_record
 from tests.service.scripted import ScriptedWorker, kernel
 from warptune import BundleError, InputError, ServiceError, api
-from warptune_service.store import archive, progress, pruning, record_list, tables
+from warptune_service.store import archive, progress, pruning, record_list, searching, tables, work
 from warptune_service.store.database import Database
 from warptune_service.store.paging import Paging
+from warptune_service.tuning_service import TuningService
+from warptune_workers.node.protocol import BatchResult
 
 WORKLOAD = matmul(8, 8, 8)
 BAD = api.Withdrawal(reason="it is slow in production")
@@ -125,6 +129,43 @@ def test_a_kernel_that_fails_its_second_check_never_answers(worker):
     worker.trials(other, {1: 40, 2: 20})
     assert (worker.finalists(other, {2: None, 1: None}), answer(worker)) == (None, None)
     assert worker.service.task(other.id).state == "failed"
+
+
+def test_failed_finalists_of_the_first_release_become_withdrawn(tmp_path):
+    path = shutil.copy(ROOT / "tests" / "fixtures" / "revision_0001.db", tmp_path)
+    with closing(sqlite3.connect(path)) as connection, connection:
+        connection.execute("UPDATE records SET superseded = 1")
+    with closing(Database(path)) as database:
+        assert "failed their second check" in TuningService(database, []).record(1).withdrawn
+
+
+def range_with_one_winner(service):
+    task = service.submit_task(api.TaskRequest(workload=gemv(span(1, 4), 8, 8), target="cpu"))
+    with service.database.writing() as connection:
+        searching.update(connection, (task.id, 1), best_us=5.0, best_schedule=kernel(2))
+    return task
+
+
+def test_a_service_assembles_the_range_that_a_command_has_left(worker, database):
+    command = TuningService(database, [worker.device], owner="a tune that has exited")
+    task = command.cancel_task(range_with_one_winner(command).id)
+    assert (task.state, task.finished, worker.waiting()) == ("cancelled", True, [])
+    work.adopt_assemblies(database)
+    (batch,) = map(worker.claim, worker.waiting())
+    assert (batch.kind, batch.schedules) == ("whole", {0: {}, 1: kernel(2), 2: {}})
+    assert not worker.service.task(task.id).finished
+    worker.queue.close(BatchResult(lease=batch.lease, verdict="failed", message="it is wrong"))
+    task = worker.service.task(task.id)
+    assert (task.finished, task.reason) == (True, "no record was assembled: it is wrong")
+
+
+def test_a_failed_range_is_assembled_unless_its_finalists_were_wrong(worker, database):
+    worker.finalists(range_with_one_winner(worker.service), {1: None})
+    assert worker.waiting() == []
+    task = range_with_one_winner(worker.service)
+    with database.writing() as connection:
+        work.end_task(connection, task.id, "failed", "one bucket has no schedule")
+    assert [worker.claim(each).kind for each in worker.waiting()] == ["whole"]
 
 
 def test_a_damaged_bundle_is_never_served_and_an_import_repairs_it(worker, elsewhere):

@@ -73,7 +73,7 @@ class Embedded:
             return self._service.answering(api.MatchRequest(workload=workload, all=everything))
         selection = record_list.Selection(everything=everything)
         with self._database.reading() as connection:
-            return record_list.page(connection, Paging(limit=2**53), selection).items
+            return record_list.page(connection, Paging(limit=2**30), selection).items
 
     def withdraw(self, id: int, reason: str) -> api.Record:
         return self._service.withdraw(id, api.Withdrawal(reason=reason))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json as jsonlib
 from collections.abc import Sequence
-from contextlib import closing
+from contextlib import AbstractContextManager, closing
 from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -37,6 +37,7 @@ _DeviceKey = Annotated[str | None, o.option("device", "Only the records of this 
 
 
 def records(
+    context: typer.Context,
     file: Annotated[
         Path | None,
         typer.Argument(help="List only the records that answer these workloads.", metavar="FILE"),
@@ -55,11 +56,9 @@ def records(
     json: o.Json = False,
 ) -> None:
     """List records. A * marks each that a lookup of its workload gives."""
-    from warptune_service.cli.embedded import connect
-
     options = ModelOptions.parse(dtype, batch, dim, fuse, tensor_parallel)
     wanted: Sequence[Workload | None] = o.workloads_in(file, options)[0] if file else [None]
-    with connect(server, db) as service:
+    with _connect(context, server, db) as service:
         found = {
             record.id: record
             for workload in wanted
@@ -99,6 +98,7 @@ def _row(record: Record) -> list[object]:
 
 
 def withdraw(
+    context: typer.Context,
     id: _Id,
     reason: Annotated[str, o.option("reason", "Why, for whoever finds the record later.")],
     server: o.Server = None,
@@ -106,17 +106,15 @@ def withdraw(
     json: o.Json = False,
 ) -> None:
     """Take a record back. It answers no lookup and is not exported; the next best answers."""
-    from warptune_service.cli.embedded import connect
-
-    with connect(server, db) as service:
+    with _connect(context, server, db) as service:
         _report(service, "withdrew", service.withdraw(id, reason), json)
 
 
-def restore(id: _Id, server: o.Server = None, db: o.Db = None, json: o.Json = False) -> None:
+def restore(
+    context: typer.Context, id: _Id, server: o.Server = None, db: o.Db = None, json: o.Json = False
+) -> None:
     """Let a withdrawn record answer lookups again."""
-    from warptune_service.cli.embedded import connect
-
-    with connect(server, db) as service:
+    with _connect(context, server, db) as service:
         _report(service, "restored", service.restore(id), json)
 
 
@@ -144,13 +142,11 @@ def export_records(
     json: o.Json = False,
 ) -> None:
     """Write the records that lookups may give, with their bundles, to one file."""
-    from warptune_service.cli.embedded import connect
-
     path = archive or output
     if path is None or Destination.checked(path, several=False).is_folder:
         raise typer.BadParameter("name the file to write")
     path.parent.mkdir(parents=True, exist_ok=True)
-    with connect(_unless_db_is_named(context, server), db) as service:
+    with _connect(context, server, db) as service:
         count = service.export_records(path, device)
     print(jsonlib.dumps({"exported": count}) if json else f"wrote {count} records to {path}")
 
@@ -168,9 +164,7 @@ def import_records(
 
     A service takes the worker token for this, and an archive of up to 256 MiB.
     """
-    from warptune_service.cli.embedded import connect
-
-    with connect(_unless_db_is_named(context, server), db) as service:
+    with _connect(context, server, db) as service:
         imported = service.import_records(archive)
     if json:
         print(imported.model_dump_json())
@@ -178,13 +172,17 @@ def import_records(
         print(f"added {imported.added} records; {imported.present} were there already")
 
 
-def _unless_db_is_named(context: typer.Context, server: str | None) -> str | None:
-    """--db on the command line outranks WARPTUNE_SERVER."""
+def _connect(
+    context: typer.Context, server: str | None, db: str | None
+) -> AbstractContextManager[Client | Embedded]:
+    """--db on the command line outranks WARPTUNE_SERVER, so that no other database is changed."""
+    from warptune_service.cli.embedded import connect
+
     sources = {name: context.get_parameter_source(name) for name in ("db", "server")}
     named = {name for name, source in sources.items() if source and source.name == "COMMANDLINE"}
     if len(named) == len(sources):
         raise InputError("server", "cannot be given with --db")
-    return None if "db" in named else server
+    return connect(None if "db" in named else server, db)
 
 
 def prune(
@@ -207,5 +205,5 @@ def prune(
     print(
         f"{'would delete' if dry_run else 'deleted'} {pruned.batches} finished batches, "
         f"{pruned.records} superseded records and {pruned.bundles} bundles "
-        f"({pruned.bundle_bytes / 2**20:.1f} MiB)"
+        f"({pruned.bundle_bytes / 2**20:.1f} MiB) from {database}"
     )

@@ -132,9 +132,9 @@ def _conclude_finalists(
         return
     timed = list(zip(batch.schedules, latencies_us, strict=False))
     failed = [schedule for schedule, latency_us in timed if latency_us is None]
-    if winner is None:  # they passed once and not twice, so nothing of this search may be served
+    if winner is None:  # they passed once and not twice, so nothing of this task may be served
         records.set_kernels_withdrawn(connection, batch.task_id, None, _FAILED_AGAIN)
-        searching.update(connection, key, best_us=None, best_schedule=None, best_disturbed=False)
+        searching.forget_winners(connection, batch.task_id)
         return
     if failed:
         records.set_kernels_withdrawn(connection, batch.task_id, failed, _FAILED_AGAIN)

@@ -63,6 +63,12 @@ def update(connection: sa.Connection, key: Key, **values: Any) -> None:
     connection.execute(searches.update().where(_of(searches, key)).values(values))
 
 
+def forget_winners(connection: sa.Connection, task_id: int) -> None:
+    """End a task's searches with nothing to record."""
+    own = searches.update().where(searches.c.task_id == task_id)
+    connection.execute(own.values(state="done", best_us=None, best_schedule=None))
+
+
 def note_proposal(connection: sa.Connection, task_id: int, seconds: float) -> None:
     """The task has started, if it had not, and has spent that much more on searching."""
     started = sa.case((tasks.c.state == "queued", "running"), else_=tasks.c.state)

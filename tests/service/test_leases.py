@@ -199,7 +199,7 @@ def test_an_operator_that_few_workers_serve_leaves_room_for_the_others(scene):
     scene.attach(["gemv"])
     scene.submit_gemv()
     scene.submit(trials=400)
-    scene.step()
+    until(lambda: len(set(scene.step())) >= 12)
     queued = Counter(batch.op for batch in scene.coordinator.delivery.open_batches())
     assert queued == {"gemv": 2, "batch_matmul": 10}  # half as many again as there are slots
 

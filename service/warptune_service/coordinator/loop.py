@@ -22,6 +22,7 @@ from warptune_workers.devices import Device
 _ACTIVE_JOBS = 32  # on one device; later ones wait
 _MOST_AT_ONCE = 48  # batches from one proposal
 _UPKEEP_S = 0.5
+_FILL_S = 0.5  # then what is made is published, since rebuilding many searches takes long
 
 log = logging.getLogger(__name__)
 
@@ -83,8 +84,8 @@ class Coordinator:
     def _fill(self, device: str, room: int) -> bool:
         """Share the room for batches among the device's jobs. Returns whether any advanced."""
         active, made = self._active(device), False
-        wanting = active.copy()
-        while room > 0 and wanting:
+        wanting, end_at = active.copy(), time.monotonic() + _FILL_S
+        while room > 0 and wanting and not (made and time.monotonic() > end_at):
             scheduler = min(wanting, key=lambda each: (each.open_batches, each.served_at))
             share = min(cdiv(room, len(wanting)), self._room_for(scheduler, active), _MOST_AT_ONCE)
             before, advanced = scheduler.open_batches, False

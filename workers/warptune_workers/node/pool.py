@@ -37,7 +37,9 @@ class WorkerPool:
                 return
             self.runners.append(runner)
             inbox = self._inboxes.setdefault(device.key, SimpleQueue())
-            for _ in range(runner.slots):
+            # Even a device with one slot may be sent two batches: a job with a time limit pairs
+            # its first trials, so that their builds overlap.
+            for _ in range(max(runner.slots, 2)):
                 slot = threading.Thread(
                     target=_work, args=(runner, inbox, self._on_free), daemon=True
                 )

@@ -31,6 +31,7 @@ _PATIENCE_S = 5  # for a disturbance to pass
 _CPU_METHOD = timing.Method(0.03, 8, 12, 8, 0.25)
 _SCREENING = timing.Method(0.01, 2, 2, 2, 0.0)
 _FAR_BEHIND = 5  # times the fastest peer
+_SLOW_CALL_US = 1e5  # more than a few of the scheduler's time slices, so no passing disturbance
 
 
 def _environment():
@@ -225,7 +226,7 @@ class _Row:
         ranked = [entry for entry in self.samplers if entry[0] == "peers"]
         times = timing.time_interleaved([[sampler] for *_, sampler in ranked], _SCREENING)
         for entry, time in zip(ranked, times, strict=True):
-            if time > _FAR_BEHIND * min(times):
+            if time > max(_FAR_BEHIND * min(times), _SLOW_CALL_US):
                 self.found["peers"][entry[1]] = time
                 self.samplers.remove(entry)
 

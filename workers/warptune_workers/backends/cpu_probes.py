@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import ctypes
-import statistics
 import time
 from collections.abc import Callable
 from contextlib import suppress
@@ -106,11 +105,12 @@ class CpuProbes:
         return max(rates)
 
     def _slowdown(self, alone_s: float) -> float:
+        """Of the fastest of a few calls. A thread that has just woken may share a core at first."""
         end = time.perf_counter() + _PROBE_S
         times = [self._chain_s(self._threads)]
         while time.perf_counter() < end:
             times.append(self._chain_s(self._threads))
-        return statistics.median_low(times) / alone_s
+        return min(times) / alone_s
 
     def _chain_s(self, threads: int) -> float:
         start = time.perf_counter()

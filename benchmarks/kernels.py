@@ -13,6 +13,7 @@ import time
 from contextlib import closing
 from pathlib import Path
 
+import peers
 from comparison import Comparer, summary
 from report import load_report, markdown, progress_line, save_report, summarise
 
@@ -35,6 +36,7 @@ def parse_options():
         help="for each workload; by default 256 on a GPU, else 128; 0 times the default schedule",
     )
     add("--peers-only", action="store_true", help="time no kernel of ours")
+    add("--isa", choices=["avx2"], help="hold ours and the peers to this instruction set")
     add("--seed", type=int, default=0)
     add(
         "--subset",
@@ -140,6 +142,8 @@ def search_limit_s(options, left_s, rows_left):
 
 def settle_defaults(options, device):
     on_gpu = device.kind == "cuda" and not device.emulated
+    if options.isa and (device.kind != "cpu" or device.target.isa != options.isa):
+        raise warptune.InputError("isa", f"{device.key} cannot be held to {options.isa}")
     options.target = device.key
     options.subset = options.subset or ("quick" if on_gpu else "all")
     if options.trials is None:
@@ -176,6 +180,8 @@ def run(options):
             if "failure" in row:  # the default schedule's times are still worth having
                 row = rows.get(workload.key, {}) | row
             row |= {"workload": workload.to_json(), "description": workload.describe()}
+            if device.kind == "cpu" and (why := peers.why_unfair(workload)):
+                row["left_out"] = why
             rows[workload.key] = row = row | {"place": suite.index(workload)}
             added.append(row)
             summarise(report)
@@ -189,6 +195,8 @@ def main():
     for name in ("OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE"):  # they would hobble NumPy
         os.environ.pop(name, None)
     options = parse_options()
+    if options.isa:
+        os.environ.update(peers.AVX2_ONLY, WARPTUNE_CPU_ISA=options.isa)
     try:
         report, added = run(options)
     except warptune.InputError as error:

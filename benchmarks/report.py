@@ -37,7 +37,7 @@ def save_report(path, report):
 
 def summarise(report):
     """Add the geometric means of the speedups, for all rows and by operator, and the least."""
-    ranked = [row for row in report["workloads"].values() if "speedup" in row]
+    ranked = [row for row in report["workloads"].values() if _counts(row)]
     speedups = {}
     for row in ranked:
         for group in ("all", row["workload"]["op"]):
@@ -69,7 +69,8 @@ def markdown(report):
     """The table, less the columns that no row fills, and what a reader must know of it."""
     device = report["device"]
     rows = sorted(report["workloads"].values(), key=lambda row: row.get("place", 0))
-    lines = [device["name"] + (" (emulated: these are not times)" if device["emulated"] else "")]
+    remark = "emulated: these are not times" if device["emulated"] else device["key"]
+    lines = [f"{device['name']} ({remark})"]
     table = [_cells(row, device["kind"]) for row in rows]
     headings = [name for name in next(iter(table), {}) if any(cells[name] for cells in table)]
     if headings:
@@ -105,7 +106,7 @@ def _cells(row, kind):
 def _summary(report, rows):
     lines = []
     if means := dict(report.get("geometric_mean", {})):
-        count = sum("speedup" in row for row in rows)
+        count = sum(map(_counts, rows))
         overall = means.pop("all")
         by_operator = ", ".join(f"{op} {mean:.2f}" for op, mean in means.items())
         lines.append(
@@ -125,9 +126,15 @@ def _notes(row):
     notes = [f"{name} failed: {why}" for name, why in row.get("failures", {}).items()]
     if "failure" in row:
         notes.append(f"failed: {row['failure']}")
+    if "left_out" in row:
+        notes.append(f"left out of the mean: {row['left_out']}")
     if row.get("disturbed"):
         notes.append(f"disturbed: {row['disturbed']}")
     return notes
+
+
+def _counts(row):
+    return "speedup" in row and "left_out" not in row
 
 
 def _fusion_cost(row):

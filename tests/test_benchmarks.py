@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 
 from tests.making import ROOT, THOROUGH, conv, gemv, matmul, problem
+from warptune_workers.devices import find_device
 
 
 def run(script, *arguments):
@@ -73,6 +74,18 @@ def test_every_cpu_peer_computes_the_layer(benchmarks, workload):
             result = peers.as_array(workload, function(*tensors)).reshape(expected.shape)
             error = np.linalg.norm(result - expected) / np.linalg.norm(expected)
             assert error <= peer.error_bound(workload), name
+
+
+def test_a_row_that_is_left_out_is_listed_and_counts_in_no_mean(benchmarks):
+    module, row = benchmarks("report"), {"workload": {"op": "gemv"}, "description": "a layer"}
+    extras = [{"speedup": 2}, {"speedup": 8}, {"speedup": 0.1, "left_out": "slow peers"}]
+    report = module.load_report(None, find_device("cpu"))
+    report["workloads"] = {place: row | extra for place, extra in enumerate(extras)}
+    module.summarise(report)
+    table = module.markdown(report)
+    assert "of 2 speedups is 4.00 (gemv 4.00), and the least is 2.00" in table
+    assert "| 0.10 |" in table
+    assert "left out of the mean: slow peers" in table
 
 
 def test_tuning_goes_on_with_the_worst_speedup_and_leaves_failures_for_last(benchmarks):

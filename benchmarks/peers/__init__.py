@@ -5,16 +5,28 @@ A peer is a function from a workload, its inputs and a PyTorch device's name to 
 
 from importlib import import_module
 from importlib.util import find_spec
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
+from warptune.internal.host import can_run, host_cpu
+
+# What holds the libraries to AVX2. ONNX Runtime has no such switch, so it may use more.
+AVX2_ONLY = {
+    "ONEDNN_MAX_CPU_ISA": "AVX2",
+    "MKL_ENABLE_INSTRUCTIONS": "AVX2",
+    "ATEN_CPU_CAPABILITY": "avx2",
+    "OPENBLAS_CORETYPE": "Haswell",
+}
+
+_BFLOAT16_FLAGS = {"avx512_bf16", "amx_bf16", "bf16"}  # the last is ARM's
 _LOOSE_ERROR = 3e-2  # enough to show that a peer computes the same thing
 
 
 class Peer(NamedTuple):
     function: str  # as module.name, imported late so that a missing library fails only its peers
-    ranked: bool = True  # false for one in another type, whose time is only shown
+    ranked: bool = True  # false in another type or instruction set: its time is only shown
 
     @property
     def uses_torch(self):
@@ -42,9 +54,22 @@ def peers_for(workload, on_gpu, with_compile=False):
         found = _gpu_products(workload) if on_gpu else _cpu_products(workload)
     if not on_gpu and not quantized and unfused(workload) != workload:
         found["Inductor"] = Peer("pytorch.inductor")
+    if workload.dtype == "bfloat16":  # ONNX Runtime has no such kernels on a CPU
+        found = {name: peer for name, peer in found.items() if "ONNX" not in name}
+    if "ONNX Runtime" in found and host_cpu().isa == "avx2" and can_run("avx512"):
+        found["ONNX Runtime"] = found["ONNX Runtime"]._replace(ranked=False)
     if with_compile:
         found["torch.compile"] = Peer("pytorch.max_autotune", ranked=not quantized)
     return found
+
+
+def why_unfair(workload):
+    """Why a speedup on this CPU would prove nothing, or None."""
+    flags = Path("/proc/cpuinfo").read_text().split()
+    has_bfloat16 = not _BFLOAT16_FLAGS.isdisjoint(flags) and host_cpu().isa != "avx2"
+    if workload.dtype == "bfloat16" and not has_bfloat16:
+        return "without bfloat16 instructions, the peers have no fast kernels for it"
+    return None
 
 
 def as_array(workload, result):

@@ -37,9 +37,12 @@ def tile_layout(cut: Partition, columns: int | None = None) -> Layout:
 
 
 def slice_layout(cut: Partition, by_tma: bool) -> Layout:
-    """For a slice of about 256 bytes a row at most, which leaves room for another stage."""
+    """For a slice of about 256 bytes a row, which leaves room for another stage.
+
+    A tile that only narrow slices divide is one slice.
+    """
     type = F32 if cut.splits > 1 else cut.product.result.type
-    width = next(w for w in (256 // type.bytes, 64, 32, 112, 80, 48, 16) if cut.n % w == 0)
+    width = next((w for w in (256 // type.bytes, 64, 32, 112, 80, 48) if cut.n % w == 0), cut.n)
     if by_tma:
         return Layout(type, cut.m, width, swizzled=True, by_hardware=True)
     return tile_layout(cut, width)

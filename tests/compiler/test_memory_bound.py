@@ -3,8 +3,7 @@
 TEST_SAMPLES=20 draws at least 20 schedules of each.
 """
 
-import itertools
-from collections import Counter
+from functools import partial
 from random import Random
 
 import numpy as np
@@ -12,8 +11,8 @@ import pytest
 
 import warptune
 from benchmarks.disassembly import figures
-from tests.making import SAMPLES, THOROUGH, assert_close, conv, gemv, matmul, problem, span
-from tests.workers.harness import CUDA_TARGETS, assert_right, in_emulator, target_of
+from tests.making import SAMPLES, assert_close, conv, gemv, matmul, problem, span
+from tests.workers.harness import CUDA_TARGETS, GPU, assert_right, in_emulator, target_of
 from warptune_compiler.buckets import buckets
 from warptune_compiler.build import build, functions
 from warptune_compiler.space import Schedule
@@ -22,7 +21,6 @@ from warptune_compiler.templates.registry import search_space
 from warptune_compiler.testing import run_function
 
 SM_90 = parse_target("sm_90")
-OURS = ("gemv_simt", "gemv_mma", "gemv_ring", "int4_mma", "int4_wgmma", "depthwise")
 
 
 def size(rng, most, multiple=1):
@@ -85,36 +83,32 @@ def random_depthwise(rng):
     )
 
 
-KINDS = {
-    "gemv": random_gemv,
-    "int4_decoding": lambda rng: random_int4(rng, 12),
-    "int4_prompt": lambda rng: random_int4(rng, 150),
-    "depthwise": random_depthwise,
+LAYERS = {
+    "gemv_simt": (random_gemv, partial(random_int4, most_rows=4), random_gemv),
+    "gemv_mma": (random_gemv, partial(random_int4, most_rows=18), random_gemv),
+    "gemv_ring": (random_gemv, partial(random_int4, most_rows=24), random_gemv),
+    "int4_mma": (partial(random_int4, most_rows=16), partial(random_int4, most_rows=150)),
+    "int4_wgmma": (partial(random_int4, most_rows=150),),
+    "depthwise": (random_depthwise,),
 }
-SEEDS = range(SAMPLES * 3 // 4)
 
 
-def sample(seed, kind, target):
-    """A layer, and a schedule of each of our templates that takes it."""
-    rng = Random(f"{seed} {kind} {target}")
-    workload = KINDS[kind](rng)
-    space = search_space(workload, target_of(target))
-    names = [family.name for family in space.families if family.name in OURS]
-    return workload, [space.sample(rng, name) for name in names]
-
-
-@pytest.mark.parametrize("target", CUDA_TARGETS)
-@pytest.mark.parametrize("kind", KINDS)
-@pytest.mark.parametrize("seed", SEEDS)
-def test_random_layers_and_schedules(seed, kind, target):
-    workload, schedules = sample(seed, kind, target)
-    assert_right(workload, target, schedules)
-
-
-def test_the_samples_reach_each_template():
-    draws = itertools.product(SEEDS, KINDS, CUDA_TARGETS[:2])
-    counts = Counter(x.template for x in {x for draw in draws for x in sample(*draw)[1]})
-    assert min(counts[name] for name in OURS) >= (20 if THOROUGH else 1)
+@pytest.mark.parametrize("device", ["emulator", GPU])
+@pytest.mark.parametrize("template", LAYERS)
+@pytest.mark.parametrize("seed", range(SAMPLES + 1))
+def test_random_layers_and_schedules(seed, template, device):
+    rng, target = Random(f"{seed} {template}"), device
+    if device == "emulator":
+        target = rng.choice(CUDA_TARGETS[1:2] if template == "int4_wgmma" else CUDA_TARGETS[:2])
+    if template == "int4_wgmma" and not target_of(target).is_hopper:
+        pytest.skip("needs compute capability 9.0")
+    draw = LAYERS[template][seed % len(LAYERS[template])]
+    while True:
+        workload = draw(rng)
+        space = search_space(workload, target_of(target))
+        if template in [family.name for family in space.families]:
+            break
+    assert_right(workload, target, [space.sample(rng, template)])
 
 
 RING = {"feed": "tma", "evict_first": True, "overlap": True, "split_k": 2, "reduction": "cluster"}

@@ -151,7 +151,7 @@ class GemvTemplate(Template[ProductWorkload, CudaTarget]):
     def best_streaming(self, **candidates: Iterable[Value]) -> Config:
         """A default of one launch. Where memory is the bound, it is one that can keep that busy."""
         nearby = "cluster" if "cluster" in split_k.reductions(self.target) else "last_block"
-        splits = {"launch": (1,), "last_block": (16,)}
+        splits: dict[str, tuple[int, ...]] = {"launch": (1,), "last_block": (16,)}
         splits[nearby] = (2, 4, 8, *splits.get(nearby, ()))
         configs = [
             config

@@ -174,7 +174,7 @@ class Int4Mma(_Int4Matmul):
 
     def choose_default(self) -> Config:
         m = self.largest[1]
-        common = {"feed": self.default_feed, "group_m": (8,)}
+        common: Choices = {"feed": self.default_feed, "group_m": (8,)}
         if m > 32:
             tiles = {"tile_m": (64, 128), "tile_n": (64, 128, 256), "tile_k": (64, 128)}
             return self.best_streaming(**tiles, warps_n=(4, 8), stages=(4,), **common)

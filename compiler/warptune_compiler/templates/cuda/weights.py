@@ -137,7 +137,8 @@ class Int4Weights:
         self.columns, self.bytes_per_weight = 2 // result.halves, self.packing.bytes_per_weight
         # Only sizes and the result are taken from this, so `a` stands in for the weights.
         k = const(round_up(workload.terms, FRAGMENT_DEPTH))
-        self.product = Product(*arguments["out"].shape, k, a, a, result)
+        batch, m, n = arguments["out"].shape
+        self.product = Product(batch, m, n, k, a, a, result)
         self._repacks, self.permutes_in_loop = repacks, checkpoint.quant.act_order and not repacks
         # Until `prepare` has run, this only tells how they are aligned.
         contiguous = k if repacks else const(1) if self.permutes_in_loop else a.contiguous

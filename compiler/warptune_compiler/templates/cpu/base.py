@@ -28,7 +28,7 @@ class CpuTemplate(Template[W, CpuTarget]):
         return (*own, Knob("threads", self._thread_counts()))
 
     def fastest(self, **default_candidates: Iterable[Value]) -> Config:
-        return super().fastest(threads=(self.target.threads, 1), **default_candidates)
+        return super().fastest(**{"threads": (self.target.threads, 1), **default_candidates})
 
     def simd(self, config: Config) -> Vectors:
         """The vectors of the target, which is cut down to the schedule's threads."""

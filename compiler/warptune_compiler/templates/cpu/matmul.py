@@ -94,19 +94,29 @@ class CpuMatmul(CpuTemplate[ProductOrConv]):
         return offered
 
     def choose_default(self) -> Config:
-        _, m, _, k = self._product.largest
-        has_few_rows = m <= 8  # so that reading the weights takes all of the time
-        depth = 128 if k > 160 else 256  # a panel should fit in L1
-        return self.fastest(
+        """The tile first and then the blocks, since all combinations would take long to rank."""
+        has_few_rows = self._product.m.high <= 8  # so reading the weights takes all of the time
+        operands: dict[str, Sequence[Value]] = {
+            "block_k": (16, 128, 1024) if has_few_rows else (128, 256, 512),
+            "pack_a": (False, True),
+            "pack_b": ("whole", "compact") if self._b_is_constant else ("block", "none"),
+        }
+        tile = self.fastest(
             rows=(1, 2, 4, 6, 8),
             vectors=(1, 2, 3, 4, 8),
-            block_m=(32, 64, 256),
-            block_n=(64, 256),
-            block_k=(16, depth, 1024) if has_few_rows else (depth,),
+            block_m=(256,),
+            block_n=(256,),
+            threads=(1,),
+            **operands,
+        )
+        return self.fastest(
+            rows=(tile["rows"],),
+            vectors=(tile["vectors"],),
             prefetch=(0, 8) if has_few_rows else (0,),
-            pack_a=(False, True),
-            pack_b=("whole", "compact") if self._b_is_constant else ("block", "none"),
+            block_m=(32, 128, 256),
+            block_n=(64, 128, 256),
             balanced=(False, True),
+            **operands,
         )
 
     def why_invalid(self, config: Config) -> str | None:

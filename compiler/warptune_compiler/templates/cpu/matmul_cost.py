@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from functools import cached_property
 
 from warptune.internal.integers import cdiv
 from warptune.workloads import Workload
@@ -43,7 +44,7 @@ class BlockedCost:
             prefetches=size.lookahead,
         )
 
-    @property
+    @cached_property
     def _tiles(self) -> dict[int, int]:
         """How many tiles of each height cover the largest m."""
         rows, m = self.size.tile.rows, self.product.m
@@ -121,6 +122,8 @@ class BlockedCost:
         # A thread takes the blocks of one range of columns in a row.
         b_passes = cdiv(m, size.m) if b_bytes * size.n / n > room else 1
         a_passes = cdiv(n, size.n) if a_bytes > room else 1
+        if k > size.k:  # the hardware prefetches little of a short piece of a row
+            a_bytes *= 1 + 64 / size.k
         # In place, each row of b is a stream of its own, and few streams are prefetched.
         if size.pack_b == "none" and size.k > 32 and n > 2 * size.tile.columns:
             b_passes *= 2

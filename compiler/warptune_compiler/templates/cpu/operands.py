@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 
 from warptune.workloads import Conv2d
 from warptune_compiler.ir.builder import Builder
@@ -44,7 +44,7 @@ class Operands:
     b: Dense | Int4Strips
     result: Result
 
-    @property
+    @cached_property
     def largest(self) -> tuple[int, int, int, int]:
         return self.batch.high, self.m.high, self.n.high, self.k.high
 

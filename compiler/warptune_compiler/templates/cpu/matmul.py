@@ -116,6 +116,8 @@ class CpuMatmul(CpuTemplate[ProductOrConv]):
             block_m=(32, 128, 256),
             block_n=(64, 128, 256),
             balanced=(False, True),
+            # In a model, constant weights are met cold, however small they are.
+            lookahead=(True,) if self._b_is_constant else (True, False),
             **operands,
         )
 

@@ -81,6 +81,8 @@ class BlockedCost:
             step = tile.cycles(rows, cost.vector_cycles(tile.simd.target, reused)) + widening
             sums = rows * tile.vectors
             edges = cdiv(k, size.k) * (25 + 1.5 * sums) + sums * (4 + size.rows_outside)
+            if size.lookahead:
+                edges += 30 + k / 8
             total += count * (k * step + edges + self._image_cycles(rows))
         return total * cdiv(n, tile.columns)
 
@@ -129,6 +131,7 @@ class BlockedCost:
             b_passes *= 2
         if size.streams_b(p.m):  # long streams are faster, and so are prefetched ones
             b_bytes *= 0.85 + 32 / min(size.k, k) + (0 if size.tile.prefetch else 0.05)
-        results = 2 * m * n * p.result.type.bytes * (1 + 32 / size.n * (size.n < n))
+        run, whole = (size.m, m) if p.result.planes else (size.n, n)
+        results = 2 * m * n * p.result.type.bytes * (1 + 32 / run if run < whole else 1)
         spilled = max(1 - room / self._block_bytes, 0) * 4 * m * k * cdiv(n, size.tile.columns)
         return b_bytes * b_passes + a_bytes * a_passes + results + spilled

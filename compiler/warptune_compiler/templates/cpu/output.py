@@ -16,6 +16,7 @@ from warptune_compiler.templates.cpu.vectors import CACHE_LINE, Vectors
 from warptune_compiler.templates.epilogue import ColumnInput, ElementInput, Input, evaluate, nodes
 from warptune_compiler.templates.product import Result
 
+_PLANE_LOOKAHEAD = 2 * CACHE_LINE
 _ROUNDER = 1.5 * 2**23  # adding this leaves the nearest integer in the low bits
 
 
@@ -55,17 +56,18 @@ class Output:
                     for i, line in enumerate(simd.transpose(b, lines)):
                         b.store(planes.at(i), line)
                     for n in b.loop("i", minimum(columns - j, lanes)):
+                        self.prefetch(first, column + j + n, lanes, _PLANE_LOOKAHEAD)
                         self._write_pixels(planes[n], first, column + j + n, high - pixel)
 
-    def prefetch(self, row: Expr, column: Expr, columns: int) -> None:
-        """Starts to fetch some of a row, and of the residual that goes with it."""
+    def prefetch(self, row: Expr, column: Expr, count: int, ahead: int = 0) -> None:
+        """Starts to fetch `count` elements, from `ahead` bytes after this one, and their residual."""
         result = self.result
         places = [result.at(self.batch, row, column)]
         for node in nodes(result.epilogue):
             if isinstance(node, ElementInput):
                 places.append(result.input_at(node, self.batch, row, column))
         for place in places:
-            for line in range(0, columns * result.type.bytes, CACHE_LINE):
+            for line in range(ahead, ahead + count * result.type.bytes, CACHE_LINE):
                 self.b.do(prefetch_l2(place, line))
 
     def _write_pixels(self, sums: Expr, row: Expr, column: Expr, left: Expr) -> None:

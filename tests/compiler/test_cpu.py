@@ -13,6 +13,7 @@ from warptune_compiler.codegen.c import c_source
 from warptune_compiler.passes.pipeline import lower
 from warptune_compiler.space import Schedule
 from warptune_compiler.targets import parse_target
+from warptune_compiler.templates.cpu.catalogue import TEMPLATES
 from warptune_compiler.templates.registry import search_space
 
 SIX_CORES = parse_target({"kind": "cpu", "isa": "avx512", "threads": 6})
@@ -42,12 +43,20 @@ FUSED = [
     conv(10, 7, 35, padding=[2, 0, 0, 1], layout="nchw", batch=span(1, 2), **RESNET),
     conv(7, 64, 38, "float32", groups=2, padding=1, stride=2, activation="silu", **AFTER),
     conv(6, 15, 57, "bfloat16", groups=3, kernel=1, layout="nchw", out_dtype="float32", **AFTER),
+    conv(9, 20, 13, "float32", kernel=1, layout="nchw", batch=span(1, 2), **RESNET),
+    conv(5, 35, 22, kernel=1, layout="nchw", activation="gelu", **AFTER),
     conv(8, 20, 20, "float32", groups=5, padding=[1, 2], **RESNET),
     conv(19, 21, 21, "float32", groups=21, padding=1, activation="relu6", **AFTER),
     conv(13, 7, 21, groups=7, stride=2, dilation=[1, 2], padding=[0, 3, 1, 1], batch=span(1, 2)),
     conv(9, 10, 20, "bfloat16", groups=10, kernel=[2, 9], padding=4, layout="nchw", **RESNET),
     conv(11, 18, 18, "float32", groups=18, kernel=5, stride=[2, 1], layout="nchw", batch=2),
 ]
+
+
+def test_the_samples_reach_every_template():
+    spaces = (search_space(workload, SIX_CORES) for workload in FUSED)
+    reached = {family.name for space in spaces for family in space.families}
+    assert reached == {kind.name for kind in TEMPLATES}
 
 
 def describe(value):

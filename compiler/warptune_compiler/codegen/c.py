@@ -121,6 +121,13 @@ class _CPrinter(Printer):
     def _parameter_type(self, parameter: Parameter) -> str:
         return f"{self._stored(parameter.type)}*" if isinstance(parameter, Buffer) else "i64"
 
+    def statement(self, stmt: s.Stmt) -> Lines:
+        if isinstance(stmt, s.Allocate) and stmt.buffer.type == I32 and stmt.buffer.size.high > 1:
+            buffer = stmt.buffer  # an array, which may be read as vectors
+            yield f"{self.local_attributes(buffer)}int {buffer.name}[{buffer.size.high}];"
+        else:
+            yield from super().statement(stmt)
+
     def special(self, stmt: s.Stmt) -> Lines:
         raise CompileError(f"{type(stmt).__name__} has no place in a CPU kernel")
 

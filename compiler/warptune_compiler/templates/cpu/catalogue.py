@@ -8,6 +8,7 @@ from warptune_compiler.templates.cpu.depthwise import CpuDepthwise
 from warptune_compiler.templates.cpu.gemv import CpuGemv
 from warptune_compiler.templates.cpu.int4 import CpuInt4
 from warptune_compiler.templates.cpu.matmul import CpuImplicitGemm, CpuMatmul
+from warptune_compiler.templates.cpu.pointwise import CpuPointwise
 from warptune_compiler.templates.cpu.winograd import CpuWinograd
 from warptune_compiler.templates.template import Template
 
@@ -16,6 +17,7 @@ TEMPLATES: tuple[type[Template[Any, Any]], ...] = (
     CpuGemv,
     CpuMatmul,
     CpuDepthwise,
+    CpuPointwise,
     CpuImplicitGemm,
     CpuWinograd,
 )

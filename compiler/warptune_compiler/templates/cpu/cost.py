@@ -62,7 +62,9 @@ def features(target: CpuTarget, work: Work) -> dict[str, float]:
     fill, rate = _fill(target, work), _byte_rate(target, work.compulsory_bytes)
     cached = work.compulsory_bytes < target.l2_bytes * target.threads / 2
     shorter, longer = sorted((work.cycles, work.traffic_bytes / (32 if cached else rate)))
-    busy = longer + (0.2 if work.prefetches or cached else 0.5) * shorter + work.blocks * _BLOCK_CYCLES
+    busy = (
+        longer + (0.2 if work.prefetches or cached else 0.5) * shorter + work.blocks * _BLOCK_CYCLES
+    )
     peak = work.useful_flops / (4 * Vectors(target).lanes)
     estimate = busy / (_CYCLES_PER_US * target.threads * fill)
     if work.blocks > 1 and target.threads > 1:

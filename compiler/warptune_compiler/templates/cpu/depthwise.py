@@ -1,4 +1,4 @@
-"""Convolution whose groups are narrower than a vector: depthwise, and the likes of ResNeXt's.
+"""Convolution whose groups are no wider than a vector: depthwise, and the likes of ResNeXt's.
 
 A vector holds neighbouring output channels, and so several groups. Each lane picks its own input
 channel from one vector of the image, so no zeros are multiplied.
@@ -56,7 +56,7 @@ class CpuDepthwise(CpuTemplate[Conv2d]):
             return False
         lanes, (sources, results) = Vectors(target).lanes, _group_channels(workload)
         most_groups = cdiv(results - gcd(results, lanes) + lanes, results)  # that a vector meets
-        return workload.is_depthwise or (results < lanes and most_groups * sources <= lanes)
+        return workload.is_depthwise or (results <= lanes and most_groups * sources <= lanes)
 
     def choices(self) -> Mapping[str, Sequence[Value]]:
         conv, lanes = self.workload, Vectors(self.target).lanes

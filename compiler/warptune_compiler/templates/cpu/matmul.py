@@ -49,8 +49,10 @@ class CpuMatmul(CpuTemplate[ProductOrConv]):
 
     @cached_property
     def _product(self) -> Operands:
-        simd = Vectors(self.target)
-        return prepare_operands(Builder(self.name), simd, self.workload, self.sketch())
+        return self._operands(Builder(self.name), Vectors(self.target), self.sketch())
+
+    def _operands(self, b: Builder, simd: Vectors, arguments: Arguments) -> Operands:
+        return prepare_operands(b, simd, self.workload, arguments)
 
     def choices(self) -> Mapping[str, Sequence[Value]]:
         p = self._product
@@ -135,7 +137,7 @@ class CpuMatmul(CpuTemplate[ProductOrConv]):
         return cost.features(size.tile.simd.target, work)
 
     def emit(self, b: Builder, arguments: Arguments, config: Config) -> None:
-        operands = prepare_operands(b, self.simd(config), self.workload, arguments)
+        operands = self._operands(b, self.simd(config), arguments)
         BlockedProduct(b, operands, self._blocking(config)).emit()
 
     @property

@@ -76,11 +76,12 @@ class BlockedCost:
         size, tile, (_, _, n, k) = self.size, self.size.tile, self.product.largest
         # Weights that are read in place share a few sets of the cache.
         reused = self._reused_bytes * (2 if size.pack_b == "none" and n > tile.width else 1)
-        total, widening = 0.0, tile.vectors * (1 if self._panel_bytes < 4 else 0)
+        widening = tile.vectors if self._panel_bytes < 4 else 0
+        total, writing = 0.0, 16 if self.product.result.planes else 4 + size.rows_outside
         for rows, count in self._tiles.items():
             step = tile.cycles(rows, cost.vector_cycles(tile.simd.target, reused)) + widening
             sums = rows * tile.vectors
-            edges = cdiv(k, size.k) * (25 + 1.5 * sums) + sums * (4 + size.rows_outside)
+            edges = cdiv(k, size.k) * (25 + 1.5 * sums) + sums * writing
             if size.lookahead:
                 edges += 30 + k / 8
             total += count * (k * step + edges + self._image_cycles(rows))
@@ -98,6 +99,8 @@ class BlockedCost:
         """To pack or decode the weights."""
         size, b, (_, m, n, k) = self.size, self.product.b, self.product.largest
         packs = cdiv(m, size.m) if size.pack_b == "block" else 0
+        if size.pack_b == "none" and n > size.tile.width and m > size.tile.rows:
+            packs = cdiv(m, size.m)  # the first pass over scattered rows stalls for as long
         if size.packs_all_of_b and not self.b_is_constant:
             packs = 2
         each = 3 if isinstance(b, Int4Strips) else 6 if b.k_major else 2.5
@@ -124,8 +127,8 @@ class BlockedCost:
         # A thread takes the blocks of one range of columns in a row.
         b_passes = cdiv(m, size.m) if b_bytes * size.n / n > room else 1
         a_passes = cdiv(n, size.n) if a_bytes > room else 1
-        if k > size.k:  # the hardware prefetches little of a short piece of a row
-            a_bytes *= 1 + 64 / size.k
+        # The hardware prefetches little of a short piece of a row.
+        a_traffic = a_bytes * a_passes * (1 + 64 / size.k if k > size.k else 1)
         # In place, each row of b is a stream of its own, and few streams are prefetched.
         if size.pack_b == "none" and size.k > 32 and n > 2 * size.tile.columns:
             b_passes *= 2
@@ -134,4 +137,4 @@ class BlockedCost:
         run, whole = (size.m, m) if p.result.planes else (size.n, n)
         results = 2 * m * n * p.result.type.bytes * (1 + 32 / run if run < whole else 1)
         spilled = max(1 - room / self._block_bytes, 0) * 4 * m * k * cdiv(n, size.tile.columns)
-        return b_bytes * b_passes + a_bytes * a_passes + results + spilled
+        return b_bytes * b_passes + a_traffic + results + spilled

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from warptune_compiler.intrinsics.cpu import prefetch_l2
 from warptune_compiler.ir.builder import Builder
 from warptune_compiler.ir.expr import Expr, bitcast, broadcast, cast, maximum, minimum
-from warptune_compiler.ir.memory import Index
+from warptune_compiler.ir.memory import Index, Ref
 from warptune_compiler.ir.types import F32, U32
 from warptune_compiler.templates.cpu.packing import Place, cut_into_runs
 from warptune_compiler.templates.cpu.vectors import CACHE_LINE, Vectors
@@ -18,6 +18,15 @@ from warptune_compiler.templates.product import Result
 
 _PLANE_LOOKAHEAD = 2 * CACHE_LINE
 _ROUNDER = 1.5 * 2**23  # adding this leaves the nearest integer in the low bits
+
+
+class ChannelRows(Result):
+    """A result whose rows are the channels, so that the bias has an element for each row."""
+
+    def input_at(self, input: Input, batch: Index, row: Expr, column: Expr) -> Ref:
+        if isinstance(input, ColumnInput):
+            return self.inputs[input.name].at(row)
+        return super().input_at(input, batch, row, column)
 
 
 @dataclass(frozen=True)
@@ -30,9 +39,12 @@ class Output:
     batch: Index = 0
 
     def write(self, sums: Sequence[Expr], row: Expr, column: Expr, left: Expr | None) -> None:
-        """A vector of neighbouring columns, of which only `left` may exist."""
+        """A vector of elements that lie side by side, of which only `left` may exist."""
+        holds_pixels = self.result.planes or isinstance(self.result, ChannelRows)
 
         def read(input: Input) -> Expr:
+            if holds_pixels and isinstance(input, ColumnInput):
+                return broadcast(self._element(input, row, column), self.simd.lanes)
             return self.simd.load(self.result.input_at(input, self.batch, row, column), left)
 
         value = self._finish(sums, read)
@@ -57,10 +69,10 @@ class Output:
                         b.store(planes.at(i), line)
                     for n in b.loop("i", minimum(columns - j, lanes)):
                         self.prefetch(first, column + j + n, lanes, _PLANE_LOOKAHEAD)
-                        self._write_pixels(planes[n], first, column + j + n, high - pixel)
+                        self.write([planes[n]], first, column + j + n, high - pixel)
 
     def prefetch(self, row: Expr, column: Expr, count: int, ahead: int = 0) -> None:
-        """Starts to fetch `count` elements, from `ahead` bytes after this one, and their residual."""
+        """Starts to fetch `count` elements and their residual, from `ahead` bytes on."""
         result = self.result
         places = [result.at(self.batch, row, column)]
         for node in nodes(result.epilogue):
@@ -69,17 +81,6 @@ class Output:
         for place in places:
             for line in range(ahead, ahead + count * result.type.bytes, CACHE_LINE):
                 self.b.do(prefetch_l2(place, line))
-
-    def _write_pixels(self, sums: Expr, row: Expr, column: Expr, left: Expr) -> None:
-        """A vector of neighbouring pixels in one plane."""
-
-        def read(input: Input) -> Expr:
-            if isinstance(input, ColumnInput):
-                return broadcast(self._element(input, row, column), self.simd.lanes)
-            return self.simd.load(self.result.input_at(input, self.batch, row, column), left)
-
-        value = self._finish([sums], read)
-        self.simd.store(self.b, self.result.at(self.batch, row, column), value, left)
 
     def _element(self, input: Input, row: Expr, column: Expr) -> Expr:
         return cast(self.result.input_at(input, self.batch, row, column).load(), F32)

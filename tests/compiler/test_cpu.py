@@ -37,6 +37,7 @@ FUSED = [
     matmul(21, 40, 136, quant=int4("gptq", 32, act_order=True), **RESNET),
     matmul(13, 20, 88, "bfloat16", quant=int4("awq", 24), **LLAMA, **AFTER),
     matmul(span(9, 12), 19, 75, quant=int4("mlc", 16), layout="nn", gated=True, bias=True),
+    matmul(9, 16, 12, quant=int4("awq", -1)),  # its one group ends in the middle of a word
     gemv(3, 21, 75, gated=True, activation="hardswish", out_dtype="float32", **AFTER),
     gemv(2, 70, 41, "bfloat16", constants=["b"], alpha=3, **RESNET),
     conv(9, 33, 40, "float32", padding=[0, 2, 1, 0], batch=2, **RESNET),

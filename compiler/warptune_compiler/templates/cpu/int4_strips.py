@@ -25,7 +25,7 @@ class Int4Strips:
         self._b, self._simd, self.source = b, simd, source.sort_rows(b)
         workload, halves = source.workload, 2 if source.workload.gated else 1
         self.groups, self._n = workload.groups, workload.columns // halves
-        self.group_size = min(workload.group_size, round_up(source.k, CODES_A_WORD))
+        self.group_size = round_up(min(workload.group_size, source.k), CODES_A_WORD)
         self._strips_a_half = cdiv(self._n, simd.lanes)
         strips, words = halves * self._strips_a_half, self.group_size // CODES_A_WORD
         self.words = b.workspace("words", U32, [strips, self.groups, words, simd.lanes])

@@ -13,6 +13,7 @@ from warptune._binding import BoundPlan, bind_plans
 from warptune.errors import BundleError, InputError
 from warptune.internal.bundle import Bundle, Manifest
 from warptune.internal.cpu import CpuLauncher
+from warptune.internal.fast_call import FastCall, decline, fast_call
 from warptune.internal.launchers import open_launcher
 from warptune.internal.native_call import Dispatch, NativeCall
 from warptune.internal.plan import evaluate
@@ -41,6 +42,7 @@ class _Case(NamedTuple):
     aligns: tuple[int, ...]
     workspace_bytes: int
     device: int  # of the tensors
+    repeat: FastCall
 
 
 class Kernel:
@@ -58,6 +60,7 @@ class Kernel:
         self._names = tuple(spec.name for spec in self._signature.inputs if spec.name not in bound)
         self._takes_indices = any(name in self._names for name in self._signature.group_indices)
         self._cases: dict[tuple[RawLayout, ...], _Case] = {}
+        self._repeat: FastCall = decline  # that of the last call's case
 
     @property
     def workload(self) -> Workload:
@@ -78,6 +81,8 @@ class Kernel:
         self, *, out: Any = None, stream: Any = None, workspace: Any = None, **inputs: Any
     ) -> Any:
         """Compute the result, into `out` if that is given, and return it."""
+        if stream is None and workspace is None and self._repeat(inputs, out):
+            return out
         if len(inputs) != len(self._names):
             self._refuse_names(inputs)
         handle = None if stream is None else _stream_handle(stream)
@@ -103,6 +108,7 @@ class Kernel:
         self._check_addresses(case, pointers)
         if self._takes_indices:
             self._check_group_indices(inputs)
+        self._repeat = case.repeat
         case.call(pointers, handle, None if workspace is None else _workspace(case, workspace))
         return out
 
@@ -177,11 +183,19 @@ class Kernel:
             ),
             route.workspace_bytes,
             device,
+            self._fast_call(chosen, sizes, {"out": out, **inputs}),
         )
         if len(self._cases) >= _MOST_CASES:
             self._cases.clear()
         self._cases[key] = case
         return case
+
+    def _fast_call(
+        self, plan: BoundPlan, sizes: Mapping[str, int], tensors: Mapping[str, Any]
+    ) -> FastCall:
+        if self._takes_indices or not isinstance(self._launcher, CpuLauncher):
+            return decline
+        return fast_call(self._launcher, plan, sizes, tensors)
 
     def _check_addresses(self, case: _Case, pointers: Sequence[int]) -> None:
         start = pointers[-1]

@@ -10,6 +10,7 @@ from typing import Any
 
 import warptune
 from warptune.internal.bundle import Bundle, Manifest
+from warptune.internal.host import BF16
 from warptune.internal.plan import Plan, Size
 from warptune.operators.workload import KernelTraits
 from warptune.workloads import Workload
@@ -83,8 +84,9 @@ def combine(workload: Workload, bundles: Sequence[Bundle]) -> Bundle:
         described = bundle.manifest.provenance["kernels"]
         kernels += [{**kernel, "module": prefix + kernel["module"]} for kernel in described]
     manifests = [bundle.manifest for bundle in bundles]
-    # If one bucket needs sm_90a, the whole bundle does.
-    target = max((manifest.target for manifest in manifests), key=lambda t: t.get("arch", ""))
+    # If one bucket needs sm_90a or avx512_bf16, the whole bundle does.
+    targets = (manifest.target for manifest in manifests)
+    target = max(targets, key=lambda each: (each.get("arch", ""), "bf16" in each))
     provenance = {**manifests[0].provenance, "kernels": kernels, "source_hash": _source_hash(files)}
     schedules = [schedule for manifest in manifests for schedule in manifest.schedules]
     return Bundle.create(
@@ -135,6 +137,8 @@ def _bundle(
     described = target.to_json()
     if "arch" in described:
         described["arch"] = max(variant.module.arch for variant in variants)
+    if not any(variant.module.arch == BF16 for variant in variants):
+        described.pop("bf16", None)
     return Bundle.create(
         workload, traits, described, [schedule.to_json()], plans, provenance, files
     )

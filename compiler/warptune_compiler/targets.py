@@ -66,9 +66,13 @@ class CpuTarget:
     l1_bytes: int
     l2_bytes: int
     l3_bytes: int
+    bf16: bool = False  # has `vdpbf16ps`
 
     def to_json(self) -> dict[str, Any]:
-        return {"kind": "cpu", **asdict(self)}
+        data = {"kind": "cpu", **asdict(self)}
+        if not self.bf16:
+            del data["bf16"]
+        return data
 
 
 Target = CudaTarget | CpuTarget
@@ -112,9 +116,13 @@ def _check_fields(kind: type[Target], stated: Mapping[str, Any]) -> None:
 
 def _cpu(stated: Mapping[str, Any]) -> CpuTarget:
     host = host_cpu()
+    if "isa" in stated:  # it describes some other CPU, whose extensions are stated too
+        stated = {"bf16": False, **stated}
     target = CpuTarget(**{f.name: getattr(host, f.name) for f in fields(CpuTarget)} | dict(stated))
     if target.isa not in ISAS:
         raise InputError("target.isa", f"must be one of {', '.join(ISAS)}")
+    if target.bf16 is not False and (target.bf16 is not True or target.isa != "avx512"):
+        raise InputError("target.bf16", "must be false, or true with the isa avx512")
     if target.threads < 1:
         raise InputError("target.threads", "must be at least 1")
     return target

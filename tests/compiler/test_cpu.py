@@ -6,7 +6,8 @@ import pytest
 
 from tests.making import SAMPLES, THOROUGH, conv, gemv, matmul, span
 from tests.workers.harness import assert_bundle_right, assert_right, target_of
-from warptune.internal.host import can_run
+from warptune import InputError
+from warptune.internal.host import can_run, host_cpu
 from warptune_compiler.buckets import buckets
 from warptune_compiler.build import build, functions
 from warptune_compiler.codegen.c import c_source
@@ -57,7 +58,7 @@ FUSED = [
 def test_the_samples_reach_every_template():
     spaces = (search_space(workload, SIX_CORES) for workload in FUSED)
     reached = {family.name for space in spaces for family in space.families}
-    assert reached == {kind.name for kind in TEMPLATES}
+    assert reached == {kind.name for kind in TEMPLATES if "bf16" not in kind.name}
 
 
 def describe(value):
@@ -172,6 +173,15 @@ def test_a_prompt_is_read_with_weights_that_stay_in_4_bits():
     workload = matmul(4096, 4096, 4096, quant=int4("awq", 128))
     program = program_of(workload, search_space(workload, SIX_CORES).default)
     assert sum(piece.bytes for piece in program.workspace) < 0.7 * 4096 * 4096
+
+
+def test_the_environment_can_choose_an_older_instruction_set(monkeypatch):
+    oldest = "sse2" if can_run("sse2") else "neon"
+    monkeypatch.setenv("WARPTUNE_CPU_ISA", oldest)
+    assert host_cpu.__wrapped__().isa == oldest
+    monkeypatch.setenv("WARPTUNE_CPU_ISA", "mmx")
+    with pytest.raises(InputError, match="not mmx"):
+        host_cpu.__wrapped__()
 
 
 def test_only_a_tiny_kernel_has_one_thread_by_default():

@@ -9,7 +9,6 @@ from tests.workers.harness import CUDA_TARGETS, TARGETS, assert_right, choices_t
 from warptune import read_workloads
 from warptune_compiler.buckets import buckets
 from warptune_compiler.space import Schedule
-from warptune_compiler.templates.cpu import catalogue as cpu
 from warptune_compiler.templates.cuda import catalogue as cuda
 from warptune_compiler.templates.registry import search_space
 from warptune_workers.sampling import sample_choices
@@ -70,11 +69,9 @@ def test_sampled_schedules(workload, target):
 
 
 def test_the_samples_reach_every_template():
-    targets = map(target_of, ("cpu", "emulator:sm_90"))
-    reached = {
-        f.name for target in targets for w in SAMPLED for f in search_space(w, target).families
-    }
-    assert reached == {kind.name for kind in (*cpu.TEMPLATES, *cuda.TEMPLATES)}
+    target = target_of("emulator:sm_90")
+    reached = {f.name for w in SAMPLED for f in search_space(w, target).families}
+    assert reached == {kind.name for kind in cuda.TEMPLATES}
 
 
 def random_workload(rng):

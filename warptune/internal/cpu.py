@@ -13,7 +13,7 @@ from typing import Any
 
 from warptune.errors import BundleError, InputError
 from warptune.internal.bundle import Code
-from warptune.internal.host import can_run, host_cpu
+from warptune.internal.host import BF16, can_run, host_cpu
 from warptune.internal.plan import Launch
 from warptune.internal.route import Caller, Picker, Route, Step
 from warptune.internal.tensors import HOST, Layout, Memory, host_memory
@@ -30,7 +30,7 @@ class _Workspace(threading.local):
         return self.memory.pointer
 
 
-_workspace = _Workspace()
+thread_workspace = _Workspace()
 _loads = itertools.count()
 _pauses: dict[int | None, Any] = {}  # one for each OpenMP runtime that a kernel has loaded
 _OMP_PAUSE_SOFT = 1
@@ -38,7 +38,7 @@ _OMP_PAUSE_SOFT = 1
 
 class CpuLauncher:
     def __init__(self, code: Code) -> None:
-        isa = code.target["isa"]
+        isa = BF16 if code.target.get("bf16") else code.target["isa"]
         if not can_run(isa):
             have = host_cpu()
             raise BundleError(f"the bundle needs {isa}, and this CPU ({have.model}) has {have.isa}")
@@ -55,6 +55,10 @@ class CpuLauncher:
         function = self._libraries[module][launch.kernel]
         function.restype = None
         return function
+
+    def symbol(self, module: str, name: str) -> Any:
+        """None if the module's code has no such thing."""
+        return getattr(self._libraries[module], name, None)
 
     def step(
         self, device: int, module: str, launch: Launch, sizes: Mapping[str, int], pick: Picker
@@ -78,7 +82,7 @@ class CpuLauncher:
         def call(pointers: list[int], stream: int | None, workspace: int | None) -> None:
             if stream is not None:
                 raise InputError("stream", "a CPU kernel takes none")
-            route.run(pointers, workspace or _workspace.at_least(route.workspace_bytes), 0)
+            route.run(pointers, workspace or thread_workspace.at_least(route.workspace_bytes), 0)
 
         return call
 

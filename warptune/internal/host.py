@@ -10,6 +10,8 @@ from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
+from warptune.errors import InputError
+
 # Best first.
 _NEEDED_FLAGS = {
     "avx512": {"avx512f", "avx512vl", "avx512bw", "avx512dq", "avx2", "fma", "f16c"},
@@ -17,6 +19,8 @@ _NEEDED_FLAGS = {
     "sse2": {"sse2"},
     "neon": {"asimd"},
 }
+BF16 = "avx512_bf16"
+"""An extension, which only the bundles that use it need."""
 _USUAL_CACHES = {1: 32 << 10, 2: 512 << 10, 3: 8 << 20}
 
 
@@ -28,6 +32,7 @@ class HostCpu:
     l1_bytes: int
     l2_bytes: int
     l3_bytes: int
+    bf16: bool
 
 
 def home() -> Path:
@@ -39,16 +44,35 @@ def home() -> Path:
 
 @cache
 def host_cpu() -> HostCpu:
-    isa = next(filter(can_run, _NEEDED_FLAGS), platform.machine())
+    isa = _isa()
     model = (
         _cpu_info().get("model name") or f"{platform.machine()} {_cpu_info().get('CPU part', '')}"
     )
     caches = _USUAL_CACHES | _cache_sizes()
-    return HostCpu(model.strip(), isa, _threads(), caches[1], caches[2], caches[3])
+    return HostCpu(
+        model.strip(),
+        isa,
+        _threads(),
+        caches[1],
+        caches[2],
+        caches[3],
+        isa == "avx512" and can_run(BF16),
+    )
+
+
+def _isa() -> str:
+    """The best that this CPU has, unless WARPTUNE_CPU_ISA asks for an older one."""
+    offered = list(filter(can_run, _NEEDED_FLAGS))
+    chosen = os.environ.get("WARPTUNE_CPU_ISA")
+    if chosen and chosen not in offered:
+        raise InputError("WARPTUNE_CPU_ISA", f"this CPU runs {', '.join(offered)}, not {chosen}")
+    return chosen or next(iter(offered), platform.machine())
 
 
 def can_run(isa: str) -> bool:
     flags = _cpu_info().get("flags") or _cpu_info().get("Features", "")
+    if isa == BF16:
+        return can_run("avx512") and BF16 in flags.split()
     return isa in _NEEDED_FLAGS and _NEEDED_FLAGS[isa] <= set(flags.split())
 
 

@@ -2,12 +2,18 @@
 
 from __future__ import annotations
 
+from functools import cache
+from pathlib import Path
+
 from warptune_compiler.codegen.printer import Lines, Printer
 from warptune_compiler.errors import CompileError
+from warptune_compiler.intrinsics.cpu import DOT_PAIRS
 from warptune_compiler.intrinsics.spelling import inline
 from warptune_compiler.ir import stmt as s
+from warptune_compiler.ir import walk
 from warptune_compiler.ir.expr import Binary, Cast, constant
 from warptune_compiler.ir.function import Kernel, Parameter, Program
+from warptune_compiler.ir.intrinsic import Call
 from warptune_compiler.ir.memory import Buffer
 from warptune_compiler.ir.types import F16, F32, I32, U32, Type
 from warptune_compiler.targets import CpuTarget
@@ -17,6 +23,17 @@ _AVX = ("avx2", "avx512")
 
 def c_source(program: Program, target: CpuTarget) -> str:
     return _CPrinter(target).program(program)
+
+
+@cache
+def python_entry() -> str:
+    """The C that goes after the kernels in a bundle's library, and not into exported code."""
+    return Path(__file__).with_name("python_entry.c").read_text()
+
+
+def needs_bf16(program: Program) -> bool:
+    exprs = (expr for kernel in program.kernels for expr in walk.expressions(kernel.region.body))
+    return any(isinstance(expr, Call) and expr.intrinsic.name == DOT_PAIRS for expr in exprs)
 
 
 def _resized(value: str, name: str, type: str, lanes: int, instruction: str | None) -> list[str]:

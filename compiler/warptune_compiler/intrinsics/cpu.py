@@ -46,6 +46,35 @@ def pick_lanes(lanes: int) -> Intrinsic:
     return Intrinsic("pick_lanes", inline(signature, *body), type)
 
 
+DOT_PAIRS = "dot_pairs"
+
+
+@cache
+def dot_pairs(lanes: int) -> Intrinsic:
+    """(sum, a, b): `vdpbf16ps`. A lane of a and of b holds two bfloat16, and adds both products.
+
+    With WARPTUNE_PLAIN_BF16 defined it is the instruction's meaning, in C that runs anywhere.
+    """
+    type = F32.x(lanes)
+    body = (
+        "#ifdef WARPTUNE_PLAIN_BF16",
+        f"typedef u32 bits __attribute__((vector_size({type.bytes})));",
+        "#define IS_NORMAL(x) (bits)(((bits)(x) & 0x7f800000) != 0)",
+        f"#define FLUSHED(x) ({type})((bits)(x) & (IS_NORMAL(x) | 0x80000000))",
+        "for (int shift = 0; shift <= 16; shift += 16) {",
+        "  const bits x = (bits)a << shift & 0xffff0000, y = (bits)b << shift & 0xffff0000;",
+        "  sum = FLUSHED(sum) + FLUSHED(x) * FLUSHED(y);",
+        "}",
+        "return FLUSHED(sum);",
+        "#else",
+        '__asm__("vdpbf16ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));',
+        "return sum;",
+        "#endif",
+    )
+    signature = f"{type} {DOT_PAIRS}({type} sum, {type} a, {type} b)"
+    return Intrinsic(DOT_PAIRS, inline(signature, *body), type)
+
+
 def _has_masks(isa: str, type: Type) -> bool:
     """Whether one instruction moves a part of such a vector."""
     return isa == "avx512" or (isa == "avx2" and type.scalar == "f32")
@@ -103,12 +132,18 @@ prefetch_l2 = _prefetch("prefetch_l2", 2)
 # Addresses as integers, so that a loop can read either an image or the zeros of its padding.
 address_of = Intrinsic(
     "address_of",
-    inline("u64 address_of(const f32* at)", "return (u64)at;"),
+    inline("u64 address_of(const void* at)", "return (u64)at;"),
     U64,
     (Effect(0, reads=True),),
 )
-float_at = Intrinsic(
-    "float_at", inline("f32 float_at(u64 first, i64 i)", "return ((const f32*)first)[i];"), F32
+float_at = Intrinsic(  # (address, bytes further)
+    "float_at",
+    inline(
+        "f32 float_at(u64 first, i64 bytes)",
+        "typedef f32 any __attribute__((aligned(1), may_alias));",
+        "return *(const any*)((const char*)first + bytes);",
+    ),
+    F32,
 )
 
 

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
+from typing import Any
 
 import jinja2
 
@@ -43,7 +44,7 @@ def export_c(bundle: Bundle, name: str) -> dict[str, str]:
         "is_cuda": is_cuda,
         "align": WORKSPACE_ALIGN,
         "item_bytes": ITEM_BYTES,
-        "features": _CPU_FEATURES.get(manifest.target.get("isa", ""), []),
+        "features": _cpu_features(manifest.target),
         "kernels": "" if is_cuda else "\n\n".join(dict.fromkeys(_cpu_pieces(bundle))),
         "constant_launches": lambda plan: _constant_launches(plan, manifest.signature.constants),
         "settled": lambda plan, argument: _settled(plan, argument, manifest.signature.constants),
@@ -56,6 +57,11 @@ def export_c(bundle: Bundle, name: str) -> dict[str, str]:
         f"{name}.{suffix}": templates.get_template(each).render(facts)
         for suffix, each in (("h", "header.h.jinja"), ("c", source))
     }
+
+
+def _cpu_features(target: Mapping[str, Any]) -> list[str]:
+    features = _CPU_FEATURES.get(target.get("isa", ""), [])
+    return [*features, "avx512bf16"] if target.get("bf16") else features
 
 
 def _expression(size: Size) -> str:

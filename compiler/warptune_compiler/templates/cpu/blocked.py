@@ -68,7 +68,8 @@ class BlockedProduct:
             self._a = b.workspace("packed_a", F32, shape)
         if size.pack_b == "block":
             panels = size.n // tile.columns if size.rows_outside else 1
-            self._panels = b.workspace("packed_b", F32, [threads, panels, size.k, tile.width])
+            type, depth = p.a.type if tile.pairs else F32, round_up(size.k, lanes * tile.step)
+            self._panels = b.workspace("packed_b", type, [threads, panels, depth, tile.width])
         if p.k.high > size.k:
             self._partial = b.workspace("partial", F32, [threads, size.m * size.n * tile.halves])
         if p.result.planes:
@@ -81,8 +82,8 @@ class BlockedProduct:
 
     def _pack_all_of_b(self) -> None:
         b, p, tile, lanes = self._b, self._product, self._tile, self._simd.lanes
-        count = ceil_div(p.n, tile.columns)
-        shape = p.batch, count, ceil_div(p.k, lanes) * lanes, tile.width
+        count, whole = ceil_div(p.n, tile.columns), lanes * tile.step
+        shape = p.batch, count, ceil_div(p.k, whole) * whole, tile.width
         type = p.a.type if self._blocking.pack_b == "compact" else F32
         self._panels = b.workspace("packed_b", type, shape)
         threads = self._simd.packing_threads

@@ -19,7 +19,13 @@ _LINES_A_BLOCK = 8
 _LONG_TAP = 32  # channels, from which testing each tap costs less than a padded copy
 
 
+class PairPatches(Patches):
+    """Of a bfloat16 image that is multiplied as it is stored."""
+
+
 def needs_copy(patches: Patches) -> bool:
+    if isinstance(patches, PairPatches):
+        return False
     return patches.type != F32 or (any(patches.conv.pads) and patches.channels < _LONG_TAP)
 
 
@@ -36,7 +42,7 @@ def run_length(patches: Patches) -> int:
 
 
 class Image:
-    """An `nhwc` image in float32, made so by a launch of its own if need be."""
+    """An `nhwc` image in the micro-kernel's type, made so by a launch of its own if need be."""
 
     def __init__(self, b: Builder, simd: Vectors, patches: Patches) -> None:
         self._b, self._simd, self._conv = b, simd, patches.conv

@@ -56,7 +56,8 @@ class BlockedCost:
     @property
     def _panel_bytes(self) -> int:
         """Of a weight, as the micro-kernel reads it."""
-        return self.product.a.type.bytes if self.size.pack_b in ("none", "compact") else 4
+        is_widened = self.size.pack_b in ("block", "whole") and not self.size.tile.pairs
+        return 4 if is_widened else self.product.a.type.bytes
 
     @property
     def _reused_bytes(self) -> int:
@@ -76,7 +77,7 @@ class BlockedCost:
         size, tile, (_, _, n, k) = self.size, self.size.tile, self.product.largest
         # Weights that are read in place share a few sets of the cache.
         reused = self._reused_bytes * (2 if size.pack_b == "none" and n > tile.width else 1)
-        widening = tile.vectors if self._panel_bytes < 4 else 0
+        widening = tile.vectors if self._panel_bytes < 4 and not tile.pairs else 0
         total, writing = 0.0, 16 if self.product.result.planes else 4 + size.rows_outside
         for rows, count in self._tiles.items():
             step = tile.cycles(rows, cost.vector_cycles(tile.simd.target, reused)) + widening

@@ -5,13 +5,14 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from warptune_compiler.intrinsics.cpu import float_at, prefetch
+from warptune_compiler.intrinsics.cpu import dot_pairs, float_at, prefetch
 from warptune_compiler.ir.builder import Builder
 from warptune_compiler.ir.expr import Expr, broadcast
 from warptune_compiler.ir.memory import Index, Ref, Tensor
+from warptune_compiler.ir.types import F32
 from warptune_compiler.space import Config
 from warptune_compiler.templates.cpu.packing import extent
-from warptune_compiler.templates.cpu.vectors import CACHE_LINE, Vectors
+from warptune_compiler.templates.cpu.vectors import CACHE_LINE, PairVectors, Vectors
 from warptune_compiler.templates.template import covering
 
 ROWS = (1, 2, 3, 4, 5, 6, 7, 8, 10, 12, 14)
@@ -30,7 +31,7 @@ Panel = Callable[[Expr, int], Ref]
 
 @dataclass(frozen=True)
 class Row:
-    """A row of a in float32, which moves by `step` with each k."""
+    """A row of a, which moves by `step` with each k. It gives a float32, or a pair of bfloat16."""
 
     first: Ref
     step: Index = 1
@@ -38,8 +39,8 @@ class Row:
 
     def at(self, k: Expr) -> Expr:
         if self.address is not None:
-            return float_at(self.address, k)
-        return self.first.shifted(k * self.step).load()
+            return float_at(self.address, k * self.first.type.bytes)
+        return self.first.shifted(k * self.step).load(F32)
 
 
 @dataclass(frozen=True)
@@ -58,12 +59,18 @@ class Microkernel:
     unroll: int
     prefetch: int
     halves: int = 1
+    pairs: bool = False  # a lane of a and of b holds two steps of k, in bfloat16
 
     @staticmethod
     def of(simd: Vectors, config: Config, halves: int = 1) -> Microkernel:
         rows, vectors = int(config["rows"]), int(config["vectors"])
         unroll, distance = int(config["unroll"]), int(config["prefetch"])
         return Microkernel(simd, rows, vectors, unroll, distance, halves)
+
+    @property
+    def step(self) -> int:
+        """The steps of k that one instruction makes."""
+        return 2 if self.pairs else 1
 
     @property
     def width(self) -> int:
@@ -89,7 +96,7 @@ class Microkernel:
         loads = rows + self.vectors * (2 if self.prefetch else 1)
         fetching = b_cycles_per_vector * self.vectors
         busy = max(rows * self.vectors / 2, 4, 0.6 * loads, fetching)
-        return busy + 0.22 * loads + 0.15 * fetching + 0.05 / self.unroll
+        return (busy + 0.22 * loads + 0.15 * fetching + 0.05 / self.unroll) / self.step
 
     def zeros(self, b: Builder) -> Accumulators:
         return {
@@ -100,7 +107,7 @@ class Microkernel:
 
     def panel_from(self, first: Ref) -> Panel:
         """The packed panel that starts there."""
-        return lambda k, half: first.shifted(k * self.width + half * self.columns)
+        return lambda k, half: first.shifted(k * self.width + half * self.columns * self.step)
 
     def accumulate(
         self,
@@ -112,24 +119,24 @@ class Microkernel:
         lookahead: Lookahead | None,
     ) -> None:
         if lookahead is None:
-            for k in b.loop("k", depth, unroll=self.unroll):
+            for k in b.loop("k", depth, step=self.step, unroll=self.unroll):
                 self._multiply(b, acc, rows, panel, k)
             return
         for start in b.loop("start", depth, step=lookahead.spacing):
             lookahead.fetch(start)
             steps = extent(b, "steps", depth, start, lookahead.spacing)
-            for k in b.loop("k", steps, unroll=self.unroll):
+            for k in b.loop("k", steps, step=self.step, unroll=self.unroll):
                 self._multiply(b, acc, rows, panel, start + k)
 
     def accumulate_in_streams(
         self, b: Builder, acc: Accumulators, rows: Sequence[Row], panel: Panel, depth: Expr
     ) -> None:
         """For a panel that is read once, from far away: several streams outrun a single one."""
-        length = b.let("length", depth // _STREAMS)
-        for k in b.loop("k", length):
+        length = b.let("length", depth // (_STREAMS * self.step) * self.step)
+        for k in b.loop("k", length, step=self.step):
             for stream in b.loop("stream", _STREAMS, unroll=self.unroll):
                 self._multiply(b, acc, rows, panel, stream * length + k)
-        for k in b.loop("k", depth, length * _STREAMS):
+        for k in b.loop("k", depth, length * _STREAMS, self.step):
             self._multiply(b, acc, rows, panel, k)
 
     def _multiply(
@@ -138,10 +145,11 @@ class Microkernel:
         firsts = [panel(k, half) for half in range(self.halves)]
         for half, first in enumerate(firsts if self.prefetch else ()):
             pitch = (panel(k + 1, half).index - first.index) * first.type.bytes
-            for line in range(0, self.columns * first.type.bytes, CACHE_LINE):
+            for line in range(0, self.columns * self.step * first.type.bytes, CACHE_LINE):
                 b.do(prefetch(first, pitch * self.prefetch + line))
         columns = range(0, self.columns, self.simd.lanes)
-        vectors = [self.simd.load(first.shifted(j)) for first in firsts for j in columns]
+        simd = PairVectors(self.simd.target) if self.pairs else self.simd
+        vectors = [simd.load(first.shifted(j * self.step)) for first in firsts for j in columns]
         self._step(b, acc, [broadcast(row.at(k), self.simd.lanes) for row in rows], vectors)
 
     def _step(self, b: Builder, acc: Accumulators, a: list[Expr], vectors: list[Expr]) -> None:
@@ -155,8 +163,10 @@ class Microkernel:
             return loaded[name, index]
 
         for i, j in sorted(acc, key=lambda at: at if self.rows >= self.vectors else at[::-1]):
-            term = operand("a", a, i, self.vectors) * operand("b", vectors, j, self.rows)
-            b.store(acc[i, j].at(), acc[i, j][()] + term)
+            x, y = operand("a", a, i, self.vectors), operand("b", vectors, j, self.rows)
+            total = acc[i, j][()]
+            total = dot_pairs(self.simd.lanes)(total, x, y) if self.pairs else total + x * y
+            b.store(acc[i, j].at(), total)
 
 
 def vector_choices(vectors: int, halves: int, counts: Sequence[int] = VECTORS) -> tuple[int, ...]:

@@ -16,10 +16,10 @@ from warptune_compiler.templates.cpu.packing import (
     Runs,
     copy_block,
     extent,
-    matrix_from,
+    interleave_block,
     transpose_block,
 )
-from warptune_compiler.templates.cpu.vectors import Vectors
+from warptune_compiler.templates.cpu.vectors import PairVectors, Vectors
 from warptune_compiler.templates.int4 import Checkpoint
 from warptune_compiler.templates.product import (
     Dense,
@@ -62,18 +62,23 @@ class Operands:
         if isinstance(self.b, Int4Strips):
             self.b.decode(tile, to, at[1], at[2], depth)
             return
-        (batch, n, k), source, simd = at, self.b, tile.simd
-        columns = extent(b, "width", self.n, n, tile.columns)
+        (batch, n, k), source, simd, step = at, self.b, tile.simd, tile.step
+        columns, rows = extent(b, "width", self.n, n, tile.columns), depth // step
+        lanes = PairVectors(simd.target) if tile.pairs else simd
         for half in b.loop("half", tile.halves):
-            packed = matrix_from(to.shifted(half * tile.columns), tile.width)
-            place = partial(_weight, source, (batch, n, k, half))
-            move = transpose_block if source.k_major else copy_block
-            move(b, simd, packed, place, depth, columns)
+            packed = partial(_packed, to.shifted(half * tile.columns * step), tile)
+            place = partial(_weight, source, (batch, n, k, half), step)
+            if source.k_major:
+                transpose_block(b, lanes, packed, place, rows, columns)
+            elif tile.pairs:
+                interleave_block(b, simd, packed, place, source.pitch, (rows, columns))
+            else:
+                copy_block(b, simd, packed, place, rows, columns)
             # Stale bits could be denormal, and slow.
             filled = ceil_div(columns, simd.lanes) * simd.lanes
             for column in b.loop("column", tile.columns, filled, simd.lanes):
-                for row in b.loop("row", depth):
-                    simd.store(b, packed(row, column), simd.zero)
+                for row in b.loop("row", rows):
+                    lanes.store(b, packed(row, column), simd.zero)
 
     def stored_panel(self, tile: Microkernel, at: tuple[Expr, Expr, Expr], depth: int) -> Runs:
         """The memory that `pack_panel` reads."""
@@ -85,9 +90,13 @@ class Operands:
         return Runs(firsts, length, count, self.b.pitch)
 
 
-def _weight(weights: Dense, corner: tuple[Expr, Expr, Expr, Expr], row: Expr, column: Expr) -> Ref:
+def _packed(first: Ref, tile: Microkernel, row: Expr, column: Expr) -> Ref:
+    return first.shifted((row * tile.width + column) * tile.step)
+
+
+def _weight(weights: Dense, corner: tuple[Expr, ...], step: int, row: Expr, column: Expr) -> Ref:
     batch, n, k, half = corner
-    return weights.at(batch, n + column, k + row, half)
+    return weights.at(batch, n + column, k + row * step, half)
 
 
 def prepare_operands(

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 
 from warptune.internal.integers import cdiv
 from warptune_compiler.ir.builder import Builder
-from warptune_compiler.ir.expr import Expr, cast, const, maximum, minimum, select
+from warptune_compiler.ir.expr import Expr, bitcast, cast, const, maximum, minimum, select
 from warptune_compiler.ir.memory import Index, Ref
-from warptune_compiler.ir.types import F32
+from warptune_compiler.ir.types import F32, U32
 from warptune_compiler.templates.cpu.vectors import CACHE_LINE, Vectors
 from warptune_compiler.templates.product import Patches
 
@@ -72,6 +72,20 @@ def copy_block(
             simd.store(
                 b, to(row, column), simd.load(source(row, column), simd.left(columns, column))
             )
+
+
+def interleave_block(
+    b: Builder, simd: Vectors, to: Place, source: Place, pitch: Expr, shape: tuple[Expr, Expr]
+) -> None:
+    """Like `copy_block`, but a lane gets two bfloat16: the source's, and the one `pitch` on."""
+    (rows, columns), words = shape, U32.x(simd.lanes)
+    for row in b.loop("row", rows):
+        for column in b.loop("column", columns, step=simd.lanes):
+            first, left = source(row, column), simd.left(columns, column)
+            low, high = (
+                bitcast(simd.load(at, left), words) for at in (first, first.shifted(pitch))
+            )
+            b.store(to(row, column), (low >> 16) | high)
 
 
 def transpose_block(

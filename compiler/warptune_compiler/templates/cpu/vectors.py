@@ -45,7 +45,7 @@ class Vectors:
 
     def load(self, ref: Ref, left: Expr | None = None) -> Expr:
         """Elements from `ref` on, as float32. If fewer than a vector are `left`, zeros follow."""
-        stored = ref.type.x(self.lanes)
+        stored = self._stored(ref)
         value = ref.load(stored)
         if left is not None:
             part = load_part(self.target.isa, stored)(ref, left)
@@ -53,7 +53,7 @@ class Vectors:
         return cast(value, self.type)
 
     def store(self, b: Builder, ref: Ref, value: Expr, left: Expr | None = None) -> None:
-        stored = ref.type.x(self.lanes)
+        stored = self._stored(ref)
         if left is None:
             b.store(ref, cast(value, stored))
             return
@@ -92,7 +92,17 @@ class Vectors:
             value = value + exchange(self.lanes, distance, True)(value, value)
         return lane(value, 0)
 
+    def _stored(self, ref: Ref) -> Type:
+        return ref.type.x(self.lanes)
+
     def _is_whole(self, left: Expr) -> Expr:
         """Whether to move a whole vector. AVX-512's masks cost less than asking at run time."""
         is_whole = left >= self.lanes
         return const(constant(is_whole) == 1) if self.target.isa == "avx512" else is_whole
+
+
+class PairVectors(Vectors):
+    """Moves two 16-bit elements in each lane, as the bits of a float32."""
+
+    def _stored(self, ref: Ref) -> Type:
+        return self.type

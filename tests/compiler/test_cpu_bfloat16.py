@@ -1,0 +1,81 @@
+"""The `vdpbf16ps` templates: by its plain-C meaning anywhere, and by itself where it exists."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+import warptune
+from tests.compiler.test_cpu import AFTER, LLAMA, RESNET, describe
+from tests.making import SAMPLES, conv, gemv, matmul, span
+from tests.workers.harness import assert_bundle_right
+from warptune.errors import BundleError
+from warptune.internal.bundle import Bundle
+from warptune.internal.dtypes import numpy_dtype
+from warptune.internal.export import export_c
+from warptune_compiler.build import build
+from warptune_compiler.space import Schedule
+from warptune_compiler.targets import parse_target
+from warptune_compiler.templates.registry import search_space
+
+HOST = parse_target("cpu")
+WITH_BF16 = parse_target({"kind": "cpu", "isa": "avx512", "bf16": True})
+WORKLOADS = [
+    matmul(span(13, 16), 41, 70, "bfloat16", batch=2, **RESNET),
+    matmul(19, 37, 150, "bfloat16", layout="nn", **LLAMA, **AFTER),
+    gemv(1, 40, 86, "bfloat16", gated=True),
+    conv(7, 12, 38, "bfloat16", groups=2, padding=[1, 0, 2, 1], stride=2, **RESNET),
+    conv(6, 10, 20, "bfloat16", layout="nchw"),
+]
+
+
+def plain_bundle(workload, schedule, monkeypatch):
+    """With the instruction's meaning in its place, so that this machine can run it."""
+    monkeypatch.setenv("CC", "cc -DWARPTUNE_PLAIN_BF16")
+    bundle = build(workload, replace(HOST, bf16=True), schedule)
+    m, target = bundle.manifest, replace(HOST, bf16=False).to_json()
+    # The checker asks this machine's templates whether the result must be exact.
+    named = [{"template": schedule.template.removesuffix("_bf16"), "knobs": {}}]
+    return Bundle.create(workload, m.traits, target, named, m.plans, m.provenance, bundle.files)
+
+
+def samples(workload):
+    space = search_space(workload, replace(HOST, bf16=True))
+    assert not space.default.template.endswith("bf16")
+    (name,) = (family.name for family in space.families if family.name.endswith("bf16"))
+    return space.samples(SAMPLES // 2 + 1, 0, name)[1:]
+
+
+@pytest.mark.parametrize("workload", WORKLOADS, ids=describe)
+def test_sampled_schedules_in_plain_c(workload, monkeypatch):
+    for schedule in samples(workload):
+        assert_bundle_right(plain_bundle(workload, schedule, monkeypatch), "cpu")
+
+
+@pytest.mark.skipif(not HOST.bf16, reason="needs a CPU with avx512_bf16")
+@pytest.mark.parametrize("workload", WORKLOADS, ids=describe)
+def test_sampled_schedules_with_the_instruction(workload):
+    for schedule in samples(workload):
+        assert_bundle_right(build(workload, HOST, schedule), "cpu")
+
+
+def test_subnormals_are_flushed(monkeypatch):
+    bundle = plain_bundle(gemv(1, 2, 2, "bfloat16"), Schedule("cpu_matmul_bf16", {}), monkeypatch)
+    a, b = (
+        np.array(x, np.float32).astype(numpy_dtype("bfloat16"))
+        for x in ([[2.0**-130, 3]], [[2.0**100, 0], [0, 5]])
+    )
+    assert warptune.load(bundle.to_bytes())(a=a, b=b).tolist() == [[0, 15]]
+
+
+@pytest.mark.skipif(HOST.isa == "neon", reason="needs a compiler for x86-64")
+def test_only_a_bundle_that_uses_the_instruction_needs_it():
+    workload = gemv(span(1, 2), 16, 16, "bfloat16")
+    assert "bf16" not in build(workload, WITH_BF16).manifest.target
+    mixed = [Schedule("cpu_gemv", {}), Schedule("cpu_matmul_bf16", {})]
+    bundle = build(workload, WITH_BF16, mixed)
+    assert bundle.manifest.target["bf16"] is True
+    assert '__builtin_cpu_supports("avx512bf16")' in export_c(bundle, "k")["k.c"]
+    if HOST.isa == "avx512" and not HOST.bf16:
+        with pytest.raises(BundleError, match="needs avx512_bf16"):
+            warptune.load(bundle.to_bytes())

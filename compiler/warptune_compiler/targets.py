@@ -68,6 +68,11 @@ class CpuTarget:
     l3_bytes: int
     bf16: bool = False  # has `vdpbf16ps`
 
+    @property
+    def cache_bytes(self) -> int:
+        """How much data the caches can keep from one call to the next."""
+        return max(self.l3_bytes, self.l2_bytes * self.threads)
+
     def to_json(self) -> dict[str, Any]:
         data = {"kind": "cpu", **asdict(self)}
         if not self.bf16:

@@ -10,6 +10,7 @@ from warptune import api
 from warptune.errors import InputError
 from warptune_compiler.targets import Target, parse_target
 from warptune_service import targets
+from warptune_service.cold_weights import mark_cold_weights
 from warptune_service.errors import NotFound
 from warptune_service.fallback import Fallbacks
 from warptune_service.store import bundles, fleet, keys, progress, records, work
@@ -130,6 +131,9 @@ class TuningService:
                 "idempotency_key": key,
                 "request_hash": request_hash,
             }
+            if isinstance(request, api.JobRequest) and isinstance(job["device"], str):
+                _, placed = self._known(connection, job["device"], may_build=False)
+                items = mark_cold_weights(items, placed)
             return work.create(connection, job, items)
 
     def _placed(self, connection: sa.Connection, target: str | None) -> dict[str, str | None]:

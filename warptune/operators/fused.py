@@ -70,7 +70,7 @@ class FusedWorkload(Workload):
     pack_once: bool = optional(False)
     """Only schedules that read one layout of the weights, so that buckets share one copy."""
 
-    constraints: ClassVar[tuple[str, ...]] = ("max_error", "allow_tf32")
+    constraints: ClassVar[tuple[str, ...]] = (*Workload.constraints, "allow_tf32")
 
     @property
     @abstractmethod

@@ -19,7 +19,7 @@ from pydantic import BeforeValidator, Field, GetCoreSchemaHandler, ValidationErr
 from warptune.errors import InputError
 from warptune.internal import normalize
 from warptune.internal.dtypes import ITEM_BYTES
-from warptune.operators.fields import Dtype, Model, Range, ends
+from warptune.operators.fields import Dtype, Model, Range, ends, optional
 from warptune.operators.registry import operators
 from warptune.operators.signature import Signature, TensorSpec
 
@@ -55,8 +55,10 @@ class Workload(Model):
     dtype: Dtype
     max_error: Annotated[float, Field(gt=0, lt=1)] | None = None
     constants: tuple[str, ...] = Field(default=())
+    cold_weights: bool = optional(False)
+    """Time a CPU kernel with constants that are not in the caches, as a large model meets them."""
 
-    constraints: ClassVar[tuple[str, ...]] = ("max_error",)
+    constraints: ClassVar[tuple[str, ...]] = ("max_error", "cold_weights")
     """Fields that limit how the result is computed, and do not change it. See `accepts`."""
     batch_is_optional: ClassVar[bool] = False
     major_fields: ClassVar[tuple[str, ...]] = ()
@@ -157,8 +159,11 @@ class Workload(Model):
     @property
     def bytes_moved(self) -> int:
         """Every tensor once, at the largest sizes."""
-        specs = (*self.inputs, self.output)
-        return sum(self._elements(spec) * ITEM_BYTES[spec.dtype] for spec in specs)
+        return sum(map(self._bytes, (*self.inputs, self.output)))
+
+    @property
+    def constant_bytes(self) -> int:
+        return sum(self._bytes(spec) for spec in self.inputs if spec.name in self.constants)
 
     @property
     def signature(self) -> Signature:
@@ -239,6 +244,9 @@ class Workload(Model):
         """At the largest sizes."""
         largest = {name: span.max for name, span in self.dynamic.items()}
         return int(math.prod(spec.shape_at(largest)))
+
+    def _bytes(self, spec: TensorSpec) -> int:
+        return self._elements(spec) * ITEM_BYTES[spec.dtype]
 
     def _largest_field(self) -> str:
         return max((name for name, value in self if isinstance(value, int | Range)), key=self._most)

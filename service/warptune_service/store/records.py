@@ -9,7 +9,7 @@ import json
 import re
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Sequence
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any
 
 import sqlalchemy as sa
@@ -128,17 +128,22 @@ def answering(connection: sa.Connection, workload: Workload, everything: bool) -
     filed = records.c.lookup_key.in_(keys.lookup_keys(workload))
     rows = connection.execute((ALL if everything else CURRENT).where(filed))
     fit = [row for row in rows if serves(offer_of(row), workload)]
-    return views(connection, sorted(fit, key=lambda row: (row.device, _preference(row))))
+    return views(connection, sorted(fit, key=lambda row: (row.device, _preference(workload, row))))
 
 
 def _best(rows: Iterable[Row], workload: Workload) -> Row | None:
     fit = (row for row in rows if serves(offer_of(row), workload))
-    return min(fit, key=_preference, default=None)
+    return min(fit, key=partial(_preference, workload), default=None)
 
 
-def _preference(row: Row) -> tuple[float, bool, float, int]:
-    """The narrowest range, if it must have one. Then a quiet time, and then the fastest."""
-    return breadth(workload_of(row)), row.disturbed, row.latency_us, row.id
+def _preference(wanted: Workload, row: Row) -> tuple[float, bool, bool, float, int]:
+    """The narrowest range, if it must have one. Then a quiet time, and then the fastest.
+
+    A hot time is never compared with a cold one: the kind that is wanted comes first.
+    """
+    made_for = workload_of(row)
+    is_other_kind = made_for.cold_weights != wanted.cold_weights
+    return breadth(made_for), row.disturbed, is_other_kind, row.latency_us, row.id
 
 
 def nearest(connection: sa.Connection, workload: Workload, device: str, count: int) -> list[Row]:

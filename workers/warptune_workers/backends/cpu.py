@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import itertools
 import math
 import mmap
 import os
@@ -18,9 +19,10 @@ from warptune.api import TimedFrom
 from warptune.errors import DeviceError
 from warptune.internal.dtypes import numpy_dtype
 from warptune.internal.host import host_cpu
-from warptune.internal.integers import round_up
+from warptune.internal.integers import cdiv, round_up
 from warptune.operators.workload import Exact
 from warptune.workloads import Workload
+from warptune_compiler.targets import parse_target
 from warptune_workers import locks, timing
 from warptune_workers.backends.backend import (
     INPUT_GUARD,
@@ -40,6 +42,7 @@ Bytes = NDArray[np.uint8]
 
 _FENCE = 16 * mmap.PAGESIZE
 _NO_ACCESS = 0
+_MOST_COPIES = 128
 _CACHE_LINE = 64
 _SLOWEST_RATE = 2e7  # operations or bytes a second
 
@@ -97,18 +100,28 @@ class CpuBackend:
         return same_bits(first, second)
 
     def sampler(self, call: Call) -> Sampler:
-        """One set of tensors, in ordinary memory: the caches hold whatever fits in them."""
+        """One set of tensors, in ordinary memory: the caches hold whatever fits in them.
+
+        For cold weights, the calls rotate through several bound copies of the constants.
+        """
         copies = {name: aligned_copy(tensor) for name, tensor in call.inputs.items()}
-        kernel, inputs = Call(call.kernel, call.workload, call.size, copies).bound()
+        placed = Call(call.kernel, call.workload, call.size, copies)
         out = _aligned(
             call.workload.output.shape_at(call.size), numpy_dtype(call.workload.output.dtype)
         )
-        return timing.wall_clock(partial(kernel, **inputs, out=out))
+        bound = (placed.bound() for _ in range(_weight_copies(call.workload.with_sizes(call.size))))
+        calls = [partial(kernel, **inputs, out=out) for kernel, inputs in bound]
+        if len(calls) == 1:
+            return timing.wall_clock(calls[0])
+        for each in calls:
+            each()  # a kernel's first call plans its launches
+        rotation = itertools.cycle(calls)
+        return timing.wall_clock(lambda: next(rotation)())
 
     def timed_from(self, workload: Workload) -> TimedFrom:
-        host = host_cpu()
-        cache_bytes = max(host.l3_bytes, host.l2_bytes * host.threads)
-        return "cache" if workload.bytes_moved <= cache_bytes else "memory"
+        other_copies = (_weight_copies(workload) - 1) * workload.constant_bytes
+        fits = workload.bytes_moved + other_copies <= parse_target("cpu").cache_bytes
+        return "cache" if fits else "memory"
 
     def sensor(self) -> Sensor:
         return self._probes
@@ -119,6 +132,14 @@ class CpuBackend:
     @cached_property
     def _probes(self) -> CpuProbes:
         return CpuProbes(host_cpu())
+
+
+def _weight_copies(workload: Workload) -> int:
+    """With cold weights, so many that the others push each one out of the caches."""
+    size, cache_bytes = workload.constant_bytes, parse_target("cpu").cache_bytes
+    if not workload.cold_weights or not 0 < size <= cache_bytes:
+        return 1
+    return min(cdiv(cache_bytes, size) + 1, _MOST_COPIES)
 
 
 def aligned_copy(array: NDArray[Any]) -> NDArray[Any]:

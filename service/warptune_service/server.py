@@ -8,6 +8,7 @@ import socket
 import sys
 import threading
 import uuid
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager, suppress
 
@@ -32,6 +33,8 @@ def serve(
 ) -> None:
     tokens = Tokens.from_environment()
     fleet.lease_s()
+    # FastAPI hides this for the validators that it builds at once, but ours wait for a request.
+    warnings.filterwarnings("ignore", "The 'alias' attribute")
     if broker is not None:
         from warptune_workers.node.broker import celery_app
 

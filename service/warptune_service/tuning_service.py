@@ -40,8 +40,12 @@ class TuningService:
         with self.database.reading() as connection:
             return progress.tasks_of(connection, job_id)[0]
 
-    def submit_job(self, request: api.JobRequest, key: str | None = None) -> api.Job:
-        return self.job(self._submit(request, request.items, key))
+    def submit_job(
+        self, request: api.JobRequest, key: str | None = None, *, spent_s: float = 0.0
+    ) -> api.Job:
+        """`spent_s` has gone on preparing the job. It counts, up to a quarter of a time limit."""
+        elapsed_s = min(spent_s, (request.time_limit_s or 0.0) / 4)
+        return self.job(self._submit(request, request.items, key, elapsed_s))
 
     def task(self, id: int) -> api.Task:
         with self.database.reading() as connection:
@@ -113,6 +117,7 @@ class TuningService:
         request: api.TaskRequest | api.JobRequest,
         items: Sequence[api.JobItem],
         key: str | None,
+        elapsed_s: float = 0.0,
     ) -> int:
         target, request_hash = (
             targets.spelled(request.target),
@@ -127,6 +132,7 @@ class TuningService:
                 "target": target,
                 "seed": request.seed or 0,
                 "listed": isinstance(request, api.JobRequest),
+                "elapsed_s": elapsed_s,
                 "owner": self._owner,
                 "idempotency_key": key,
                 "request_hash": request_hash,

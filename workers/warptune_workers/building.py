@@ -136,9 +136,9 @@ def _choice_from_json(data: dict[str, Any]) -> Choice:
 
 def build_here(request: BuildRequest) -> Built:
     """In a child. Only children load the compiler and NVRTC."""
-    from warptune_compiler.build import build
-
     with cpu_work(), deadline(request.limit_s):
+        from warptune_compiler.build import build
+
         start = time.perf_counter()
         try:
             made = build(request.workload, request.target, _choice_from_json(request.schedule))

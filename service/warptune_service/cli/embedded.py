@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import threading
+import time
 import uuid
 from collections.abc import Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -25,7 +26,8 @@ _Work = TypeVar("_Work", api.Task, api.Job, api.JobSummary)
 
 
 class Embedded:
-    def __init__(self, database: Database, exits: ExitStack) -> None:
+    def __init__(self, database: Database, exits: ExitStack, started_at: float | None) -> None:
+        self._started_at = started_at
         self._database, self._exits, self._owner = database, exits, uuid.uuid4().hex
         self._service = exits.enter_context(
             closing(TuningService(database, own_devices(), self._owner))
@@ -39,7 +41,9 @@ class Embedded:
 
     def submit_job(self, items: Iterable[tuple[Workload, float]], **budget: Any) -> api.Job:
         listed = [api.JobItem(workload=workload, weight=weight) for workload, weight in items]
-        return self._started(self._service.submit_job(api.JobRequest(items=listed, **budget)))
+        request = api.JobRequest(items=listed, **budget)
+        spent_s = 0.0 if self._started_at is None else time.monotonic() - self._started_at
+        return self._started(self._service.submit_job(request, spent_s=spent_s))
 
     def refresh(self, work: _Work) -> _Work:
         if self._running is not None and self._running.done():
@@ -116,9 +120,12 @@ class Embedded:
 
 
 @contextmanager
-def connect(server: str | None, db: str | None) -> Iterator[Client | Embedded]:
+def connect(
+    server: str | None, db: str | None, started_at: float | None = None
+) -> Iterator[Client | Embedded]:
+    """A job in the embedded database counts its time from `started_at`, by the monotonic clock."""
     with ExitStack() as exits:
         if server:
             yield exits.enter_context(Client(server))
         else:
-            yield Embedded(exits.enter_context(closing(Database(db))), exits)
+            yield Embedded(exits.enter_context(closing(Database(db))), exits, started_at)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import signal
+import time
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
@@ -55,7 +56,8 @@ def tune(
     db: o.Db = None,
     json: o.Json = False,
 ) -> None:
-    """Search for the fastest correct kernels, and keep them. Ctrl-C keeps what was measured."""
+    """Search for the fastest correct kernels, and keep them. Ctrl-C keeps the best so far."""
+    started_at = time.monotonic()  # reading a model can take seconds of its time limit
     from warptune_service.cli.embedded import connect
 
     model = reading.extract(file, ModelOptions.parse(dtype, batch, dim, fuse, tensor_parallel))
@@ -69,7 +71,7 @@ def tune(
     api.TaskRequest(workload=workloads[0], **budget)
     destination = output and Destination.checked(output, several=bool(model) or len(workloads) > 1)
     signal.signal(signal.SIGTERM, signal.default_int_handler)
-    with connect(server, db) as service:
+    with connect(server, db, started_at) as service:
         if model:
             notes.print("\n".join(model.notes()))
             job = service.submit_job(model.counts.items(), name=file.name[:200], **budget)

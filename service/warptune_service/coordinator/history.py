@@ -52,6 +52,11 @@ class History:
     def mostly_disturbed(self) -> bool:
         return 2 * sum(each.disturbed for each in self.passed) > len(self.passed)
 
+    @property
+    def is_undecided(self) -> bool:
+        """Whether finalists could change its record: there is a choice, or no quiet time."""
+        return len(self.passed) > 1 or self.mostly_disturbed
+
     def add(self, rows: Iterable[Row]) -> list[Trial]:
         added = [Trial(Schedule.from_json(schedule), *facts) for schedule, *facts in rows]
         self.trials += added

@@ -192,8 +192,8 @@ class JobScheduler:
 
 
 def _worth_of_finalists(search: BucketSearch) -> tuple[bool, float]:
-    """First those with a choice to make, and then those that weigh most in the job's total."""
-    return len(search.history.passed) > 1, search.weight * search.history.best_us
+    """First the undecided searches, and then those that weigh most in the job's total."""
+    return search.history.is_undecided, search.weight * search.history.best_us
 
 
 def _why_none_passed(connection: sa.Connection, search: BucketSearch) -> str:

@@ -28,8 +28,8 @@ class TimeLimit:
         if self._limit_s is None:
             return
         assembly_s = sum(each.history.costs.assembly_s for each in in_ranges)
-        with_a_choice = [each for each in searching if len(each.history.passed) > 1]
-        self._finalists_s = sum(each.history.costs.finalists_s for each in with_a_choice)
+        undecided = [each for each in searching if each.history.is_undecided]
+        self._finalists_s = sum(each.history.costs.finalists_s for each in undecided)
         left_s = _AIM_SHARE * self._limit_s + _EXTRA_S - elapsed_s
         self._left_s = left_s - min(assembly_s, _MOST_FOR_ASSEMBLY * self._limit_s)
         held_s = min(self._finalists_s, _MOST_FOR_FINALISTS * self._limit_s)

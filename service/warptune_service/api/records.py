@@ -17,7 +17,7 @@ from warptune.internal.bundle import Bundle
 from warptune_service.api.parameters import Id, Paged, TheService, Word
 from warptune_service.store import archive, record_list
 
-_BINARY = {"application/zip": {"schema": {"type": "string", "format": "binary"}}}
+_BINARY = {"application/octet-stream": {"schema": {"type": "string", "format": "binary"}}}
 _ZIP: dict[int | str, dict[str, Any]] = {200: {"content": {"application/zip": {}}}}
 _MOST_UNPACKED_BYTES = 2 * api.MAX_ARCHIVE_BYTES
 _CHUNK_BYTES = 1 << 20

@@ -40,7 +40,7 @@ def fused(model, x):
             LayerKernel(warptune.load(bundle_of(workload).to_bytes()), layer.constants)
             for workload, layer in zip(workloads, layers, strict=True)
         ]
-        kept = rewrite(module, layers, None)
+        kept = rewrite(module, layers)
         return CompiledGraph(module.forward, kept, kernels, is_native=False)
 
     torch.compiler.reset()

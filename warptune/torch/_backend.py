@@ -79,7 +79,7 @@ class Backend:
             return _checking_originals(compile_fx(module, inputs))
         with detect_fake_mode(inputs):
             table = torch.empty(1 + len(ours), dtype=torch.int64, device="cpu")
-        kept = rewrite(module, list(ours), table)
+        kept = rewrite(module, list(ours))
         is_native = all(each.is_cpu for each in inputs if isinstance(each, torch.Tensor))
         options = {"cpp_wrapper": is_native}
         code = compile_fx(module, [*(inputs[i] for i in kept), table], config_patches=options)

@@ -19,6 +19,10 @@ from warptune.workloads import Workload
 USUAL_ROWS = 512  # the end of a range that `optimize` tunes, unless its example has more
 
 
+# The sizes at which some graph runs our kernel, by the layer's workload at size 1.
+_served: dict[Workload, set[tuple[int, int]]] = defaultdict(set)
+
+
 @dataclass(frozen=True)
 class Decision:
     name: str
@@ -54,7 +58,7 @@ class Chooser:
         operation = workloads[-1].describe()
         kernel = next((self._kernels[each] for each in workloads if each in self._kernels), None)
         if kernel is None or kernel.workload.dynamic.keys() - {layer.size_field}:
-            bool(layer.size > USUAL_ROWS)  # a guard, so that this graph does not take tuned sizes
+            _guard_against_served_sizes(layer)
             (theirs,) = self._timed(layer, workloads[-1], None)
             return Decision(name, operation, "it has no record", None, None, theirs)
         theirs, ours = self._timed(layer, workloads[-1], kernel)
@@ -104,7 +108,16 @@ def describe_others(others: Mapping[Node, str]) -> list[Decision]:
 def _guard_sizes(layer: Layer, kernel: Kernel) -> None:
     """Testing a symbolic size makes a guard, so a call outside the record is compiled anew."""
     low, high = ends(getattr(kernel.workload, layer.size_field))
+    _served[layer.workload(1)].add((low, high))
     bool(layer.size >= low)
     bool(layer.size <= high)
     for size in layer.input.shape[1:]:
         int(size)
+
+
+def _guard_against_served_sizes(layer: Layer) -> None:
+    """Keeps a graph without our kernel from taking the calls that another graph has it for."""
+    bool(layer.size > USUAL_ROWS)
+    for low, high in _served.get(layer.workload(1), ()):
+        if layer.size >= low:
+            bool(layer.size > high)

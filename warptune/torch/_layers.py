@@ -138,4 +138,6 @@ def name_of(node: Node) -> str:
     """The path of the module that runs it, such as `encoder.layers.0.fc1`."""
     paths = [path for path, _ in node.meta.get("nn_module_stack", {}).values()]
     words = re.findall(r"\w+", paths[-1])[2:] if paths else []  # after L['self']
-    return ".".join(word for word in words if word != "_modules") or str(node.name)
+    return ".".join(word for word in words if word not in ("_modules", "__self__")) or str(
+        node.name
+    )

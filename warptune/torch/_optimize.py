@@ -39,7 +39,8 @@ class _Forward:
         self.model, self.backend = model, Backend()
         self.why_off: str | None = None
         self.times_us: list[float] = []  # of the example, before and after
-        self._compiled = _compile(model, self.backend)
+        dynamic = True if hasattr(model, "generate") else None  # its sizes change with every step
+        self._compiled = _compile(model, self.backend, dynamic)
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy compiles again, from the stored records."""
@@ -160,10 +161,8 @@ def _train_both(
     return fast
 
 
-def _compile(model: torch.nn.Module, backend: Any) -> Any:
-    options: dict[str, Any] = {}
-    if hasattr(model, "generate"):  # its sizes change with every step
-        options["dynamic"] = True
+def _compile(model: torch.nn.Module, backend: Any, dynamic: bool | None) -> Any:
+    options = {"dynamic": dynamic}
     if "isolate_recompiles" in inspect.signature(torch.compile).parameters:
         options["isolate_recompiles"] = True  # or models of one class would share a limit
     return torch.compile(model.forward, backend=backend, **options)
@@ -196,7 +195,7 @@ def _survey(
         return make_boxed_func(module.forward)
 
     with suppress(torch._dynamo.exc.TorchDynamoException):  # compiling it will say why
-        call(_compile(model, functools.partial(trace_to_aten, then=note)))
+        call(_compile(model, functools.partial(trace_to_aten, then=note), dynamic=False))
     return counts
 
 

@@ -15,15 +15,12 @@ from warptune.torch._lowering import LAYER
 aten = torch.ops.aten
 
 
-def rewrite(
-    module: torch.fx.GraphModule, layers: Sequence[Layer], example_table: torch.Tensor
-) -> list[int]:
+def rewrite(module: torch.fx.GraphModule, layers: Sequence[Layer]) -> list[int]:
     """Returns the positions of the inputs that the graph still takes. The table follows them."""
     graph = module.graph
     inputs = graph.find_nodes(op="placeholder")
     with graph.inserting_after(inputs[-1]):
         table = graph.placeholder("warptune_table")
-    table.meta["val"] = example_table
     _keep_output_strides(graph)
     replacements = {}
     for index, layer in enumerate(layers):
@@ -37,6 +34,8 @@ def rewrite(
     unused = [each for each in inputs if not each.users and _is_static_tensor(each)]
     for node in unused:
         graph.erase_node(node)
+    for node in inputs:  # or the C++ wrapper takes this for an exported graph, and drops its sizes
+        node.meta.pop("val", None)
     module.recompile()
     return [i for i, each in enumerate(inputs) if each not in unused]
 

@@ -32,10 +32,6 @@ def lookup_keys(workload: Workload) -> list[str]:
     return [_key(fields, (*ranged, *choice)) for choice in choices]
 
 
-def family(workload: Workload) -> str:
-    return workload.family
-
-
 def distance(first: Workload, second: Workload) -> float:
     """Within one family: doublings of the sizes, and one for each other difference."""
     return sum(_differences(first, second))

@@ -22,7 +22,7 @@ from warptune.internal.host import host_cpu
 from warptune.internal.integers import cdiv, round_up
 from warptune.operators.workload import Exact
 from warptune.workloads import Workload
-from warptune_compiler.targets import parse_target
+from warptune_compiler.targets import CpuTarget, parse_target
 from warptune_workers import locks, timing
 from warptune_workers.backends.backend import (
     INPUT_GUARD,
@@ -120,7 +120,7 @@ class CpuBackend:
 
     def timed_from(self, workload: Workload) -> TimedFrom:
         other_copies = (_weight_copies(workload) - 1) * workload.constant_bytes
-        fits = workload.bytes_moved + other_copies <= parse_target("cpu").cache_bytes
+        fits = workload.bytes_moved + other_copies <= _cache_bytes()
         return "cache" if fits else "memory"
 
     def sensor(self) -> Sensor:
@@ -134,9 +134,15 @@ class CpuBackend:
         return CpuProbes(host_cpu())
 
 
+def _cache_bytes() -> int:
+    target = parse_target("cpu")
+    assert isinstance(target, CpuTarget)
+    return target.cache_bytes
+
+
 def _weight_copies(workload: Workload) -> int:
     """With cold weights, so many that the others push each one out of the caches."""
-    size, cache_bytes = workload.constant_bytes, parse_target("cpu").cache_bytes
+    size, cache_bytes = workload.constant_bytes, _cache_bytes()
     if not workload.cold_weights or not 0 < size <= cache_bytes:
         return 1
     return min(cdiv(cache_bytes, size) + 1, _MOST_COPIES)

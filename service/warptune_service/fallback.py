@@ -54,7 +54,7 @@ class Fallbacks:
 
     def get(self, workload: Workload, device: str, target: Target) -> api.Lookup:
         with self._database.reading() as connection:
-            tuned = nearest_records(connection, workload, device)
+            tuned = nearest_records(connection, workload, device, or_disturbed=True)
         request = (device, workload.to_json(), target.to_json(), tuned)
         key = keys.digest([__version__, *request])
         return self._cached(key) or self._build(key, request)
@@ -93,9 +93,15 @@ def _answer(match: Any, bundle: str) -> api.Lookup:
     return api.Lookup(match=match, verified=False, record=None, bundle_url=f"/v1/bundles/{bundle}")
 
 
-def nearest_records(connection: sa.Connection, workload: Workload, device: str) -> list[Tuned]:
+def nearest_records(
+    connection: sa.Connection, workload: Workload, device: str, *, or_disturbed: bool = False
+) -> list[Tuned]:
+    """Those timed on a quiet device. With `or_disturbed`, the others if there are none such."""
     rows = records.nearest(connection, workload, device, _MOST_RECORDS)
-    return [(row.workload, row.schedule) for row in rows if not row.disturbed]
+    chosen = [row for row in rows if not row.disturbed]
+    if or_disturbed and not chosen:
+        chosen = rows
+    return [(row.workload, row.schedule) for row in chosen]
 
 
 def winners_of(tuned: Iterable[Tuned]) -> list[tuple[Workload, Schedule]]:

@@ -13,6 +13,7 @@ from warptune_compiler.space import Schedule
 from warptune_compiler.templates.registry import search_space
 from warptune_service import learning
 from warptune_service.coordinator import neighbours
+from warptune_service.fallback import nearest_records
 from warptune_service.store import fleet, tables, work
 from warptune_service.tuning_service import TuningService, own_devices
 from warptune_tuner.prior import first_pick
@@ -85,6 +86,18 @@ def test_disturbed_times_teach_nothing(database):
     assert (related(database).model, related(database).winners) == (None, [])
     file_history(database, best_rows=2, sizes=(90, 94, 98))
     assert first_pick(search_space(NEW, CPU.target), related(database)).knobs["rows"] == 2
+
+
+def test_a_fallback_takes_a_disturbed_record_only_if_there_is_no_other(database):
+    def rows_on_offer():
+        with database.reading() as connection:
+            tuned = nearest_records(connection, NEW, CPU.key, or_disturbed=True)
+        return [schedule["knobs"]["rows"] for _, schedule in tuned]
+
+    file_record(database, NEW, template="cpu_matmul", knobs={"rows": 1}, disturbed=True)
+    assert rows_on_offer() == [1]
+    file_record(database, matmul(41, 40, 40), template="cpu_matmul", knobs={"rows": 5})
+    assert rows_on_offer() == [5]
 
 
 def test_the_model_is_kept_until_the_trials_have_grown(database):

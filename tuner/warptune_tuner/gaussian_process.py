@@ -47,7 +47,9 @@ class Posterior:
     def __init__(self, inputs: Inputs, values: Floats) -> None:
         self._inputs, self._known = inputs, len(values)
         known, others = slice(self._known), slice(self._known, None)
-        centre, self._scale = (values.mean(), values.std()) if len(values) > 1 else (0.5, 0.3)
+        centre, self._scale = 0.5, 0.3  # about those of rank scores
+        if len(values) > 1:
+            centre, self._scale = float(values.mean()), float(values.std())
         gaps = inputs.gaps(known, known)
         self._relevance = _fitted(gaps, (values - centre) / (self._scale or 1), inputs.relevance)
         self._to_known = self._kernel(others, known)

@@ -56,7 +56,7 @@ class Prior:
         """About 1 for the promising and 0 for the hopeless; None if there is nothing to go by."""
         if not self.informed:
             return None
-        slowdowns = np.exp(self._log_times(rows) - self._reference)
+        slowdowns: Scores = np.exp(self._log_times(rows) - self._reference)
         # The reference is a likely winner if learned, and otherwise only the default.
         return 2 / (1 + slowdowns**6) if self.learned else 1 / (1 + slowdowns**3)
 

@@ -59,10 +59,8 @@ def _inputs(listed: Sequence[Gene], genes: Genes, encoder: Encoder) -> Inputs:
     family = np.array([gene[:1] for gene in listed])
     positions, irregular = np.zeros((2, len(listed), knobs))
     for index, each in enumerate(genes.space.families):
-        members = np.flatnonzero(family == index)
-        table = np.array([listed[member] for member in members], int).reshape(
-            -1, 1 + len(each.knobs)
-        )
+        members = [i for i, gene in enumerate(listed) if gene[0] == index]
+        table = np.array([listed[i] for i in members], np.int64).reshape(-1, 1 + len(each.knobs))
         for at, knob in enumerate(each.knobs):
             places = table[:, at + 1]
             positions[members, at] = np.divide(places, max(len(knob.values) - 1, 2))

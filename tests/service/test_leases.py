@@ -11,6 +11,7 @@ from warptune import __version__, api, parse_workload
 from warptune_service.coordinator.loop import Coordinator
 from warptune_service.errors import DatabaseAway
 from warptune_service.store import leader
+from warptune_service.store.tables import batches
 from warptune_service.store.work_queue import SqlWorkQueue
 from warptune_service.tuning_service import TuningService
 from warptune_workers.devices import cpu_device
@@ -127,6 +128,16 @@ def test_a_lost_message_is_published_again(scene):
     (batch,) = until(scene.step)
     scene.messages.clear()
     assert scene.claim(batch).lease.attempt == 1
+
+
+def test_messages_that_never_arrive_are_reported_and_fail_no_trial(scene):
+    task = scene.submit(trials=2)
+    assert "not receiving batches" in scene.until_reason(task)
+    with scene.service.database.writing() as connection:
+        connection.execute(batches.update().values(publications=1000))
+    scene.step()
+    batch = scene.claim()
+    assert (batch.lease.attempt, scene.service.task(task).trials_done) == (1, 0)
 
 
 def test_a_batch_is_tried_a_bounded_number_of_times(scene):

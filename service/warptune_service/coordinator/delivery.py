@@ -76,8 +76,8 @@ class Delivery:
         """Publish new batches, and again those that an idle worker should have claimed by now."""
         waiting = list(_waiting(still_open, capacity))
         sent = []
-        for batch, has_idle_worker in waiting:
-            if batch.published_at is None or (has_idle_worker and _is_overdue(batch)):
+        for batch, idle_worker in waiting:
+            if batch.published_at is None or (idle_worker and _is_overdue(batch)):
                 if not self._try(partial(self._channel.publish, batch.device, batch.op, batch.id)):
                     break
                 sent.append(batch)
@@ -86,7 +86,11 @@ class Delivery:
                 dispatch.mark_published(connection, sent)
         if time.monotonic() - self._tried_at > _PING_S:
             self._try(self._channel.ping)
-        undelivered = {batch.job_id for batch, idle in waiting if idle and batch.undelivered}
+        undelivered = {
+            batch.job_id
+            for batch, idle_worker in waiting
+            if batch.undelivered and idle_worker and idle_worker.responsive
+        }
         undelivered -= {batch.job_id for batch in still_open if batch.state == "running"}
         if undelivered and not self._undelivered_jobs:
             log.warning("%s", fleet.NOT_RECEIVING)
@@ -109,8 +113,8 @@ class Delivery:
                 log.info("batch %d is taken back: %s", batch.id, failure or "its worker has left")
 
 
-def _waiting(still_open: Sequence[Row], capacity: Capacity) -> Iterator[tuple[Row, bool]]:
-    """The waiting batches that some worker serves, and whether an idle slot is left for each."""
+def _waiting(still_open: Sequence[Row], capacity: Capacity) -> Iterator[tuple[Row, Row | None]]:
+    """The waiting batches that some worker serves, each with an idle worker if one is left."""
     taken = Counter(batch.worker_id for batch in still_open if batch.state == "running")
     for batch in still_open:
         if batch.state == "waiting" and capacity.serves(batch.device, batch.op):
@@ -123,7 +127,7 @@ def _waiting(still_open: Sequence[Row], capacity: Capacity) -> Iterator[tuple[Ro
             )
             if worker := next(idle, None):
                 taken[worker.id] += 1
-            yield batch, worker is not None
+            yield batch, worker
 
 
 def _is_overdue(batch: Row) -> bool:

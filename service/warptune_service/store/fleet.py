@@ -35,6 +35,11 @@ def is_live() -> sa.ColumnElement[bool]:
     return (workers.c.seen_at > now() - lease_s()) & (workers.c.state != "gone")
 
 
+def _responsive() -> sa.Label[bool]:
+    """Whether a worker has missed no heartbeats. One that has just died is live, but not this."""
+    return (workers.c.seen_at > now() - lease_s() / 2).label("responsive")
+
+
 def operator_of(table: sa.Table) -> sa.ColumnElement[str]:
     """The `op` of a task's or a batch's workload."""
     return sa.type_coerce(table.c.workload["op"].as_string(), sa.Text)
@@ -82,7 +87,8 @@ def known_devices(connection: sa.Connection) -> list[Row]:
 
 def live_workers(connection: sa.Connection, owner: str | None) -> list[Row]:
     own = workers.c.owner.is_not_distinct_from(owner) & workers.c.operators.is_not(None)
-    return list(connection.execute(sa.select(workers).where(is_live(), own).order_by(workers.c.id)))
+    query = sa.select(workers, _responsive()).where(is_live(), own)
+    return list(connection.execute(query.order_by(workers.c.id)))
 
 
 def sign_off_workers(connection: sa.Connection) -> None:
@@ -100,9 +106,8 @@ def list_devices(connection: sa.Connection, paging: Paging) -> api.Page[api.Devi
 
 def list_workers(connection: sa.Connection, paging: Paging) -> api.Page[api.Worker]:
     busy = sa.exists().where(batches.c.state == "running", batches.c.worker_id == workers.c.id)
-    query = (
-        sa.select(workers, devices.c.emulated, busy.label("busy")).join(devices).where(is_live())
-    )
+    columns = (workers, devices.c.emulated, busy.label("busy"), _responsive())
+    query = sa.select(*columns).join(devices).where(is_live())
     rows, cursor = paging.fetch(connection, query, workers.c.id)
     queues = sa.select(batches.c.device, operator_of(batches)).where(is_undelivered())
     undelivered = {(device, op) for device, op in connection.execute(queues)}
@@ -117,7 +122,8 @@ def _devices() -> Query:
 def _worker(row: Row, undelivered: set[tuple[str, str]]) -> api.Worker:
     state = row.state if row.state != "on" else "busy" if row.busy else "idle"
     operators = row.operators or []
-    missed = state == "idle" and any((row.device, op) in undelivered for op in operators)
+    is_ready = state == "idle" and row.responsive
+    missed = is_ready and any((row.device, op) in undelivered for op in operators)
     derived = {
         "state": state,
         "operators": operators,

@@ -22,7 +22,7 @@ def rewrite(module: torch.fx.GraphModule, layers: Sequence[Layer]) -> list[int]:
     with graph.inserting_after(inputs[-1]):
         table = graph.placeholder("warptune_table")
     _keep_output_strides(graph)
-    replacements = {}
+    replacements: dict[Node, Node] = {}
     for index, layer in enumerate(layers):
         replacements |= _insert(graph, layer, table, index)
     for old, new in replacements.items():  # only now, as one layer's result is another's input

@@ -137,7 +137,7 @@ def tuned_module(layer: torch.nn.Module, kernels: Sequence[Kernel], strict: bool
     """It has all of the layer's attributes, and shares its parameters."""
     kind = TunedLinear if isinstance(layer, torch.nn.Linear) else TunedConv2d
     tuned: _Tuned = kind.__new__(kind)
-    vars(tuned).update(vars(layer))
+    tuned.__dict__.update(vars(layer))
     tuned._kernels, tuned._strict = _Kernels(kernels), strict
     tuned._made_for = layer.weight.dtype, layer.weight.device
     return tuned

@@ -88,7 +88,7 @@ def _linear(name: str, module: Any) -> Layer | None:
     weight = getattr(module, "weight", None)
     if weight is None or weight.ndim != 2 or not (is_router or isinstance(module, torch.nn.Linear)):
         return None
-    layer = Layer(name, *weight.shape, bias)
+    layer = Layer(name, weight.shape[0], weight.shape[1], bias)
     return replace(layer, kind="router") if is_router or layer.leaf in _ROUTERS else layer
 
 

@@ -47,7 +47,7 @@ def _evaluate_from(graph: Graph, source: str) -> tuple[dict[str, NDArray[Any]], 
             if node.output[0] not in values and (inputs := _inputs(graph, node, values)):
                 with np.errstate(all="ignore"):
                     evaluator = ReferenceEvaluator(node, opsets={"": graph.opsets.get("", 20)})
-                    (values[node.output[0]],) = evaluator.run(None, inputs)  # type: ignore[misc]
+                    (values[node.output[0]],) = evaluator.run(None, inputs)
                 nodes.append(node)
                 names.append(node.output[0])
     return values, nodes

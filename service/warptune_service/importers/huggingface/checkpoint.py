@@ -75,7 +75,13 @@ def _stated(config: Config, *names: str) -> Any:
 
 
 def _fields(layer: Layer, rows: Size, dtype: str) -> dict[str, Any]:
-    fields: dict[str, Any] = {"m": rows, "n": layer.n, "k": layer.k, "layout": layer.layout, "dtype": dtype}
+    fields: dict[str, Any] = {
+        "m": rows,
+        "n": layer.n,
+        "k": layer.k,
+        "layout": layer.layout,
+        "dtype": dtype,
+    }
     fields |= {"bias": layer.bias, "quant": layer.quant}
     if ends(rows)[1] <= MAX_GEMV_ROWS:
         return {"op": "gemv", **fields}

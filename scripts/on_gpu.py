@@ -29,6 +29,7 @@ SOURCES = (".", "compiler", "tuner", "workers", "service", "migrations", "emulat
 
 # In order, each with the share of the deadline that it may always take, if that much is left.
 STEPS = {"smoke": 0.15, "defaults": 0.6, "tuning": 0.4, "tests": 0.25, "sanitizer": 0.25}
+STEPS["models"] = 0.0  # it has only what the others leave, so it runs in a later call
 PASSED, UNFINISHED, FAILED = "passed", "unfinished", "failed"
 
 SANITIZER_TOOLS = ("memcheck", "racecheck", "synccheck")
@@ -42,7 +43,7 @@ _NAMES_GPU_TESTS = re.compile(r"mark\.gpu\b|import[^\"]*?\b(GPU|CUDA_TARGETS|TAR
 _NO_TESTS = 5  # pytest's exit status
 _LEAST_STEP_S = 5
 _CLOSING_S = 3  # kept back for the table
-_ROW_LIMIT_S, _PEER_LIMIT_S = 30, 60
+_ROW_LIMIT_S, _PEER_LIMIT_S, _MODEL_LIMIT_S = 30, 60, 30
 
 
 class Run:
@@ -87,6 +88,10 @@ class Run:
             for tool in SANITIZER_TOOLS
         ]
         return worst(outcomes)
+
+    def models(self, end):
+        command = [sys.executable, ROOT / "benchmarks/models.py", "--device", "cuda"]
+        return self._check("models", [*command, "--time-limit", _MODEL_LIMIT_S], end)
 
     def print_table(self, end):
         if self.results.exists():
@@ -221,6 +226,8 @@ def parse_options():
     options, rest = parser.parse_known_args()
     if "benchmark" in options.steps:
         options.steps += ["defaults", "tuning"]
+    if options.target.startswith("emulator"):  # PyTorch cannot run on it
+        options.steps = [step for step in options.steps if step != "models"]
     options.steps = [step for step in STEPS if step in options.steps]
     return options, rest
 

@@ -26,6 +26,15 @@ def has_gpu():
     return any(device.kind == "cuda" and not device.emulated for device in local_devices())
 
 
+def pytest_xdist_auto_num_workers():
+    """One more than the cores, since the service's tests spend much of their time waiting."""
+    return len(os.sched_getaffinity(0)) + 1
+
+
 def pytest_runtest_setup(item):
+    from tests.making import THOROUGH
+
+    if item.get_closest_marker("slow") and not THOROUGH:
+        pytest.skip("only in the full check, with TEST_SAMPLES=20")
     if item.get_closest_marker("gpu") and not has_gpu():
         pytest.skip("needs a CUDA device")

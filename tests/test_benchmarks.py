@@ -45,7 +45,10 @@ def test_the_cpu_benchmark_times_peers_limits_and_the_plain_product(tmp_path):
 @pytest.fixture
 def benchmarks(monkeypatch):
     monkeypatch.syspath_prepend(ROOT / "benchmarks")
-    return importlib.import_module
+    # transformers imports a package that is called as benchmarks/kernels.py is.
+    monkeypatch.delitem(sys.modules, "kernels", raising=False)
+    yield importlib.import_module
+    sys.modules.pop("kernels", None)
 
 
 BEFORE, AFTER = {"residual": "before_activation"}, {"residual": "after_activation"}

@@ -61,6 +61,7 @@ def test_the_builder_example_prints_its_kernels_and_result():
     assert shown in (ROOT / "examples" / "two_kernels.py").read_text()
 
 
+@pytest.mark.slow
 def test_the_resnet_example_swaps_every_layer():
     pytest.importorskip("torch")
     done = subprocess.run(

@@ -44,6 +44,8 @@ def is_slow_to_emulate(workload):
 @pytest.mark.parametrize("workload", EDGE_CASES, ids=describe)
 def test_edge_cases(workload, target):
     if target.startswith("emulator") and not THOROUGH:
+        if EDGE_CASES.index(workload) % 2 and target == "emulator:sm_80":
+            pytest.skip("only in the full check, with TEST_SAMPLES=20")
         if workload.dynamic:  # the first buckets; test_dynamic_shapes has whole ranges
             workload = buckets(workload)[1].workload.with_sizes(
                 {"batch": 2} if workload.op == "batch_matmul" else {}

@@ -7,10 +7,9 @@ import pytest
 from onnx import numpy_helper
 
 from tests.importers.reading import CASES, read
-from tests.making import THOROUGH, conv, gemv, matmul, span
+from tests.making import conv, gemv, matmul, span
 from warptune import InputError
-from warptune_compiler.build import build, functions
-from warptune_compiler.passes.pipeline import lower
+from warptune_compiler.build import build
 from warptune_compiler.targets import parse_target
 from warptune_compiler.templates.registry import search_space
 
@@ -60,21 +59,15 @@ def test_resnet50_is_fused_with_no_node_dropped():
     assert nodes == len(onnx.load(RESNET).graph.node)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("arch", ["sm_80", "sm_90"])
 def test_every_resnet50_workload_builds_and_verifies(arch):
     target, templates = parse_target(arch), set()
-    for i, workload in enumerate(read(RESNET, dtype="float16").counts):
+    for workload in read(RESNET, dtype="float16").counts:
         space = search_space(workload, target)
-        for schedule in (
-            space.defaults if THOROUGH else dict.fromkeys([space.default, space.defaults[-1]])
-        ):
+        for schedule in space.defaults:
             templates.add(schedule.template)
-            if THOROUGH or i % 8 == 2:
-                assert build(workload, target, schedule).files["kernel.cubin"]
-            else:
-                assert all(
-                    lower(each, target).kernels for _, each in functions(workload, target, schedule)
-                )
+            assert build(workload, target, schedule).files["kernel.cubin"]
     assert "winograd_mma" in templates
 
 

@@ -121,6 +121,21 @@ def test_dropped_originals_are_freed_and_never_silently_used(tuned):
         fast.train()(x)
 
 
+def test_one_record_and_one_packed_copy_serve_a_range_of_sizes():
+    from warptune.torch._binding import by_handle
+
+    layer = matmul(span(1, 8), 24, 16, bias=True, constants=["b", "bias"], pack_once=True)
+    with closing(Database()) as database:
+        file_record(database, layer)
+    model, before = nn.Linear(16, 24), set(by_handle)
+    fast = torch.compile(lambda x: model(x.flatten(0, 1)), backend="warptune", dynamic=True)
+    for rows, is_tuned in ((2, True), (5, False), (3, True)):
+        x = torch.randn(2, rows, 16)
+        assert_agrees(fast, lambda x: model(x.flatten(0, 1)), x)
+        assert runs_ours(fast, x) == is_tuned
+    assert len(set(by_handle) - before) == 1
+
+
 def test_bad_arguments_are_refused_by_name():
     with pytest.raises(InputError, match=r"model: must be a torch\.nn\.Module"):
         wt.optimize(torch.relu, torch.ones(1))
@@ -130,6 +145,7 @@ def test_bad_arguments_are_refused_by_name():
         wt.explain(mlp())
 
 
+@pytest.mark.slow
 def test_a_language_model_generates_with_one_packed_copy_of_each_layer():
     transformers = pytest.importorskip("transformers")
     from warptune.torch._binding import by_handle

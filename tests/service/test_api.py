@@ -161,6 +161,7 @@ def test_a_time_limit_and_a_cancellation_each_leave_a_record(service):
     assert service.client.lookup(task.workload, "cpu").record.task_id == task.id
 
 
+@pytest.mark.slow
 def test_a_space_smaller_than_the_budget_is_used_up(service):
     workload = gemv(1, 1, 8, quant=("mlc", 8))
     knobs = search_space(workload, parse_target("cpu")).families[0].knobs

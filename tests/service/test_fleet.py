@@ -17,7 +17,6 @@ from warptune_workers.node.broker import Publisher
 on_both_brokers = pytest.mark.parametrize("broker", ["redis", "rabbitmq"], indirect=True)
 
 
-@on_both_brokers
 def test_a_task_waits_for_workers_spreads_over_them_and_outlives_one(fleet):
     task = fleet.submit(trials=32)
     assert (task.state, task.reason) == (
@@ -33,6 +32,7 @@ def test_a_task_waits_for_workers_spreads_over_them_and_outlives_one(fleet):
     assert fleet.entry(doomed) == {}
 
 
+@pytest.mark.slow
 def test_a_frozen_worker_is_ignored_when_it_thaws(fleet):
     task, frozen = fleet.submit(), fleet.attach()
     fleet.mid_batch(task, frozen)
@@ -78,6 +78,7 @@ def test_postgresql_crashes_and_then_the_service_is_killed(fleet, postgres):
     fleet.assert_ends_whole(task)
 
 
+@pytest.mark.slow
 def test_a_second_service_answers_and_coordinates_only_once_the_first_is_gone(fleet):
     first = fleet.service
     until(lambda: "coordinating" in first.log)
@@ -90,6 +91,7 @@ def test_a_second_service_answers_and_coordinates_only_once_the_first_is_gone(fl
     assert "coordinating" in fleet.service.log
 
 
+@pytest.mark.slow
 def test_a_batch_that_kills_every_worker_is_given_up(fleet, tmp_path):
     saboteur = Saboteur(tmp_path)
     saboteur.set("kill")

@@ -89,8 +89,9 @@ class Scene:
         result = p.TrialResult(position=position, outcome=outcome, winner=winner or None)
         return self.work_queue.report(p.Report(lease=batch.lease, results=[result])).proceed
 
-    def close(self, batch, verdict="done"):
-        self.work_queue.close(p.BatchResult(lease=batch.lease, verdict=verdict, message="because"))
+    def close(self, batch, verdict="done", **fields):
+        result = p.BatchResult(lease=batch.lease, verdict=verdict, message="because", **fields)
+        self.work_queue.close(result)
 
 
 @pytest.fixture
@@ -163,7 +164,7 @@ def test_a_winner_that_fails_as_a_finalist_is_not_served(scene):
     scene.close(batch)
     finalists = until(scene.claim)
     assert finalists.kind == "finalists"
-    scene.close(finalists, "failed")
+    scene.close(finalists, "failed", latencies_us=[None])
     assert (scene.service.task(task).state, scene.service.task(task).best) == ("failed", None)
 
 

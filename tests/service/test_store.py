@@ -249,3 +249,12 @@ def run_three_rows(data):
 def test_the_first_releases_bundle_and_archive_still_load(database):
     in_emulator("sm_90", run_three_rows, (FIXTURES / "format_1.wtk").read_bytes())
     assert take_in(database, FIXTURES / "archive_1.zip") == (1, 0)
+
+
+def test_the_second_releases_files_still_open(database, tmp_path):
+    in_emulator("sm_80", run_bundle, (FIXTURES / "format_2.wtk").read_bytes())
+    assert take_in(database, FIXTURES / "archive_2.zip") == (1, 0)
+    with closing(Database(str(shutil.copy(FIXTURES / "revision_0004.db", tmp_path)))) as old:
+        service = TuningService(old, own_devices())
+        task = service.task(1)
+        assert look_up(service, task.workload, "emulator:sm_80") == ("exact", task.best.latency_us)

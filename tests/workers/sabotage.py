@@ -14,7 +14,11 @@ FAULTS = {{
     "hang": (ENTRY, r"\\1 for (volatile int i = 0;;) i = 0;"),
     "stray": (ENTRY, r"\\1 ((float*)arguments[2])[-1] = 0;"),
     "idle": (ENTRY, r"\\1 return;"),
-    "unsteady": (r"(\\n\\}}\\n)$", r"\\n static int calls; *(int*)out ^= ++calls == 3; \\1"),
+    "unsteady": (
+        ENTRY,
+        r"static void steady(const i64*); \\1 steady(arguments); static int calls;"
+        r" *(int*)arguments[2] ^= ++calls == 3; }} static void steady(const i64* arguments) {{",
+    ),
 }}
 fault, source = Path({setting!r}).read_text(), sys.stdin.read()
 if fault.startswith("kill") and re.search(r"k < 37;", source):

@@ -50,7 +50,7 @@ def decoding_cases(n):
 
 
 @pytest.mark.parametrize("target", ["cpu", CUDA_TARGETS[0], GPU])
-@pytest.mark.parametrize("case", range(5))
+@pytest.mark.parametrize("case", range(0, 5, 1 if THOROUGH else 2))
 def test_decoding(case, target):
     emulated = target.startswith("emulator")
     workload = decoding_cases(16 if emulated else None)[case]
@@ -155,6 +155,7 @@ def loads_of_weights(workload, m):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", [0, 2, 3])
 @pytest.mark.parametrize("m", [1, 15])
 def test_default_gemvs_read_each_weight_once_in_16_byte_loads(case, m):

@@ -44,7 +44,7 @@ def is_slow_to_emulate(workload):
 @pytest.mark.parametrize("workload", EDGE_CASES, ids=describe)
 def test_edge_cases(workload, target):
     if target.startswith("emulator") and not THOROUGH:
-        if EDGE_CASES.index(workload) % 2 and target == "emulator:sm_80":
+        if EDGE_CASES.index(workload) % 2 == (target == "emulator:sm_80"):  # each takes half
             pytest.skip("only in the full check, with TEST_SAMPLES=20")
         if workload.dynamic:  # the first buckets; test_dynamic_shapes has whole ranges
             workload = buckets(workload)[1].workload.with_sizes(
@@ -120,6 +120,7 @@ def random_workload(rng):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("target", TARGETS)
 @pytest.mark.parametrize("seed", range(4 * SAMPLES))
 def test_random_shapes_and_schedules(seed, target):

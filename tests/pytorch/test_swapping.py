@@ -42,6 +42,7 @@ def test_a_kernel_takes_and_gives_torch_tensors():
         kernel(a=tensors["a"], b=tensors["b"].mT.contiguous().mT)
 
 
+@pytest.mark.slow
 def test_an_op_works_under_torch_compile_at_several_sizes():
     weight = torch.randn(8, 16)
     op = wt.as_op(

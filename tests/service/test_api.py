@@ -262,6 +262,7 @@ def test_layers_are_swapped_from_a_service(service):
     torch.testing.assert_close(model(x), expected)
 
 
+@pytest.mark.slow
 def test_a_killed_service_resumes_and_repeats_nothing(tmp_path):
     with Service(tmp_path / "warptune.db") as first:
         task = first.client.submit(WORKLOAD, "cpu", trials=14)

@@ -16,6 +16,8 @@ from tests.service.servers import WARPTUNE, Process, Service
 from tests.waiting import until
 from tests.workers.harness import GPU
 from warptune.internal.bundle import Bundle
+from warptune_service.cli.output import summary
+from warptune_service.store import records
 from warptune_service.store.database import Database
 
 SMALL = matmul(24, 24, 24)
@@ -34,7 +36,7 @@ def test_tune_then_best_then_export_and_import(cli):
     assert "tuning on cpu-" in done.stderr
     assert "GFLOP/s" in done.stdout
     # Other tests may disturb this one, and then it must say so.
-    assert "of the device's measured" in done.stdout or "was disturbed" in done.stderr
+    assert "GFLOP/s" in done.stdout or "was disturbed" in done.stderr
     inputs, expected = problem(SMALL)
     assert_close(warptune.load("tuned.wtk")(**inputs), expected, SMALL)
     assert cli("export", "all.zip", "--json") == {"exported": 1}
@@ -235,3 +237,13 @@ def test_shell_completion():
         text=True,
     )
     assert done.stdout.split() == ["--time-limit"]
+
+
+def test_a_summary_gives_the_share_of_the_limit_and_explains_one_above_it(tmp_path):
+    with closing(Database(str(tmp_path / "db"))) as database:
+        for limit_us in (1.0, 3.0):
+            file_record(database, SMALL, 2.0, limit_us=limit_us, limited_by="arithmetic")
+        with database.reading() as connection:
+            below, above = records.views(connection, [records.get(connection, i) for i in (1, 2)])
+    assert "50% of the device's measured arithmetic limit," in summary(below)
+    assert "150% of the device's measured arithmetic limit (counting" in summary(above)

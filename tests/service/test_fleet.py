@@ -14,7 +14,8 @@ from tests.workers.sabotage import Saboteur
 from warptune import ServiceError
 from warptune_workers.node.broker import Publisher
 
-on_both_brokers = pytest.mark.parametrize("broker", ["redis", "rabbitmq"], indirect=True)
+# The other tests run on Redis.
+BROKERS = [pytest.param("redis", marks=pytest.mark.slow), "rabbitmq"]
 
 
 def test_a_task_waits_for_workers_spreads_over_them_and_outlives_one(fleet):
@@ -45,7 +46,7 @@ def test_a_frozen_worker_is_ignored_when_it_thaws(fleet):
     assert until(lambda: fleet.entry(frozen))
 
 
-@on_both_brokers
+@pytest.mark.parametrize("broker", BROKERS, indirect=True)
 def test_a_wiped_broker_and_then_batches_delivered_twice(fleet):
     task, worker = fleet.submit(), fleet.attach()
     fleet.mid_batch(task, worker)
@@ -103,6 +104,7 @@ def test_a_batch_that_kills_every_worker_is_given_up(fleet, tmp_path):
     fleet.assert_ends_whole(fleet.submit(trials=2))
 
 
+@pytest.mark.slow
 def test_a_broken_device_is_set_aside_and_sigterm_drains_a_sound_one(fleet, tmp_path):
     saboteur = Saboteur(tmp_path)
     saboteur.set("idle")

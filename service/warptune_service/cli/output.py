@@ -81,7 +81,10 @@ def _rates(record: Record) -> list[str]:
     per_ns = 1 / record.latency_us / 1000
     rates = [f"{record.flops * per_ns:,.1f} GFLOP/s", f"{record.bytes_moved * per_ns:,.1f} GB/s"]
     if record.limit_share:
-        rates.append(f"{share_of_limit(record)} of the device's measured {record.limited_by} limit")
+        share = f"{share_of_limit(record)} of the device's measured {record.limited_by} limit"
+        if record.limit_share > 1 and record.limited_by == "arithmetic":
+            share += " (counting the direct algorithm's operations, of which Winograd does fewer)"
+        rates.append(share)
     return rates
 
 

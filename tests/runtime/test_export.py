@@ -75,7 +75,7 @@ def call_export(path, workload, sizes, on_device):
     size = library.warptune_k_workspace_bytes(*sizes.values())
     tensors = [
         *inputs.values(),
-        np.zeros(expected.shape, workload.dtype),
+        np.zeros(expected.shape, workload.output.dtype),
         np.zeros(size + 1, np.uint8),
     ]
     if on_device:
@@ -85,7 +85,11 @@ def call_export(path, workload, sizes, on_device):
         ctypes.c_void_p(each.pointer if on_device else each.ctypes.data) for each in tensors
     )
     code = library.warptune_k(*pointers, *sizes.values(), workspace, ctypes.c_size_t(size), 0, None)
-    return code, raw.download(tensors[-2], workload.dtype) if on_device else tensors[-2], expected
+    return (
+        code,
+        raw.download(tensors[-2], workload.output.dtype) if on_device else tensors[-2],
+        expected,
+    )
 
 
 def test_a_cpu_export_dispatches_among_buckets(tmp_path):
@@ -114,9 +118,20 @@ def path_of_the_driver():
     return next(p for p in paths if "/emulator/" in p and hasattr(ctypes.CDLL(p), "cuInit"))
 
 
+def link_for_the_emulator(folder, bundle):
+    nvcc = require(shutil.which("nvcc", path=f"{os.environ['PATH']}:/usr/local/cuda/bin"), "nvcc")
+    driver, library = in_emulator("sm_90", path_of_the_driver), str(folder / "k.so")
+    flags = [
+        "-shared",
+        "-cudart=none",
+        "-Xcompiler=-fPIC,-Wall",
+        f"-Xlinker=--no-undefined,{driver}",
+    ]
+    subprocess.run([nvcc, write(folder, bundle, "k"), *flags, "-o", library], check=True)
+    return library
+
+
 def test_a_cuda_export_links_with_nvcc_and_runs_on_the_emulator(tmp_path):
-    nvcc = shutil.which("nvcc", path=f"{os.environ['PATH']}:/usr/local/cuda/bin")
-    require(nvcc, "nvcc")
     workload = matmul(128, 128, span(130, 256), "float16", bias=True)
     knobs = {
         "tile_m": 128,
@@ -127,28 +142,35 @@ def test_a_cuda_export_links_with_nvcc_and_runs_on_the_emulator(tmp_path):
         "overlap": True,
         "producer": "warp",
     }
-    source = write(tmp_path, bundle_of(workload, "sm_90", "matmul_wgmma", **knobs), "k")
-    driver = in_emulator("sm_90", path_of_the_driver)
-    subprocess.run(
-        [
-            nvcc,
-            "-shared",
-            "-cudart=none",
-            "-Xcompiler=-fPIC,-Wall",
-            source,
-            f"-Xlinker=--no-undefined,{driver}",
-            "-o",
-            tmp_path / "k.so",
-        ],
-        check=True,
-    )
+    library = link_for_the_emulator(tmp_path, bundle_of(workload, "sm_90", "matmul_wgmma", **knobs))
     for k in (136, 137):
         code, result, expected = in_emulator(
-            "sm_90", call_export, str(tmp_path / "k.so"), workload, {"k": k}, True
+            "sm_90", call_export, library, workload, {"k": k}, True
         )
         assert code == 0
         assert_close(result, expected, workload)
-    assert (
-        in_emulator("sm_80", call_export, str(tmp_path / "k.so"), workload, {"k": 136}, True)[0]
-        == -4
-    )
+    assert in_emulator("sm_80", call_export, library, workload, {"k": 136}, True)[0] == -4
+
+
+REORDERED = {"format": "gptq", "group_size": 32, "act_order": True}
+FUSED = {"bias": True, "residual": "after_activation", "activation": "silu", "alpha": 0.5}
+
+
+@pytest.mark.parametrize(
+    ("workload", "sizes"),
+    [
+        (
+            matmul(80, 64, 128, "float16", quant=REORDERED, gated=True, out_dtype="fp32", **FUSED),
+            {},
+        ),
+        (gemv(2, span(17, 32), 64, gated=True, **FUSED), {"n": 19}),
+        (conv(9, 16, 16, groups=16, padding=[0, 0, 1, 1], **FUSED), {}),
+        (conv(9, 64, 64, padding=1, algorithm="implicit_gemm", **FUSED), {}),
+    ],
+    ids=["int4", "gated", "depthwise", "im2col"],
+)
+def test_fused_layers_run_from_a_cuda_export(tmp_path, workload, sizes):
+    library = link_for_the_emulator(tmp_path, bundle_of(workload, "sm_90"))
+    code, result, expected = in_emulator("sm_90", call_export, library, workload, sizes, True)
+    assert code == 0
+    assert_close(result, expected, workload)

@@ -16,6 +16,7 @@ from measured import cuda_target, read_matmuls
 from scipy.optimize import least_squares
 from scipy.stats import spearmanr
 
+from warptune.internal.integers import cdiv
 from warptune_compiler.space import ESTIMATE
 from warptune_compiler.templates.cuda import cost
 
@@ -46,7 +47,7 @@ def fit(tables, start):
 
     The table's times include a launch from the host, so that is fitted too, and then dropped.
     """
-    tables = tables[:: -(-len(tables) // MOST_FITTED)]
+    tables = tables[:: cdiv(len(tables), MOST_FITTED)]
     times = np.concatenate([measured(table) for table in tables])
     weights = np.concatenate([np.sqrt(table.optimum / measured(table)) for table in tables])
     first = np.log([*dataclasses.astuple(start), cost.LAUNCH_US])

@@ -5,7 +5,7 @@ from __future__ import annotations
 from functools import cache
 from typing import Literal
 
-from warptune_compiler.intrinsics.spelling import asm, device, registers
+from warptune_compiler.intrinsics.spelling import asm, device, registers, vector_operands
 from warptune_compiler.ir.intrinsic import Effect, Intrinsic
 from warptune_compiler.ir.types import bits
 
@@ -38,13 +38,11 @@ def load_once(size: int) -> Intrinsic:
     The kernel must not write the buffer, since the compiler may move other accesses past this one.
     """
     name, result, count = f"load_once_{size}", bits(size), size // 4
-    words, vector = ["y"], ""
-    if count > 1:
-        words, vector = [f"y.lanes[{i}]" for i in range(count)], f".v{count}"
+    vector, outputs = vector_operands("=r", "y", count)
     statement = asm(
         f"ld.global.L1::no_allocate.L2::cache_hint{vector}.b32 "
         f"{registers(0, count)}, [%{count}], %{count + 1};",
-        [f'"=r"({word})' for word in words],
+        outputs,
         ['"l"(from)', '"l"(policy)'],
     )
     body = make_policy("first"), f"{result} y;", statement, "return y;"

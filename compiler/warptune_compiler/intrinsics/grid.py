@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from functools import cache
 
-from warptune_compiler.intrinsics.spelling import asm, device, registers, shared
+from warptune_compiler.intrinsics.spelling import asm, device, registers, shared, vector_operands
 from warptune_compiler.ir.intrinsic import FROM_SM_90, Effect, Intrinsic
 from warptune_compiler.ir.types import BOOL, F32
 
@@ -26,13 +26,11 @@ launch_dependents = Intrinsic(
 def load_from_block(count: int) -> Intrinsic:
     """(from, rank): 1, 2 or 4 floats, from the same place in a block of the cluster."""
     name, result = f"load_from_block_{count}", F32.x(count)
-    values, vector = ["y"], ""
-    if count > 1:
-        values, vector = [f"y.lanes[{i}]" for i in range(count)], f".v{count}"
+    vector, outputs = vector_operands("=f", "y", count)
     statement = asm(
         f"{{ .reg .b32 remote; mapa.shared::cluster.u32 remote, %{count}, %{count + 1}; "
         f"ld.shared::cluster{vector}.f32 {registers(0, count)}, [remote]; }}",
-        [f'"=f"({value})' for value in values],
+        outputs,
         [shared("from"), '"r"(rank)'],
         memory=True,
     )

@@ -43,5 +43,12 @@ def elements(constraint: str, array: str, count: int) -> list[str]:
     return [f'"{constraint}"({array}[{i}])' for i in range(count)]
 
 
+def vector_operands(constraint: str, variable: str, count: int) -> tuple[str, list[str]]:
+    """The opcode's suffix, such as .v4, and an operand for each lane. A scalar has no suffix."""
+    if count == 1:
+        return "", [f'"{constraint}"({variable})']
+    return f".v{count}", elements(constraint, f"{variable}.lanes", count)
+
+
 def shared(pointer: str) -> str:
     return f'"r"(shared_address({pointer}))'

@@ -15,6 +15,7 @@ from warptune_workers.node.protocol import Unreachable
 TASK = "warptune.batch"
 _PING_QUEUE = "warptune.ping"  # always empty
 _TIMEOUT_S = 3  # without one, a frozen broker would block its caller for ever
+_POLL_S = 0.05  # the longest that a free slot waits to ask Redis for a message
 
 log = logging.getLogger(__name__)
 
@@ -60,12 +61,18 @@ def celery_app(url: str) -> Any:
 
 
 def consumer_class() -> type:
-    """Celery's consumer, but it reconnects each second. Its own pauses grow to half a minute."""
+    """Celery's consumer, without its pauses."""
     from celery.worker.consumer import Consumer
     from celery.worker.state import maybe_shutdown
 
     class PromptConsumer(Consumer):  # type: ignore[misc]
+        def register_with_event_loop(self, hub: Any) -> None:
+            """Nothing wakes the loop when a slot comes free, and it would sleep for a second."""
+            super().register_with_event_loop(hub)
+            hub.call_repeatedly(_POLL_S, lambda: None)
+
         def ensure_connected(self, connection: Any) -> Any:
+            """Tries each second. Celery's own intervals grow to half a minute."""
             logged: set[str] = set()
 
             def warn(error: Exception, _: float) -> None:

@@ -10,8 +10,9 @@ from tests.waiting import until
 from warptune import __version__, api, parse_workload
 from warptune_service.coordinator.loop import Coordinator
 from warptune_service.errors import DatabaseAway
-from warptune_service.store import leader
-from warptune_service.store.tables import batches
+from warptune_service.store import fleet, leader
+from warptune_service.store.database import now
+from warptune_service.store.tables import batches, workers
 from warptune_service.store.work_queue import SqlWorkQueue
 from warptune_service.tuning_service import TuningService
 from warptune_workers.devices import cpu_device
@@ -122,6 +123,26 @@ def test_silence_during_an_outage_does_not_cost_a_worker_its_batch(scene):
     time.sleep(1.2)  # more than a lease, in which the coordinator does not run either
     scene.step()
     assert scene.report(batch, 0)
+
+
+def test_batches_that_will_be_taken_back_have_no_spare_ones_ahead_of_them(database):
+    scene = Scene(database)
+    silent = [scene.attach(), scene.attach()]
+    scene.submit()
+    until(lambda: len(scene.step()) == 5)  # one for each worker, and two spare
+    for worker in silent:
+        scene.work_queue.claim(p.Claim(worker_id=worker, batch_id=scene.messages.pop(0)))
+        del scene.heartbeats[worker]
+    with database.writing() as connection:
+        late = workers.update().where(workers.c.id.in_(silent))
+        connection.execute(late.values(seen_at=now() - 0.51 * fleet.lease_s()))
+    scene.coordinator = Coordinator(database, scene, None, False)
+    for _ in range(5):  # the worker that is left still gets work
+        batch = scene.claim()
+        for position in batch.schedules:
+            scene.report(batch, position)
+        scene.close(batch)
+    assert len(scene.step()) == 1
 
 
 def test_a_lost_message_is_published_again(scene):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Sequence, Set
 
 from warptune_service.store.database import Row
@@ -10,6 +11,7 @@ from warptune_service.store.database import Row
 class Capacity:
     def __init__(self, workers: Sequence[Row] = ()) -> None:
         self.workers = [each for each in workers if each.state == "on"]
+        self._responsive = [each for each in self.workers if each.responsive]
         self.devices = {each.device for each in self.workers}
         self._set_aside = [each for each in workers if each.state == "set_aside"]
         self._served = {(each.device, op) for each in self.workers for op in each.operators}
@@ -21,12 +23,24 @@ class Capacity:
         return sorted(op for op in operators if not self.serves(device, op))
 
     def slots(self, device: str, operators: Set[str] | None = None) -> int:
-        """How many batches the device's workers take at once; or those that serve any of these."""
+        """How many batches the device's responsive workers take at once.
+
+        With `operators`, only the workers that serve one of them count.
+        """
         return sum(
             each.slots
-            for each in self.workers
+            for each in self._responsive
             if each.device == device
             and (operators is None or not operators.isdisjoint(each.operators))
+        )
+
+    def stalled(self, still_open: Sequence[Row]) -> Counter[str]:
+        """For each device, how many batches are held by workers that `slots` does not count."""
+        counted = {each.id for each in self._responsive}
+        return Counter(
+            batch.device
+            for batch in still_open
+            if batch.state == "running" and batch.worker_id not in counted
         )
 
     def set_aside(self, device: str, op: str | None = None) -> Row | None:

@@ -40,6 +40,7 @@ class Coordinator:
         self.delivery = Delivery(database, channel, owner)
         self._schedulers: dict[int, JobScheduler] = {}
         self._capacity = Capacity()
+        self._stalled = Counter[str]()  # batches of each device
         self._operators: Mapping[int, set[str]] = {}  # that each job still needs
         self._upkeep_at = 0.0
 
@@ -62,17 +63,22 @@ class Coordinator:
         taken = Counter(
             batch.device for batch in still_open if self._capacity.serves(batch.device, batch.op)
         )
+        self._stalled = self._capacity.stalled(still_open)
         made = [
-            self._fill(device, self._depth(self._capacity.slots(device)) - taken[device])
+            self._fill(device, self._depth(device) - taken[device])
             for device in self._capacity.devices
         ]
         self.delivery.send(
             self.delivery.open_batches() if any(made) else still_open, self._capacity
         )
 
-    def _depth(self, slots: int) -> int:
-        """How many batches to keep open. In a fleet, spare ones hide the round trip."""
-        return slots if self._local else slots + cdiv(slots, 2)
+    def _depth(self, device: str, operators: set[str] | None = None) -> int:
+        """How many batches to keep open. In a fleet, spare ones hide the round trip.
+
+        Stalled batches take the place of spare ones, which they would queue behind once taken back.
+        """
+        slots = self._capacity.slots(device, operators)
+        return slots if self._local else slots + max(cdiv(slots, 2), self._stalled[device])
 
     def _is_served(self, scheduler: JobScheduler) -> bool:
         return not self._capacity.unserved(scheduler.device.key, self._operators[scheduler.id])
@@ -102,7 +108,7 @@ class Coordinator:
         """The room on the workers that serve this job, which may be few of the device's."""
         operators = self._operators[scheduler.id]
         taken = sum(each.open_batches for each in active if self._operators[each.id] <= operators)
-        return self._depth(self._capacity.slots(scheduler.device.key, operators)) - taken
+        return self._depth(scheduler.device.key, operators) - taken
 
     def _upkeep(self) -> None:
         """Learn which workers and jobs there are, and start the jobs that can run."""

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import warptune
-from tests.compiler.test_cpu import AFTER, LLAMA, RESNET, describe
+from tests.compiler.test_cpu import AFTER, LLAMA, RESNET, describe, int4
 from tests.making import SAMPLES, conv, gemv, matmul, span
 from tests.workers.harness import assert_bundle_right
 from warptune.errors import BundleError
@@ -26,6 +26,8 @@ WORKLOADS = [
     gemv(1, 40, 86, "bfloat16", gated=True),
     conv(7, 12, 38, "bfloat16", groups=2, padding=[1, 0, 2, 1], stride=2, **RESNET),
     conv(6, 10, 20, "bfloat16", layout="nchw"),
+    matmul(span(69, 70), 40, 136, "bfloat16", quant=int4("gptq", 32, act_order=True), **RESNET),
+    gemv(9, 19, 75, "bfloat16", quant=("mlc", 16), **LLAMA, **AFTER),
 ]
 
 
@@ -35,7 +37,8 @@ def plain_bundle(workload, schedule, monkeypatch):
     bundle = build(workload, replace(HOST, bf16=True), schedule)
     m, target = bundle.manifest, replace(HOST, bf16=False).to_json()
     # The checker asks this machine's templates whether the result must be exact.
-    named = [{"template": schedule.template.removesuffix("_bf16"), "knobs": {}}]
+    exact = "cpu_implicit_gemm" if workload.op == "conv2d" else "cpu_matmul"
+    named = [{"template": exact, "knobs": {}}]
     return Bundle.create(workload, m.traits, target, named, m.plans, m.provenance, bundle.files)
 
 

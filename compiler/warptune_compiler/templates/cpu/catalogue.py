@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from warptune_compiler.templates.cpu.bfloat16 import CpuImplicitGemmBf16, CpuMatmulBf16
+from warptune_compiler.templates.cpu.bfloat16 import CpuImplicitGemmBf16, CpuInt4Bf16, CpuMatmulBf16
 from warptune_compiler.templates.cpu.depthwise import CpuDepthwise
 from warptune_compiler.templates.cpu.gemv import CpuGemv
 from warptune_compiler.templates.cpu.int4 import CpuInt4
@@ -23,4 +23,5 @@ TEMPLATES: tuple[type[Template[Any, Any]], ...] = (
     CpuWinograd,
     CpuMatmulBf16,
     CpuImplicitGemmBf16,
+    CpuInt4Bf16,
 )

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import Protocol
 
 from warptune.errors import InputError
-from warptune_workers.devices import EMULATORS
+from warptune_workers.devices import EMULATORS, answering_keys
 
 
 class Offered(Protocol):
@@ -28,9 +28,11 @@ def choose(target: str | None, devices: Sequence[Offered]) -> str | None:
     real = [each for each in devices if not each.emulated]
     if target is None:
         target = "cuda" if any(each.kind == "cuda" for each in real) else "cpu"
-    named = [each.key for each in real if each.kind == target] or [
-        d.key for d in devices if d.key == target
-    ]
+    named = (
+        [each.key for each in real if each.kind == target]
+        or [each.key for each in devices if each.key == target]
+        or [each.key for each in devices if target in answering_keys(each.key)]
+    )
     if len(set(named)) > 1:
         raise InputError(
             "target", f"{target} could be any of {', '.join(dict.fromkeys(named))}: name one"

@@ -55,7 +55,7 @@ def find_device(spec: str | None = None) -> Device:
     name = spec.strip().lower() if spec is not None else "cuda" if gpus()[0] else "cpu"
     if name in EMULATORS:
         return emulated_device(name)
-    if name in ("cpu", cpu_device().key):
+    if name in ("cpu", *answering_keys(cpu_device().key)):
         return cpu_device()
     cards, why_none = gpus()
     matches = [gpu for gpu in cards if name in ("cuda", gpu.key)]
@@ -73,8 +73,13 @@ def find_device(spec: str | None = None) -> Device:
 
 def cpu_device() -> Device:
     host = host_cpu()
-    key = f"cpu-{slug(host.model)}-{host.isa}-{host.threads}t"
+    key = f"cpu-{slug(host.model)}-{host.isa}{'bf16' if host.bf16 else ''}-{host.threads}t"
     return Device(key, host.model, "cpu", False, parse_target("cpu"), "", host_memory_bytes())
+
+
+def answering_keys(key: str) -> list[str]:
+    """The keys whose records serve a device: its own, and that of its CPU without `vdpbf16ps`."""
+    return list(dict.fromkeys([key, re.sub(r"(?<=-avx512)bf16(?=-\d+t$)", "", key)]))
 
 
 def gpu_device(gpu: Gpu) -> Device:

@@ -24,13 +24,14 @@ from warptune_service.store.bundles import DamagedBundle, keep_bundle
 from warptune_service.store.database import Row, now
 from warptune_service.store.paging import chunks, moment
 from warptune_service.store.tables import devices, records
+from warptune_workers.devices import answering_keys
 
 ALL = sa.select(records, devices.c.emulated).join(devices)
 CURRENT = ALL.where(~records.c.superseded, records.c.withdrawn.is_(None))
 """The records that may answer a lookup."""
 _BY_KEYS = CURRENT.where(
     records.c.lookup_key.in_(sa.bindparam("keys", expanding=True)),
-    records.c.device == sa.bindparam("device"),
+    records.c.device.in_(sa.bindparam("devices", expanding=True)),
 )
 _FAMILY_CONSIDERED = 500
 
@@ -109,7 +110,7 @@ def _mark_superseded(connection: sa.Connection, task_id: int) -> None:
 
 
 def find(connection: sa.Connection, workload: Workload, device: str) -> api.Lookup | None:
-    asked = {"keys": keys.lookup_keys(workload), "device": device}
+    asked = {"keys": keys.lookup_keys(workload), "devices": answering_keys(device)}
     rows = connection.execute(_BY_KEYS, asked).all()
     if (best := _best(rows, workload)) is None:
         return None
@@ -148,7 +149,9 @@ def _preference(wanted: Workload, row: Row) -> tuple[float, bool, bool, float, i
 
 def nearest(connection: sa.Connection, workload: Workload, device: str, count: int) -> list[Row]:
     """Records of similar workloads, with the disturbed ones last."""
-    query = CURRENT.where(records.c.family == workload.family, records.c.device == device)
+    query = CURRENT.where(
+        records.c.family == workload.family, records.c.device.in_(answering_keys(device))
+    )
     rows = connection.execute(query.order_by(records.c.id.desc()).limit(_FAMILY_CONSIDERED))
     return sorted(
         rows,

@@ -12,7 +12,7 @@ from torch._inductor.compile_fx import compile_fx
 from torch._subclasses.fake_tensor import unset_fake_temporarily
 from torch.utils.weak import WeakIdKeyDictionary
 
-from warptune.torch._binding import BoundLayer, LayerKernel, require_originals
+from warptune.torch._binding import BoundLayer, LayerKernel, require_originals, runs_on_cpu
 from warptune.torch._choosing import Chooser, Decision, describe_others
 from warptune.torch._fusing import find_layers
 from warptune.torch._layers import Layer
@@ -80,7 +80,8 @@ class Backend:
         with detect_fake_mode(inputs):
             table = torch.empty(1 + len(ours), dtype=torch.int64, device="cpu")
         kept = rewrite(module, list(ours))
-        is_native = all(each.is_cpu for each in inputs if isinstance(each, torch.Tensor))
+        tensors = (each for each in inputs if isinstance(each, torch.Tensor))
+        is_native = all(each.is_cpu for each in tensors) and all(map(runs_on_cpu, ours.values()))
         options = {"cpp_wrapper": is_native}
         code = compile_fx(module, [*(inputs[i] for i in kept), table], config_patches=options)
         kernels = [LayerKernel(kernel, layer.constants) for layer, kernel in ours.items()]

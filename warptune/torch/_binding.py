@@ -32,7 +32,7 @@ class BoundLayer:
         input, *names = (spec.name for spec in kernel.workload.inputs)
         self._input, self._kernel = input, kernel.bind(**dict(zip(names, constants, strict=False)))
         self._native: NativeCall | None = None
-        if constants[0].is_cpu:
+        if runs_on_cpu(kernel):
             self._native = self._kernel._native_call(_dispatch(kernel))
         self.handle = self._native.address if self._native else id(self)
         by_handle[self.handle] = self
@@ -45,6 +45,10 @@ class BoundLayer:
             self._kernel(**{self._input: x}, out=out)
         else:
             self._kernel(**{self._input: x}, residual=residual, out=out)
+
+
+def runs_on_cpu(kernel: Kernel) -> bool:
+    return bool(kernel._manifest.target["kind"] == "cpu")
 
 
 @lru_cache(maxsize=256)

@@ -4,6 +4,7 @@ Without a GPU, the CUDA rows run on a driver whose launches do nothing. They the
 cuda-python's, and not the real driver's.
 """
 
+import itertools
 import timeit
 
 import numpy as np
@@ -18,6 +19,7 @@ from warptune_workers.devices import find_device
 from warptune_workers.reference.inputs import draw_inputs
 
 CALLS = 200  # few enough that a real launch queue never fills
+DEPTHS = (8, 72)
 COMMON = {"bias": True, "dtype": "float16"}
 CPU = {"op": "gemv", "n": 4, "k": 16, **COMMON}
 CUDA = {
@@ -51,9 +53,13 @@ def bound(fields, target):
     return kernel, {**inputs, "out": np.empty(workload.output.shape, workload.dtype)}
 
 
-def microseconds(kernel, tensors, settle=lambda: None):
+def seconds(kernel, tensors, settle=lambda: None):
     times = timeit.repeat(lambda: kernel(**tensors), settle, number=CALLS, repeat=100)
-    return f"{np.median(times) / CALLS * 1e6:.1f}"
+    return np.median(times) / CALLS
+
+
+def microseconds(*call):
+    return f"{seconds(*call) * 1e6:.1f}"
 
 
 def cpu_rows(torch):
@@ -65,6 +71,25 @@ def cpu_rows(torch):
             "PyTorch",
             microseconds(kernel, {name: torch.from_numpy(x) for name, x in arrays.items()}),
         )
+        yield layer_row(torch)
+
+
+def layer_row(torch):
+    """What one more layer adds to a call of an optimized model, its kernel included."""
+    from warptune.torch import optimize
+
+    x, models = torch.ones(1, 16), {}
+    for depth in DEPTHS:
+        pairs = ((torch.nn.Linear(16, 16), torch.nn.ReLU()) for _ in range(depth))
+        model = torch.nn.Sequential(*itertools.chain(*pairs)).eval()
+        models[depth] = optimize(model, x, time_limit_s=5)
+    with torch.no_grad():
+        few, many = (seconds(models[depth], {"input": x}) for depth in DEPTHS)
+    return (
+        "a layer under optimize",
+        "PyTorch",
+        f"{(many - few) / (DEPTHS[1] - DEPTHS[0]) * 1e6:.1f}",
+    )
 
 
 def gpu_rows(torch, target):

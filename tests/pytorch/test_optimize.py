@@ -2,6 +2,7 @@
 
 import copy
 import inspect
+import re
 import sys
 from contextlib import closing, contextmanager
 
@@ -73,6 +74,7 @@ def test_stored_records_are_used_with_no_python_between_kernels(tuned, capfd):
     assert not {"run_layer", "_multiply", "bind"} & set(names)
     report = wt.explain(fast)
     assert "warptune  0: gemv 1x4x32x16 nt float32 +bias +relu; ours is faster" in report
+    assert re.search(r"packed weights: 0.0 MB \([12]\.\d\dx their parameters\)", report)
     assert "whole model: 0.002 ms before, 0.001 ms after" in report
 
 

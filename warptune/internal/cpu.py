@@ -14,6 +14,7 @@ from typing import Any
 from warptune.errors import BundleError, InputError
 from warptune.internal.bundle import Code
 from warptune.internal.host import BF16, can_run, host_cpu
+from warptune.internal.large_pages import weight_memory
 from warptune.internal.plan import Launch
 from warptune.internal.route import Caller, Picker, Route, Step
 from warptune.internal.tensors import HOST, Layout, Memory, host_memory
@@ -68,7 +69,7 @@ class CpuLauncher:
         return lambda words, stream: function(pack(*pick(words)))
 
     def allocate(self, layout: Layout) -> Memory:
-        return host_memory(layout)
+        return weight_memory(layout)
 
     def keep(self, tensor: Memory, device: int) -> Memory:
         copy = host_memory(tensor.layout)

@@ -43,6 +43,10 @@ class CompiledGraph:
             binding = self._bindings[parameters[0]] = Stamp(parameters), *self._bind(inputs)
         return self._code(*[inputs[i] for i in self._kept], binding[1])
 
+    @property
+    def layers(self) -> list[BoundLayer]:
+        return [layer for _, _, layers in self._bindings.values() for layer in layers]
+
     def _bind(self, inputs: list[Any]) -> tuple[torch.Tensor, list[BoundLayer]]:
         read = [inputs[i] for i in self._kept if isinstance(inputs[i], torch.Tensor)]
         require_originals(read)
@@ -67,6 +71,12 @@ class Backend:
         if torch.is_grad_enabled() and any(each.requires_grad for each in tensors):
             return module.forward  # type: ignore[no-any-return]
         return trace_to_aten(module, inputs, self._compile)
+
+    def weight_bytes(self) -> tuple[int, int]:
+        """Of the packed weights, and of the parameters that they were made from."""
+        layers = {layer for graph in self.graphs for layer in graph.layers}
+        parameters = {each for graph in self.graphs for each in graph.packed_parameters}
+        return sum(each.bytes for each in layers), sum(each.nbytes for each in parameters)
 
     def _compile(self, module: torch.fx.GraphModule, inputs: list[Any]) -> Compiled:
         layers, others = layers_of(module)

@@ -37,6 +37,12 @@ class BoundLayer:
         self.handle = self._native.address if self._native else id(self)
         by_handle[self.handle] = self
 
+    @property
+    def bytes(self) -> int:
+        """Of the weights that it holds. What several buckets share counts once."""
+        held = (memory for plan in self._kernel._plans for memory in plan.ready.values())
+        return sum({memory.pointer: memory.layout.bytes for memory in held}.values())
+
     def __call__(self, x: torch.Tensor, residual: torch.Tensor | None, out: torch.Tensor) -> None:
         if self._native:
             added = None if residual is None else residual.data_ptr()

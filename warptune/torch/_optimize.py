@@ -118,6 +118,11 @@ def explain(model: torch.nn.Module) -> str:
         ours = sum(each.kernel is not None for each in decisions)
         lines.append(f"graph {number}: warptune runs {ours} of {len(decisions)} operations")
         lines += map(_line, decisions)
+    packed, originals = forward.backend.weight_bytes()
+    if packed:
+        lines.append(
+            f"packed weights: {packed / 1e6:.1f} MB ({packed / originals:.2f}x their parameters)"
+        )
     if forward.why_off:
         lines.append(f"none of this is used: the model runs as it was, since {forward.why_off}")
     elif model.training:

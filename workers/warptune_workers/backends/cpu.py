@@ -20,6 +20,7 @@ from warptune.errors import DeviceError
 from warptune.internal.dtypes import numpy_dtype
 from warptune.internal.host import host_cpu
 from warptune.internal.integers import cdiv, round_up
+from warptune.internal.large_pages import map_large_pages
 from warptune.operators.workload import Exact
 from warptune.workloads import Workload
 from warptune_compiler.targets import CpuTarget, parse_target
@@ -66,8 +67,9 @@ class CpuBackend:
 
     def upload(self, array: NDArray[Any], *, skewed: bool) -> NDArray[Any]:
         """Read-only, and against a fence: at its end, or if skewed just short of its start."""
-        pages = _fenced(array.nbytes + LEAST_ALIGNMENT, INPUT_GUARD)
+        pages = _fenced(array.nbytes + LEAST_ALIGNMENT)
         start = LEAST_ALIGNMENT if skewed else len(pages) - array.nbytes
+        pages[:start] = pages[start + array.nbytes :] = INPUT_GUARD
         tensor = pages[start : start + array.nbytes].view(array.dtype).reshape(array.shape)
         tensor[...] = array
         _protect(pages, mmap.PROT_READ)
@@ -163,24 +165,23 @@ def _aligned(shape: tuple[int, ...], dtype: np.dtype[Any]) -> NDArray[Any]:
 
 
 def _banded(size: int, skew: int, poison: int) -> Guarded:
-    pages = _fenced(size + 2 * mmap.PAGESIZE, OUTPUT_GUARD)
+    pages = _fenced(size + 2 * mmap.PAGESIZE)
     start = mmap.PAGESIZE + skew
     pages[start : start + size] = poison
+    pages[:start] = pages[start + size :] = OUTPUT_GUARD
     bands = (pages[:start], pages[start + size :])
     return Guarded(
         pages[start : start + size], lambda: all((b == OUTPUT_GUARD).all() for b in bands)
     )
 
 
-def _fenced(size: int, fill: int) -> Bytes:
+def _fenced(size: int) -> Bytes:
     """Whole pages that hold `size` bytes, between pages that cannot be touched."""
     inside = round_up(size, mmap.PAGESIZE)
-    region = np.frombuffer(mmap.mmap(-1, inside + 2 * _FENCE, mmap.MAP_PRIVATE), np.uint8)
+    region = np.frombuffer(map_large_pages(inside + 2 * _FENCE), np.uint8)
     _protect(region[:_FENCE], _NO_ACCESS)
     _protect(region[-_FENCE:], _NO_ACCESS)
-    pages = region[_FENCE:-_FENCE]
-    pages[:] = fill
-    return pages
+    return region[_FENCE:-_FENCE]
 
 
 def _protect(pages: Bytes, access: int) -> None:

@@ -17,12 +17,14 @@ _ISA_FLAGS = {
     "sse2": ["-march=x86-64"],
     "neon": ["-march=armv8-a"],
 }
+# Below these, GCC ignores `#pragma GCC unroll` on a loop as large as a micro-kernel's.
+_UNROLL_FLAGS = ["--param=max-unrolled-insns=1000", "--param=max-average-unrolled-insns=1000"]
 _TIME_LIMIT_S = 120
 
 
 def flags(isa: str) -> list[str]:
     """What generated C needs in order to be both right and fast."""
-    return ["-std=gnu11", "-O2", "-ffp-contract=fast", "-fopenmp", *_ISA_FLAGS[isa]]
+    return ["-std=gnu11", "-O2", "-ffp-contract=fast", "-fopenmp", *_UNROLL_FLAGS, *_ISA_FLAGS[isa]]
 
 
 def version() -> str:

@@ -125,23 +125,31 @@ class BlockedProduct:
                 start = at.batch, at.n + j, at.k
                 self._product.pack_panel(b, tile, self._packed(at, j, const(0)), start, at.depth)
             if not size.rows_outside:
-                for i, kernel in self._each_row_of_tiles(at):
-                    self._one_tile(self._place(kernel, at, i, j))
+                for kernel in self._each_width(at, j):
+                    for i, rows in self._each_row_of_tiles(at):
+                        self._one_tile(self._place(replace(kernel, rows=rows), at, i, j))
         if size.rows_outside:
-            for i, kernel in self._each_row_of_tiles(at):
+            for i, rows in self._each_row_of_tiles(at):
                 for j in b.loop("j", at.columns, step=tile.columns):
-                    self._one_tile(self._place(kernel, at, i, j))
+                    for kernel in self._each_width(at, j):
+                        self._one_tile(self._place(replace(kernel, rows=rows), at, i, j))
 
-    def _each_row_of_tiles(self, at: Block) -> Iterator[tuple[Expr, Microkernel]]:
+    def _each_row_of_tiles(self, at: Block) -> Iterator[tuple[Expr, int]]:
+        """Its first row in the block, and its height."""
         tile, last = self._tile, self._blocking.last_rows(self._product.m)
         for i in self._b.loop("i", at.rows, step=tile.rows):
             for is_full in self._b.either(at.rows - i > last if last else const(True)):
-                yield i, tile if is_full else replace(tile, rows=last)
+                yield i, tile.rows if is_full else last
+
+    def _each_width(self, at: Block, j: Expr) -> Iterator[Microkernel]:
+        tile, last = self._tile, self._blocking.last_tile(self._product.n)
+        for is_full in self._b.either(at.columns - j >= tile.columns if last else const(True)):
+            yield tile if is_full or last is None else last
 
     def _place(self, kernel: Microkernel, at: Block, i: Expr, j: Expr) -> Tile:
         b, p, size, row, column = self._b, self._product, self._blocking, at.m + i, at.n + j
         all_rows = size.fits_rows(p.m)
-        all_columns = p.n.is_multiple_of(kernel.columns)
+        all_columns = size.fits_columns(p.n, kernel)
         if not all_rows and not size.pack_a:
             row, all_rows = minimum(row, p.m - kernel.rows), True
         if not all_columns and size.pack_b == "none":

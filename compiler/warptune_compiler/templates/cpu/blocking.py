@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from warptune_compiler.ir.expr import Expr, constant
 from warptune_compiler.templates.cpu.microkernel import Microkernel
 from warptune_compiler.templates.product import least
 
-_NEGLIGIBLE_ROWS = 0.015  # the share of m that is cheaper to compute twice than to compile for
+_NEGLIGIBLE_SHARE = 0.015  # of m or n, that is cheaper to compute twice than to compile for
 _MANY_TILES = 16  # the same for a range of m
 
 
@@ -38,7 +38,23 @@ class Blocking:
         rows, fixed = self.tile.rows, constant(m)
         if fixed is None:
             return rows // 2 if least(m) < _MANY_TILES * rows else 0
-        return fixed % rows if -fixed % rows > fixed * _NEGLIGIBLE_ROWS else 0
+        return fixed % rows if -fixed % rows > fixed * _NEGLIGIBLE_SHARE else 0
+
+    def last_tile(self, n: Expr) -> Microkernel | None:
+        """A narrower tile for the last columns, where they leave whole vectors of a tile idle."""
+        tile, fixed = self.tile, constant(n)
+        if fixed is None or fixed < tile.columns:
+            return None
+        idle = -fixed % tile.columns // tile.simd.lanes
+        if idle * tile.simd.lanes <= fixed * _NEGLIGIBLE_SHARE:
+            return None
+        return replace(tile, vectors=tile.vectors - idle * tile.halves)
+
+    def fits_columns(self, n: Expr, kernel: Microkernel) -> bool:
+        """Whether no tile of this kernel's width reaches past n."""
+        if self.last_tile(n) is None:
+            return n.is_multiple_of(kernel.columns)
+        return kernel.vectors == self.tile.vectors or n.is_multiple_of(kernel.simd.lanes)
 
     def fits_rows(self, m: Expr) -> bool:
         """Whether the tiles end exactly where m does."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import ClassVar
@@ -33,6 +34,7 @@ from warptune_compiler.templates.product import Dense, Patches, ProductOrConv, l
 from warptune_compiler.templates.template import Arguments, covering
 
 _FEWEST_DECODED_ROWS = 8  # with fewer, 4-bit weights are not worth decoding into a panel
+_MANY_MULTIPLIES = 1 << 22
 
 
 class CpuMatmul(CpuTemplate[ProductOrConv]):
@@ -59,7 +61,7 @@ class CpuMatmul(CpuTemplate[ProductOrConv]):
         _, m, n, k = p.largest
         a_in_place = isinstance(p.a, Patches) or (p.a.type == F32 and not p.sorted_weights)
         return {
-            "rows": covering(m, ROWS),
+            "rows": sorted({*covering(m, ROWS), min(m, ROWS[-1])}),
             "vectors": self._vector_choices(),
             "unroll": (1, 2, 4),
             "prefetch": PREFETCHES,
@@ -97,6 +99,8 @@ class CpuMatmul(CpuTemplate[ProductOrConv]):
 
     def choose_default(self) -> Config:
         """The tile first and then the blocks, since all combinations would take long to rank."""
+        if streaming := self._single_tile_defaults():
+            return self.least_estimated(streaming)
         has_few_rows = self._product.m.high <= 8  # so reading the weights takes all of the time
         operands: dict[str, Sequence[Value]] = {
             "block_k": (16, 128, 1024) if has_few_rows else (128, 256, 512),
@@ -104,8 +108,8 @@ class CpuMatmul(CpuTemplate[ProductOrConv]):
             "pack_b": ("whole", "compact") if self._b_is_constant else ("block", "none"),
         }
         tile = self.fastest(
-            rows=(1, 2, 4, 6, 8),
-            vectors=(1, 2, 3, 4, 8),
+            rows=(1, 2, 4, 5, 6, 8),
+            vectors=(1, 2, 3, 4, 5, 8),
             block_m=(256,),
             block_n=(256,),
             threads=(1,),
@@ -114,6 +118,7 @@ class CpuMatmul(CpuTemplate[ProductOrConv]):
         return self.fastest(
             rows=(tile["rows"],),
             vectors=(tile["vectors"],),
+            unroll=(self._default_unroll,),
             prefetch=(0, 8) if has_few_rows else (0,),
             block_m=(32, 128, 256),
             block_n=(64, 128, 256),
@@ -122,6 +127,30 @@ class CpuMatmul(CpuTemplate[ProductOrConv]):
             lookahead=(True,) if self._b_is_constant else (True, False),
             **operands,
         )
+
+    def _single_tile_defaults(self) -> list[Config]:
+        """For rows that just fit one narrow tile, which then reads each weight only once."""
+        m, is_cold = constant(self._product.m), self.workload.cold_weights
+        is_packed = self._b_is_constant and isinstance(self._product.b, Dense)
+        if m is None or not 8 < m <= ROWS[-1] or not is_packed or self.workload.pack_once:
+            return []
+        return self.combinations(
+            rows=(m,),
+            vectors=(2,),
+            unroll=(self._default_unroll,),
+            prefetch=(8 if is_cold else 24,),
+            block_n=(64, 128, 256),
+            block_k=(4096,),
+            pack_b=("whole", "compact"),
+            balanced=(False, True),
+            lookahead=(is_cold,),
+            threads=(self.target.threads, 1),
+        )
+
+    @property
+    def _default_unroll(self) -> int:
+        """Unrolling gains a few percent, which in a small kernel is not worth the longer build."""
+        return 4 if math.prod(self._product.largest) >= _MANY_MULTIPLIES else 1
 
     def why_invalid(self, config: Config) -> str | None:
         tile = self._tile(config)

@@ -11,6 +11,7 @@ from warptune_compiler.templates.cpu import cost
 from warptune_compiler.templates.cpu.blocking import Blocking
 from warptune_compiler.templates.cpu.image import needs_copy, run_length, tests_taps
 from warptune_compiler.templates.cpu.int4_strips import Int4Strips
+from warptune_compiler.templates.cpu.microkernel import Microkernel
 from warptune_compiler.templates.cpu.operands import Operands
 from warptune_compiler.templates.product import Patches
 
@@ -27,7 +28,8 @@ class BlockedCost:
     def work(self) -> cost.Work:
         size, tile, (batch, m, n, k) = self.size, self.size.tile, self.product.largest
         padded_m = sum(rows * count for rows, count in self._tiles.items())
-        padded_flops = 2 * batch * padded_m * cdiv(n, tile.columns) * tile.width * k
+        padded_n = sum(kernel.width * count for kernel, count in self._widths)
+        padded_flops = 2 * batch * padded_m * padded_n * k
         blocks = batch * cdiv(m, size.m) * cdiv(n, size.n)
         return cost.Work(
             blocks=blocks,
@@ -53,6 +55,14 @@ class BlockedCost:
             return {rows: m.high // rows, last: 1}
         return {rows: cdiv(m.high, rows)}
 
+    @cached_property
+    def _widths(self) -> list[tuple[Microkernel, int]]:
+        """How many tiles of each width cover the largest n."""
+        tile, n = self.size.tile, self.product.n
+        if last := self.size.last_tile(n):
+            return [(tile, n.high // tile.columns), (last, 1)]
+        return [(tile, cdiv(n.high, tile.columns))]
+
     @property
     def _panel_bytes(self) -> int:
         """Of a weight, as the micro-kernel reads it."""
@@ -74,7 +84,11 @@ class BlockedCost:
         return 2 * self._reused_bytes + 4 * (size.m * size.k + sums)
 
     def _tile_cycles(self) -> float:
-        size, tile, (_, _, n, k) = self.size, self.size.tile, self.product.largest
+        return sum(count * self._panel_cycles(kernel) for kernel, count in self._widths)
+
+    def _panel_cycles(self, tile: Microkernel) -> float:
+        """Of all the tiles over one panel."""
+        size, (_, _, n, k) = self.size, self.product.largest
         # Weights that are read in place share a few sets of the cache.
         reused = self._reused_bytes * (2 if size.pack_b == "none" and n > tile.width else 1)
         widening = tile.vectors if self._panel_bytes < 4 and not tile.pairs else 0
@@ -86,7 +100,7 @@ class BlockedCost:
             if size.lookahead:
                 edges += 30 + k / 8
             total += count * (k * step + edges + self._image_cycles(rows))
-        return total * cdiv(n, tile.columns)
+        return total
 
     def _image_cycles(self, rows: int) -> float:
         """For a tile to find its patches in the image."""

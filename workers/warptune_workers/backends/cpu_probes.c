@@ -1,4 +1,4 @@
-// Known kernels for the CPU. LANES, THREADS, CHAINS and STEPS are defined ahead of this text.
+// Known kernels for the CPU. LANES, THREADS, CHAINS, STEPS and BF16 are defined before this text.
 
 typedef float Vector __attribute__((vector_size(4 * LANES)));
 volatile Vector sink, seed;
@@ -16,19 +16,20 @@ void follow_chain(int threads) {
 }
 
 // Every thread does STEPS multiply-adds on each of CHAINS vectors, which stay in registers.
-void multiply(void) {
-#pragma omp parallel num_threads(THREADS)
-  {
-    Vector x[CHAINS], y = seed;
-#pragma GCC unroll 16
-    for (int i = 0; i < CHAINS; ++i) x[i] = seed;
-    for (int step = 0; step < STEPS; ++step)
-#pragma GCC unroll 16
-      for (int i = 0; i < CHAINS; ++i) x[i] = x[i] * y + y;
-#pragma GCC unroll 16
-    for (int i = 0; i < CHAINS; ++i) sink = x[i];
+#define DEFINE_MULTIPLY(NAME, STEP)                                               \
+  void NAME(void) {                                                               \
+    _Pragma("omp parallel num_threads(THREADS)") {                                \
+      Vector x[CHAINS], y = seed;                                                 \
+      _Pragma("GCC unroll 16") for (int i = 0; i < CHAINS; ++i) x[i] = seed;      \
+      for (int step = 0; step < STEPS; ++step)                                    \
+        _Pragma("GCC unroll 16") for (int i = 0; i < CHAINS; ++i) STEP;           \
+      _Pragma("GCC unroll 16") for (int i = 0; i < CHAINS; ++i) sink = x[i];      \
+    }                                                                             \
   }
-}
+DEFINE_MULTIPLY(multiply, x[i] = x[i] * y + y)
+#if BF16
+DEFINE_MULTIPLY(multiply_pairs, __asm__ volatile("vdpbf16ps %1, %1, %0" : "+v"(x[i]) : "v"(y)))
+#endif
 
 // Every thread reads STREAMS runs of `length` vectors side by side, `repeats` times over.
 #define DEFINE_READ(STREAMS)                                                  \

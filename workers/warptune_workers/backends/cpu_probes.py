@@ -49,11 +49,13 @@ class CpuProbes:
             "THREADS": self._threads,
             "CHAINS": _CHAINS,
             "STEPS": _STEPS,
+            "BF16": int(host.bf16),
         }
         defines = "".join(f"#define {name} {value}\n" for name, value in values.items())
         source = defines + Path(__file__).with_suffix(".c").read_text()
         self._library = load_library(cc.compile_c(source, host.isa))
-        self._flops_per_s = 0.0
+        self._has_pairs = host.bf16
+        self._flops_per_s: dict[str, float] = {}  # the best so far, of each known kernel
 
     def probe(self) -> str | None:
         """The kernel's time on one thread is its own baseline, which needs no quiet past."""
@@ -79,12 +81,17 @@ class CpuProbes:
         return since
 
     def limits(self, workload: Workload) -> Limits:
-        flops = 2 * self._lanes * _CHAINS * _STEPS * self._threads
-        rate = best_rate(wall_clock(self._library.multiply), flops)
-        self._flops_per_s = max(self._flops_per_s, rate)
-        return Limits(
-            bytes_per_s=self._bandwidth(workload.bytes_moved), flops_per_s=self._flops_per_s
-        )
+        rate = self._peak("multiply", products=1)
+        if self._has_pairs and workload.dtype == "bfloat16":
+            rate = max(rate, self._peak("multiply_pairs", products=2))
+        return Limits(bytes_per_s=self._bandwidth(workload.bytes_moved), flops_per_s=rate)
+
+    def _peak(self, kernel: str, products: int) -> float:
+        """An instruction of this kernel adds that many products to each lane."""
+        flops = 2 * products * self._lanes * _CHAINS * _STEPS * self._threads
+        rate = best_rate(wall_clock(self._library[kernel]), flops)
+        self._flops_per_s[kernel] = max(self._flops_per_s.get(kernel, 0.0), rate)
+        return self._flops_per_s[kernel]
 
     def _bandwidth(self, size: int) -> float:
         """Over as many bytes as the workload's, so that the caches hold as much of either."""

@@ -138,6 +138,19 @@ def test_one_record_and_one_packed_copy_serve_a_range_of_sizes():
     assert len(set(by_handle) - before) == 1
 
 
+def test_a_head_that_sees_one_token_is_tuned_for_few_rows(monkeypatch):
+    from warptune.torch._optimize import _tune_missing
+
+    class Head(nn.Linear):
+        def forward(self, x):
+            return super().forward(x[:, -1])
+
+    model, jobs = nn.Sequential(nn.Embedding(9, 8), nn.Linear(8, 10), Head(10, 9)), []
+    monkeypatch.setattr("warptune.torch._records.tune", lambda counts, *_: jobs.append(counts))
+    _tune_missing(model.eval(), lambda m: m(torch.ones(1, 20, dtype=int)), 20, 1)
+    assert [{each.n: each.m.max for each in job} for job in jobs] == [{10: 512, 9: 4}]
+
+
 def test_bad_arguments_are_refused_by_name():
     with pytest.raises(InputError, match=r"model: must be a torch\.nn\.Module"):
         wt.optimize(torch.relu, torch.ones(1))

@@ -20,10 +20,10 @@ from torch.utils._pytree import tree_leaves
 from warptune.errors import InputError
 from warptune.torch import _records, _timing
 from warptune.torch._binding import drop, require_originals
-from warptune.torch._choosing import USUAL_ROWS, Decision, candidates
-from warptune.torch._layers import Layer, Unsupported, hint
+from warptune.torch._choosing import Decision
+from warptune.torch._layers import Unsupported
 from warptune.torch._modules import evaluating
-from warptune.workloads import Range, Workload
+from warptune.torch._needs import Need, need_of
 
 _MODEL_ROUND_S = 0.05
 _NOISE = 1.05  # the model is taken to be slower only beyond this
@@ -95,7 +95,7 @@ def optimize(
     with torch.no_grad(), evaluating(model):
         device = next((each.device for each in _tensors_in(call(model))), torch.device("cpu"))
         if time_limit_s:
-            _tune_missing(model, call, _has_tokens(example), time_limit_s)
+            _tune_missing(model, call, _token_count(example), time_limit_s)
         print("compiling", file=sys.stderr)
         call(fast)
         forward = fast.forward
@@ -174,29 +174,30 @@ def _compile(model: torch.nn.Module, backend: Any, dynamic: bool | None) -> Any:
 
 
 def _tune_missing(
-    model: torch.nn.Module, call: Callable[[Any], Any], has_tokens: bool, limit_s: float
+    model: torch.nn.Module, call: Callable[[Any], Any], tokens: int, limit_s: float
 ) -> None:
     print("tracing", file=sys.stderr)
-    for target, counts in _survey(model, call, has_tokens).items():
-        found = _records.look_up(counts, target)
-        if missing := {each: count for each, count in counts.items() if each not in found}:
+    for target, counts in _survey(model, call, tokens).items():
+        found = _records.look_up({each.enough for each in counts}, target)
+        missing = Counter(each.tuned for each in counts.elements() if each.enough not in found)
+        if missing:
             print(f"tuning {len(missing)} of {len(counts)} workloads", file=sys.stderr)
             _records.tune(missing, target, limit_s)
 
 
 def _survey(
-    model: torch.nn.Module, call: Callable[[Any], Any], has_tokens: bool
-) -> dict[str, Counter[Workload]]:
-    """How often each workload occurs in the example, for each kind of device."""
+    model: torch.nn.Module, call: Callable[[Any], Any], tokens: int
+) -> dict[str, Counter[Need]]:
+    """How often each need occurs in the example, for each kind of device."""
     from warptune.torch._backend import layers_of, trace_to_aten
 
-    counts: dict[str, Counter[Workload]] = {}
+    counts: dict[str, Counter[Need]] = {}
 
     def note(module: torch.fx.GraphModule, inputs: Any) -> Any:
         for layer in layers_of(module)[0]:
             with suppress(Unsupported):
-                workload = _workload_to_tune(layer, has_tokens)
-                counts.setdefault(layer.input.device.type, Counter())[workload] += 1
+                need = need_of(layer, tokens)
+                counts.setdefault(layer.input.device.type, Counter())[need] += 1
         return make_boxed_func(module.forward)
 
     with suppress(torch._dynamo.exc.TorchDynamoException):  # compiling it will say why
@@ -204,20 +205,10 @@ def _survey(
     return counts
 
 
-def _workload_to_tune(layer: Layer, has_tokens: bool) -> Workload:
-    """A size that can be expected to change becomes a range, from one row or image up."""
-    fixed, size = candidates(layer)[-1], hint(layer.size)
-    is_product = not layer.first.is_convolution
-    if isinstance(layer.size, int) and not (has_tokens and is_product):
-        return fixed
-    return layer.workload(
-        Range(min=1, max=max(size, USUAL_ROWS if is_product else 2)), pack_once=True
-    )
-
-
-def _has_tokens(example: Any) -> bool:
+def _token_count(example: Any) -> int:
+    """The elements of its first tensor of integers, or 0."""
     values = dict(example) if isinstance(example, Mapping) else example
-    return any(not each.is_floating_point() for each in _tensors_in(values))
+    return next((each.numel() for each in _tensors_in(values) if not each.is_floating_point()), 0)
 
 
 def _tensors_in(values: Any) -> list[torch.Tensor]:

@@ -4,11 +4,12 @@ import copy
 import inspect
 import re
 import sys
+from collections import Counter
 from contextlib import closing, contextmanager
 
 import pytest
 
-from tests.making import matmul, span
+from tests.making import conv, matmul, span
 from tests.service.filing import file_record
 from warptune import InputError, WarptuneError
 from warptune_service.store.database import Database
@@ -149,6 +150,20 @@ def test_a_head_that_sees_one_token_is_tuned_for_few_rows(monkeypatch):
     monkeypatch.setattr("warptune.torch._records.tune", lambda counts, *_: jobs.append(counts))
     _tune_missing(model.eval(), lambda m: m(torch.ones(1, 20, dtype=int)), 20, 1)
     assert [{each.n: each.m.max for each in job} for job in jobs] == [{10: 512, 9: 4}]
+
+
+def test_only_layers_that_fit_in_the_spare_memory_may_use_winograd():
+    from warptune.torch._needs import Need, within_memory
+
+    small, large = (conv(side, c, c, "float32", padding=1) for side, c in ((56, 64), (7, 512)))
+    product = matmul(49, 2048, 2048, constants=["b"])
+    counts = Counter({Need(each, each): 3 for each in (large, product, small)})
+    held = {need.tuned: count for need, count in within_memory(counts, "cpu").items()}
+    assert held == {
+        small: 3,
+        product: 3,
+        conv(7, 512, 512, "float32", padding=1, pack_once=True): 3,
+    }
 
 
 def test_bad_arguments_are_refused_by_name():

@@ -65,8 +65,8 @@ class Chooser:
         if ours > theirs and not self.prefers_ours:
             return Decision(name, operation, "PyTorch's kernel is faster", None, ours, theirs)
         _guard_sizes(layer, kernel)
-        reason = "ours is faster" if ours <= theirs else "the original weights were dropped"
-        return Decision(name, operation, reason, kernel, ours, theirs)
+        why = "ours is faster" if ours <= theirs else "the original weights were dropped"
+        return Decision(name, operation, why, kernel, ours, theirs)
 
     def _timed(self, layer: Layer, workload: Workload, kernel: Kernel | None) -> list[float]:
         """PyTorch's time, and then ours if there is a kernel."""

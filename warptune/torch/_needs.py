@@ -1,15 +1,19 @@
-"""The sizes at which `optimize` tunes a layer, given one example of them."""
+"""What `optimize` tunes each layer as: at which sizes, and how large its weights may become."""
 
 from __future__ import annotations
 
+from collections import Counter
 from typing import NamedTuple
 
+from warptune.internal.host import host_cpu
 from warptune.torch._choosing import USUAL_ROWS, candidates
 from warptune.torch._layers import Layer, hint
-from warptune.workloads import Range, Workload
+from warptune.workloads import Conv2d, Range, Workload
 
 _USUAL_SEQUENCES = 4
 _FEWEST_TOKENS = 8  # for each row of a product that is taken to have one row a sequence
+_SPARE_MEMORY = 0.08  # of all the weights. With padding, packed ones then stay within 1.1x.
+_WINOGRAD_GROWTH = 4  # F(4x4) turns 9 weights into 36
 
 
 class Need(NamedTuple):
@@ -35,3 +39,32 @@ def need_of(layer: Layer, tokens: int) -> Need:
         return Need(up_to(2), up_to(2))
     is_head = size <= _USUAL_SEQUENCES and size * _FEWEST_TOKENS <= tokens
     return Need(up_to(_USUAL_SEQUENCES if is_head else USUAL_ROWS), up_to(_USUAL_SEQUENCES))
+
+
+def within_memory(counts: Counter[Need], device_kind: str) -> Counter[Need]:
+    """Holds layers to `pack_once`, but for those whose larger weights fit in the spare memory.
+
+    That goes first to the layers that do most work with each weight, which gain most by it.
+    """
+    spare = _SPARE_MEMORY * sum(each.tuned.constant_bytes for each in counts.elements())
+    extras = {each: n * _extra_bytes(each.tuned, device_kind) for each, n in counts.items()}
+    growing, held = [each for each in counts if extras[each]], counts.copy()
+    for need in sorted(growing, key=lambda each: -each.tuned.flops / each.tuned.constant_bytes):
+        if extras[need] <= spare:
+            spare -= extras[need]
+        else:
+            compact = need.tuned.model_copy(update={"pack_once": True})
+            held[Need(compact, compact)] += held.pop(need)
+    return held
+
+
+def _extra_bytes(workload: Workload, device_kind: str) -> int:
+    """The most that a kernel may add to the weights, by transforming or widening them."""
+    if getattr(workload, "pack_once", False):
+        return 0
+    is_multiplied_as_stored = workload.dtype == "bfloat16" and host_cpu().bf16
+    may_widen = device_kind == "cpu" and workload.dtype != "float32"
+    growth = 2 if may_widen and not is_multiplied_as_stored else 1
+    if isinstance(workload, Conv2d) and workload.why_not_winograd is None:
+        growth = _WINOGRAD_GROWTH * (2 if may_widen else 1)
+    return (growth - 1) * workload.constant_bytes

@@ -23,7 +23,7 @@ from warptune.torch._binding import drop, require_originals
 from warptune.torch._choosing import Decision
 from warptune.torch._layers import Unsupported
 from warptune.torch._modules import evaluating
-from warptune.torch._needs import Need, need_of
+from warptune.torch._needs import Need, need_of, within_memory
 
 _MODEL_ROUND_S = 0.05
 _NOISE = 1.05  # the model is taken to be slower only beyond this
@@ -202,7 +202,7 @@ def _survey(
 
     with suppress(torch._dynamo.exc.TorchDynamoException):  # compiling it will say why
         call(_compile(model, functools.partial(trace_to_aten, then=note), dynamic=False))
-    return counts
+    return {kind: within_memory(each, kind) for kind, each in counts.items()}
 
 
 def _token_count(example: Any) -> int:

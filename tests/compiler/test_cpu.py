@@ -1,5 +1,6 @@
 """The CPU's templates, through the workers' own checks. TEST_SAMPLES=20 makes it the full check."""
 
+import subprocess
 from random import Random
 
 import pytest
@@ -81,6 +82,40 @@ def test_sampled_schedules_with_avx2(workload):
     for _ in range(SAMPLES // 2):
         schedule = search_space(workload, target).sample(rng)
         assert_bundle_right(build(workload, target, schedule), "cpu")
+
+
+@pytest.mark.parametrize(
+    ("workload", "knobs"),
+    [
+        (matmul(13, 71, 40, layout="nn", **RESNET), {"pack_b": "none", "block_k": 16}),
+        (matmul(13, 40, 9, gated=True, **AFTER), {"pack_b": "whole", "rows_outside": True}),
+        (conv(5, 8, 80, "float32", layout="nchw", **AFTER), {"block_n": 32}),
+    ],
+    ids=describe,
+)
+def test_a_narrower_tile_takes_the_last_columns(workload, knobs):
+    name = "cpu_implicit_gemm" if workload.op == "conv2d" else "cpu_matmul"
+    assert_right(workload, "cpu", [Schedule(name, {"rows": 2, "vectors": 4, **knobs})])
+
+
+def test_the_last_tile_wastes_less_than_a_vector():
+    workload, knobs = matmul(6, 197, 64), {"rows": 6, "vectors": 4}
+    space = search_space(workload, SIX_CORES)
+    features = space.family("cpu_matmul").features(
+        space.complete(Schedule("cpu_matmul", knobs)).knobs
+    )
+    assert features["padding_waste"] == pytest.approx(1 - 197 / 208)
+
+
+@pytest.mark.skipif(not can_run("sse2"), reason="needs a compiler for x86-64")
+def test_the_compiler_unrolls_a_full_sized_tile(tmp_path):
+    def multiplies(unroll):
+        knobs = {"rows": 6, "vectors": 4, "unroll": unroll, "lookahead": False}
+        bundle = build(matmul(6, 64, 64), SIX_CORES, Schedule("cpu_matmul", knobs))
+        (library := tmp_path / "kernel.so").write_bytes(bundle.files["kernel.so"])
+        return subprocess.check_output(["objdump", "-d", library], text=True).count("vfmadd")
+
+    assert multiplies(4) >= 4 * multiplies(1) > 0
 
 
 @pytest.mark.parametrize(

@@ -3,13 +3,16 @@
 import ctypes
 import subprocess
 from contextlib import closing
+from dataclasses import replace
 from uuid import UUID
 
 import pytest
 
 from tests.making import gemv, matmul
 from tests.workers.harness import in_emulator
+from warptune.internal.host import host_cpu
 from warptune_workers.backends import graphs
+from warptune_workers.backends.cpu_probes import CpuProbes
 from warptune_workers.child import Child
 from warptune_workers.limits import Limits
 
@@ -38,6 +41,17 @@ def test_a_gpus_known_kernels_run(arch):
     plain, tf32, half = (limits.flops_per_s for _, limits in found)
     assert 0 < plain < tf32 < half
     assert found[0][1].bytes_per_s > 0
+
+
+@pytest.mark.skipif(host_cpu().isa != "avx512", reason="needs AVX-512")
+def test_only_bfloat16_takes_its_limit_from_the_pair_instruction():
+    probes = CpuProbes(replace(host_cpu(), bf16=True))
+    assert probes._library.multiply_pairs
+    probes.limits(matmul(8, 8, 8))
+    assert set(probes._flops_per_s) == {"multiply"}
+    if host_cpu().bf16:
+        limits = probes.limits(matmul(8, 8, 8, "bfloat16"))
+        assert limits.flops_per_s >= probes._flops_per_s["multiply_pairs"] > 0
 
 
 def test_the_slower_of_the_two_limits_sets_the_least_time():

@@ -21,6 +21,7 @@ from warptune_service.store import bundles, fleet, keys, records
 from warptune_service.store.database import Database
 from warptune_service.store.tables import devices, tasks
 from warptune_service.store.tables import records as table
+from warptune_workers.devices import answering_keys
 
 FORMAT_VERSION = 2  # 1 does not say how a time was taken
 _INDEX = "records.json"
@@ -67,7 +68,9 @@ class _Index(_Data):
 
 def export_records(database: Database, file: IO[bytes], device: str | None = None) -> int:
     """Write the records that may answer a lookup, and give their number."""
-    query = records.CURRENT if device is None else records.CURRENT.where(table.c.device == device)
+    query = records.CURRENT
+    if device is not None:
+        query = query.where(table.c.device.in_(answering_keys(device)))
     with database.reading() as connection, zipfile.ZipFile(file, "w") as archive:
         rows = connection.execute(query.order_by(table.c.id)).all()
         used = sa.select(devices).where(devices.c.key.in_({row.device for row in rows}))

@@ -121,7 +121,7 @@ class Int4Stages:
         self._b, self._weights, self._tile, self._simd = b, weights, tile, tile.simd
         self._result = result_of(weights.source.workload, weights.source.arguments)
         _, self._m, self._n = self._result.tensor.shape
-        shape = [self._m, weights.groups, weights.group_size]
+        shape = self._m, weights.groups, weights.group_size
         self._a = b.workspace("scaled", self.activation_type, shape)
         self._totals = b.workspace("totals", F32, [self._m, weights.groups])
 

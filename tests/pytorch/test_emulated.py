@@ -50,7 +50,8 @@ def with_the_emulator_as_the_device(function, *arguments):
 def tune_and_run(dtype, tolerance):
     model, image = Block().eval().to(dtype), torch.randn(1, 8, 4, 4, dtype=dtype)
     fast = warptune.torch.optimize(model, image, time_limit_s=1)
-    assert "warptune runs 3 of 3" in warptune.torch.explain(fast)
+    report = warptune.torch.explain(fast)
+    assert "warptune runs 3 of 3" in report, report
     for change in (0, 0.1):
         model.up.weight.add_(change)
         torch.testing.assert_close(fast(image), model(image), rtol=tolerance, atol=tolerance)

@@ -157,7 +157,10 @@ def test_only_layers_that_fit_in_the_spare_memory_may_use_winograd():
 
     small, large = (conv(side, c, c, "float32", padding=1) for side, c in ((56, 64), (7, 512)))
     product = matmul(49, 2048, 2048, constants=["b"])
-    counts = Counter({Need(each, each): 3 for each in (large, product, small)})
+    compact = {
+        each: each.model_copy(update={"pack_once": True}) for each in (large, product, small)
+    }
+    counts = Counter({Need(each, each, compact[each]): 3 for each in compact})
     held = {need.tuned: count for need, count in within_memory(counts, "cpu").items()}
     assert held == {
         small: 3,

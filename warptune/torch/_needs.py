@@ -19,6 +19,7 @@ _WINOGRAD_GROWTH = 4  # F(4x4) turns 9 weights into 36
 class Need(NamedTuple):
     tuned: Workload
     enough: Workload  # if a record serves this, nothing is tuned
+    compact: Workload  # `tuned` as `pack_once`, which may be of another operator
 
 
 def need_of(layer: Layer, tokens: int) -> Need:
@@ -27,18 +28,19 @@ def need_of(layer: Layer, tokens: int) -> Need:
     A head that sees only each sequence's last token gets a short one: checking a vocabulary's
     weights at hundreds of rows would use up most of the time limit.
     """
-    fixed, size = candidates(layer)[-1], hint(layer.size)
+    (compact, fixed), size = candidates(layer), hint(layer.size)
     is_product = not layer.first.is_convolution
     if isinstance(layer.size, int) and not (tokens and is_product):
-        return Need(fixed, fixed)
+        return Need(fixed, fixed, compact)
 
     def up_to(most: int) -> Workload:
         return layer.workload(Range(min=1, max=max(size, most)), pack_once=True)
 
     if not is_product:
-        return Need(up_to(2), up_to(2))
+        return Need(up_to(2), up_to(2), up_to(2))
     is_head = size <= _USUAL_SEQUENCES and size * _FEWEST_TOKENS <= tokens
-    return Need(up_to(_USUAL_SEQUENCES if is_head else USUAL_ROWS), up_to(_USUAL_SEQUENCES))
+    tuned = up_to(_USUAL_SEQUENCES if is_head else USUAL_ROWS)
+    return Need(tuned, up_to(_USUAL_SEQUENCES), tuned)
 
 
 def within_memory(counts: Counter[Need], device_kind: str) -> Counter[Need]:
@@ -53,8 +55,7 @@ def within_memory(counts: Counter[Need], device_kind: str) -> Counter[Need]:
         if extras[need] <= spare:
             spare -= extras[need]
         else:
-            compact = need.tuned.model_copy(update={"pack_once": True})
-            held[Need(compact, compact)] += held.pop(need)
+            held[Need(need.compact, need.compact, need.compact)] += held.pop(need)
     return held
 
 

@@ -87,7 +87,8 @@ def test_a_gpus_limits_are_read_from_its_driver():
 
 def test_a_cpus_key_has_its_instruction_set_and_threads():
     device = find_device("cpu")
-    assert device.key.endswith(f"-{device.target.isa}-{device.target.threads}t")
+    instructions = device.target.isa + "bf16" * device.target.bf16
+    assert device.key.endswith(f"-{instructions}-{device.target.threads}t")
     assert device.target.threads <= len(os.sched_getaffinity(0))
 
 

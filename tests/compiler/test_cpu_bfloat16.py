@@ -26,6 +26,10 @@ WORKLOADS = [
     gemv(1, 40, 86, "bfloat16", gated=True),
     conv(7, 12, 38, "bfloat16", groups=2, padding=[1, 0, 2, 1], stride=2, **RESNET),
     conv(6, 10, 20, "bfloat16", layout="nchw"),
+    matmul(14, 35, span(65, 67), "bfloat16", layout="nn"),
+    matmul(13, 21, 37, "bfloat16", layout="tt", gated=True),
+    conv(12, 3, 20, "bfloat16", kernel=5, padding=2, stride=2),
+    matmul(span(9, 12), 40, 37, "bfloat16", constants=["b"], pack_once=True),
     matmul(span(69, 70), 40, 136, "bfloat16", quant=int4("gptq", 32, act_order=True), **RESNET),
     gemv(9, 19, 75, "bfloat16", quant=("mlc", 16), **LLAMA, **AFTER),
 ]
@@ -60,6 +64,50 @@ def test_sampled_schedules_in_plain_c(workload, monkeypatch):
 def test_sampled_schedules_with_the_instruction(workload):
     for schedule in samples(workload):
         assert_bundle_right(build(workload, HOST, schedule), "cpu")
+
+
+@pytest.mark.parametrize(
+    "workload",
+    [
+        matmul(span(9, 12), 40, 37, "bfloat16", constants=["b"], pack_once=True, gated=True),
+        conv(6, 34, 20, "bfloat16", padding=1, pack_once=True),
+    ],
+    ids=describe,
+)
+def test_under_pack_once_both_main_loops_read_the_same_weights(workload, monkeypatch):
+    space = search_space(workload, replace(HOST, bf16=True))
+    widening, dotting = (plain_bundle(workload, each, monkeypatch) for each in space.defaults)
+    assert prepared(widening) == prepared(dotting) != []
+    assert_bundle_right(widening, "cpu")
+    for schedule in space.samples(SAMPLES // 2, 0, space.default.template)[1:]:
+        assert_bundle_right(plain_bundle(workload, schedule, monkeypatch), "cpu")
+
+
+def prepared(bundle):
+    return [each.prepares for each in bundle.manifest.plans[0].launches if each.prepares]
+
+
+@pytest.mark.parametrize("pack_a", [False, True])
+def test_an_odd_k_takes_nothing_from_the_next_row(pack_a, monkeypatch):
+    schedule = Schedule("cpu_matmul_bf16", {"pack_a": pack_a})
+    bundle = plain_bundle(matmul(2, 2, 3, "bfloat16"), schedule, monkeypatch)
+    x = np.array([[1, 2, 3], [np.inf, 0, 0]], np.float32).astype(numpy_dtype("bfloat16"))
+    assert warptune.load(bundle.to_bytes())(a=x, b=x)[0, 0] == 14
+
+
+@pytest.mark.skipif(not HOST.bf16, reason="needs a CPU with avx512_bf16")
+def test_plain_c_gives_the_instructions_bits(monkeypatch):
+    workload, schedule = matmul(64, 64, 6, "bfloat16"), Schedule("cpu_matmul_bf16", {})
+    rng = np.random.default_rng(0)
+    # So small that many inputs, products and sums are subnormal.
+    a, b = (
+        rng.standard_normal((64, 6)) * 2.0 ** rng.integers(*powers, (64, 6))
+        for powers in ((-130, -120), (-3, 9))
+    )
+    inputs = {"a": a.astype(numpy_dtype("bfloat16")), "b": b.astype(numpy_dtype("bfloat16"))}
+    bundles = build(workload, HOST, schedule), plain_bundle(workload, schedule, monkeypatch)
+    real, plain = (warptune.load(each.to_bytes())(**inputs) for each in bundles)
+    assert real.any() and np.array_equal(real, plain)
 
 
 def test_subnormals_are_flushed(monkeypatch):

@@ -6,7 +6,7 @@ from functools import cache
 
 from warptune_compiler.intrinsics.spelling import inline
 from warptune_compiler.ir.intrinsic import Effect, Intrinsic
-from warptune_compiler.ir.types import F32, I32, U64, Type
+from warptune_compiler.ir.types import BF16, F32, I32, U64, Type
 
 
 @cache
@@ -48,6 +48,18 @@ def pick_lanes(lanes: int) -> Intrinsic:
 
 DOT_PAIRS = "dot_pairs"
 
+# GCC gets its builtin: around assembly, it spills the sums of an unrolled loop.
+_GCC_BF16 = """\
+#if !defined WARPTUNE_PLAIN_BF16 && !defined __clang__
+#pragma GCC target("avx512bf16")
+#if __GNUC__ >= 13
+#define WT_BF16 __bf16
+#else
+#define WT_BF16 short
+#endif
+#endif
+"""
+
 
 @cache
 def dot_pairs(lanes: int) -> Intrinsic:
@@ -66,13 +78,36 @@ def dot_pairs(lanes: int) -> Intrinsic:
         "  sum = FLUSHED(sum) + FLUSHED(x) * FLUSHED(y);",
         "}",
         "return FLUSHED(sum);",
-        "#else",
+        "#elif defined __clang__",
         '__asm__("vdpbf16ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));',
         "return sum;",
+        "#else",
+        f"typedef WT_BF16 pairs __attribute__((vector_size({type.bytes})));",
+        "return __builtin_ia32_dpbf16ps_v16sf(sum, (pairs)a, (pairs)b);",
         "#endif",
     )
     signature = f"{type} {DOT_PAIRS}({type} sum, {type} a, {type} b)"
-    return Intrinsic(DOT_PAIRS, inline(signature, *body), type)
+    return Intrinsic(DOT_PAIRS, _GCC_BF16 + inline(signature, *body), type)
+
+
+@cache
+def round_flushing(lanes: int) -> Intrinsic:
+    """`vcvtneps2bf16`: to the nearest bfloat16, but a subnormal to zero. Also in plain C."""
+    type, result = F32.x(lanes), BF16.x(lanes)
+    body = (
+        f"{result} y;",
+        "#ifdef WARPTUNE_PLAIN_BF16",
+        f"typedef u32 bits __attribute__((vector_size({type.bytes})));",
+        f"for (int i = 0; i < {lanes}; ++i) {{",
+        "  const u32 w = ((bits)x)[i], rounded = w + 0x7fff + (w >> 16 & 1);",
+        "  y[i] = (x[i] != x[i] ? w | 0x400000 : w & 0x7f800000 ? rounded : w & 0x80000000) >> 16;",
+        "}",
+        "#else",
+        '__asm__("vcvtneps2bf16 %1, %0" : "=v"(y) : "v"(x));',
+        "#endif",
+        "return y;",
+    )
+    return Intrinsic("round_flushing", inline(f"{result} round_flushing({type} x)", *body), result)
 
 
 def _has_masks(isa: str, type: Type) -> bool:

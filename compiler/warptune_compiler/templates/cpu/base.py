@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from functools import cached_property
-from typing import TypeVar
+from typing import ClassVar, TypeVar
 
 from warptune.operators.fused import FusedWorkload
 from warptune_compiler.space import Config, Knob, Value
@@ -22,6 +22,8 @@ W = TypeVar("W", bound=FusedWorkload)
 class CpuTemplate(Template[W, CpuTarget]):
     """A template whose knobs are its `choices`, and `threads`."""
 
+    vector_kind: ClassVar[type[Vectors]] = Vectors
+
     @cached_property
     def knobs(self) -> Sequence[Knob]:
         own = (Knob(name, tuple(values)) for name, values in self.choices().items())
@@ -33,7 +35,7 @@ class CpuTemplate(Template[W, CpuTarget]):
     def simd(self, config: Config) -> Vectors:
         """The vectors of the target, which is cut down to the schedule's threads."""
         target = replace(self.target, threads=int(config["threads"]))
-        return Vectors(target, packs_alone=self.workload.pack_once)
+        return self.vector_kind(target, packs_alone=self.workload.pack_once)
 
     def _thread_counts(self) -> tuple[int, ...]:
         """All of the target's and, for a small kernel, the powers of two below."""

@@ -21,10 +21,15 @@ from warptune_compiler.targets import CpuTarget
 from warptune_compiler.templates.cpu.image import PairPatches
 from warptune_compiler.templates.cpu.int4 import ActivationWriter, CpuInt4, Int4Stages
 from warptune_compiler.templates.cpu.int4_strips import CODES_A_WORD, Int4Strips
-from warptune_compiler.templates.cpu.matmul import CpuImplicitGemm, CpuMatmul
+from warptune_compiler.templates.cpu.matmul import (
+    CpuImplicitGemm,
+    CpuMatmul,
+    has_odd_taps,
+    packs_pairs_once,
+)
 from warptune_compiler.templates.cpu.microkernel import Accumulators, Microkernel
 from warptune_compiler.templates.cpu.operands import Operands
-from warptune_compiler.templates.cpu.vectors import Vectors
+from warptune_compiler.templates.cpu.vectors import FlushingVectors, Vectors
 from warptune_compiler.templates.product import Patches, ProductOrConv
 from warptune_compiler.templates.template import Arguments
 
@@ -34,27 +39,28 @@ _CODE_OFFSET, _CODE_BIT = 16.0, 3
 _OFFSETS, _CODE_MASKS = 0x41804180, 0x000F000F << _CODE_BIT
 
 
-def _has_pairs(workload: ProductOrConv) -> bool:
-    """Whether each two steps of k lie side by side in a, so that it can be read in place."""
-    if isinstance(workload, Conv2d):
-        return workload.in_channels // workload.groups % 2 == 0
-    is_even = isinstance(workload.k, int) and workload.k % 2 == 0
-    return is_even and workload.layout[0] == "n" and workload.quant is None
-
-
 class CpuMatmulBf16(CpuMatmul):
     name = "cpu_matmul_bf16"
+    vector_kind = FlushingVectors
 
     @classmethod
     def applies(cls, workload: ProductOrConv, target: CpuTarget) -> bool:
-        suits = target.bf16 and workload.dtype == "bfloat16" and not workload.pack_once
-        return suits and _has_pairs(workload) and super().applies(workload, target)
+        if workload.pack_once and not packs_pairs_once(workload, target):
+            return False
+        is_dense = isinstance(workload, Conv2d) or workload.quant is None
+        suits = target.bf16 and workload.dtype == "bfloat16" and is_dense
+        return suits and super().applies(workload, target)
 
     def preferred(self) -> bool:
         return False
 
     def choices(self) -> Mapping[str, Sequence[Value]]:
-        return {**super().choices(), "pack_a": (False,), "pack_b": ("block", "compact")}
+        a_in_place = self._product.a.k_major and not has_odd_taps(self.workload)
+        return {
+            **super().choices(),
+            "pack_a": (False, True) if a_in_place else (True,),
+            "pack_b": ("compact",) if self.workload.pack_once else ("block", "compact"),
+        }
 
     def _operands(self, b: Builder, simd: Vectors, arguments: Arguments) -> Operands:
         found = super()._operands(b, simd, arguments)
@@ -63,7 +69,7 @@ class CpuMatmulBf16(CpuMatmul):
         return found
 
     def _tile(self, config: Config) -> Microkernel:
-        return replace(super()._tile(config), pairs=True)
+        return replace(super()._tile(config), pairs=True, dots=True)
 
 
 class CpuImplicitGemmBf16(CpuMatmulBf16, CpuImplicitGemm):
@@ -83,7 +89,7 @@ class CpuInt4Bf16(CpuInt4):
         return False
 
     def _tile(self, config: Config) -> Microkernel:
-        return replace(super()._tile(config), pairs=True)
+        return replace(super()._tile(config), pairs=True, dots=True)
 
     def _stages(self, b: Builder, weights: Int4Strips, tile: Microkernel) -> Int4Stages:
         return _PairStages(b, weights, tile)

@@ -65,7 +65,7 @@ class BlockedProduct:
         lanes, threads = self._simd.lanes, self._threads
         if size.pack_a:
             shape = [threads, round_up(size.m, lanes), odd_lines(size.k + lanes)]
-            self._a = b.workspace("packed_a", F32, shape)
+            self._a = b.workspace("packed_a", p.a.type if tile.dots else F32, shape)
         if size.pack_b == "block":
             panels = size.n // tile.columns if size.rows_outside else 1
             type, depth = p.a.type if tile.pairs else F32, round_up(size.k, lanes * tile.step)
@@ -112,9 +112,17 @@ class BlockedProduct:
                 at.rows,
                 at.depth,
             )
-        for row in b.loop("row", ceil_div(at.rows, self._tile.rows) * self._tile.rows, at.rows):
+        self._pad_a(at)
+
+    def _pad_a(self, at: Block) -> None:
+        """With zeros, up to whole tiles and whole pairs."""
+        b, tile, simd = self._b, self._tile, self._simd
+        with b.when(at.depth % tile.step > 0):
+            for row in b.loop("row", at.rows):
+                simd.store(b, self._a.at(at.thread, row, at.depth), simd.zero)
+        for row in b.loop("row", ceil_div(at.rows, tile.rows) * tile.rows, at.rows):
             for k in b.loop("k", at.depth, step=simd.lanes):
-                b.store(self._a.at(at.thread, row, k), simd.zero)
+                simd.store(b, self._a.at(at.thread, row, k), simd.zero)
 
     def _multiply(self, at: Block) -> None:
         b, size, tile = self._b, self._blocking, self._tile
@@ -211,9 +219,13 @@ class BlockedProduct:
         if self._blocking.pack_a:
             yield const(0), at.depth, [Row(self._a.at(at.thread, tile.i + i, 0)) for i in rows]
         elif isinstance(a, Dense):
-            first = a.at(at.batch, tile.row, at.k)
             pitch, step = (a.pitch, const(1)) if a.k_major else (const(1), a.pitch)
-            yield const(0), at.depth, [Row(first.shifted(pitch * i), step) for i in rows]
+            firsts = [a.at(at.batch, tile.row, at.k).shifted(pitch * i) for i in rows]
+            whole = at.depth // tile.kernel.step * tile.kernel.step
+            if not at.depth.is_multiple_of(tile.kernel.step):
+                with self._b.when(whole < at.depth):
+                    yield whole, const(1), [Row(each.shifted(whole), lone=True) for each in firsts]
+            yield const(0), whole, [Row(first, step) for first in firsts]
         else:
             pixels = [tile.row + i for i in rows]
             for k, depth, patches in self._image.runs(at.batch, pixels, at.k, at.depth):

@@ -34,7 +34,7 @@ class Work:
 
 def vector_cycles(target: CpuTarget, footprint: float) -> float:
     """To load one vector of a working set of this size."""
-    rate = 64 if footprint <= target.l1_bytes * 0.75 else 24 if footprint <= target.l2_bytes else 10
+    rate = 64 if footprint <= target.l1_bytes * 0.75 else 40 if footprint <= target.l2_bytes else 10
     return 4 * Vectors(target).lanes / rate
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import cached_property
 from typing import ClassVar
 
@@ -35,6 +36,18 @@ from warptune_compiler.templates.template import Arguments, covering
 
 _FEWEST_DECODED_ROWS = 8  # with fewer, 4-bit weights are not worth decoding into a panel
 _MANY_MULTIPLIES = 1 << 22
+
+
+def has_odd_taps(workload: ProductOrConv) -> bool:
+    """Whether a pair of steps of k can start in one pixel of an image, and end in another."""
+    return isinstance(workload, Conv2d) and workload.in_channels // workload.groups % 2 == 1
+
+
+def packs_pairs_once(workload: ProductOrConv, target: CpuTarget) -> bool:
+    """Whether the one layout that all buckets share is that of `vdpbf16ps`, which some may use."""
+    is_dense = isinstance(workload, Conv2d) or workload.quant is None
+    has_pairs = target.bf16 and workload.dtype == "bfloat16" and not has_odd_taps(workload)
+    return workload.pack_once and is_dense and has_pairs
 
 
 class CpuMatmul(CpuTemplate[ProductOrConv]):
@@ -103,7 +116,7 @@ class CpuMatmul(CpuTemplate[ProductOrConv]):
             return self.least_estimated(streaming)
         has_few_rows = self._product.m.high <= 8  # so reading the weights takes all of the time
         operands: dict[str, Sequence[Value]] = {
-            "block_k": (16, 128, 1024) if has_few_rows else (128, 256, 512),
+            "block_k": (16, 128, 1024) if has_few_rows else (256, 512, 1024),
             "pack_a": (False, True),
             "pack_b": ("whole", "compact") if self._b_is_constant else ("block", "none"),
         }
@@ -122,6 +135,7 @@ class CpuMatmul(CpuTemplate[ProductOrConv]):
             prefetch=(0, 8) if has_few_rows else (0,),
             block_m=(32, 128, 256),
             block_n=(64, 128, 256),
+            rows_outside=(False,) if self._b_is_constant else (False, True),
             balanced=(False, True),
             # In a model, constant weights are met cold, however small they are.
             lookahead=(True,) if self._b_is_constant else (True, False),
@@ -131,16 +145,17 @@ class CpuMatmul(CpuTemplate[ProductOrConv]):
     def _single_tile_defaults(self) -> list[Config]:
         """For rows that just fit one narrow tile, which then reads each weight only once."""
         m, is_cold = constant(self._product.m), self.workload.cold_weights
-        is_packed = self._b_is_constant and isinstance(self._product.b, Dense)
-        if m is None or not 8 < m <= ROWS[-1] or not is_packed or self.workload.pack_once:
+        weights, is_own = self._product.b, self._b_is_constant and not self.workload.pack_once
+        if m is None or not 8 < m <= ROWS[-1] or not is_own or not isinstance(weights, Dense):
             return []
         return self.combinations(
             rows=(m,),
             vectors=(2,),
             unroll=(self._default_unroll,),
-            prefetch=(8 if is_cold else 24,),
+            prefetch=(8 if is_cold else 24 if weights.type == F32 else 64,),
             block_n=(64, 128, 256),
             block_k=(4096,),
+            pack_a=(False, True),
             pack_b=("whole", "compact"),
             balanced=(False, True),
             lookahead=(is_cold,),
@@ -181,7 +196,8 @@ class CpuMatmul(CpuTemplate[ProductOrConv]):
         return run_length(a)
 
     def _tile(self, config: Config) -> Microkernel:
-        return Microkernel.of(self.simd(config), config, self._product.result.halves)
+        tile = Microkernel.of(self.simd(config), config, self._product.result.halves)
+        return replace(tile, pairs=packs_pairs_once(self.workload, self.target))
 
     def _blocking(self, config: Config) -> Blocking:
         tile, (_, m, n, k) = self._tile(config), self._product.largest

@@ -13,9 +13,13 @@ from warptune_compiler.templates.cpu.image import needs_copy, run_length, tests_
 from warptune_compiler.templates.cpu.int4_strips import Int4Strips
 from warptune_compiler.templates.cpu.microkernel import Microkernel
 from warptune_compiler.templates.cpu.operands import Operands
-from warptune_compiler.templates.product import Patches
+from warptune_compiler.templates.cpu.packing import gathered_length
+from warptune_compiler.templates.cpu.vectors import CACHE_LINE
+from warptune_compiler.templates.product import Dense, Patches
 
 _ADDRESS_REGISTERS = 8  # that the loop has left for the rows of an image
+_L1_WAY_BYTES = 4096
+_CONFLICT_SLOWDOWN = 1.2
 
 
 @dataclass(frozen=True)
@@ -91,16 +95,35 @@ class BlockedCost:
         size, (_, _, n, k) = self.size, self.product.largest
         # Weights that are read in place share a few sets of the cache.
         reused = self._reused_bytes * (2 if size.pack_b == "none" and n > tile.width else 1)
-        widening = tile.vectors if self._panel_bytes < 4 and not tile.pairs else 0
-        total, writing = 0.0, 16 if self.product.result.planes else 4 + size.rows_outside
+        widening = tile.vectors if self._panel_bytes < 4 and not tile.dots else 0
+        total = 0.0
         for rows, count in self._tiles.items():
             step = tile.cycles(rows, cost.vector_cycles(tile.simd.target, reused)) + widening
+            step *= _CONFLICT_SLOWDOWN if self._rows_conflict(rows) else 1
             sums = rows * tile.vectors
-            edges = cdiv(k, size.k) * (25 + 1.5 * sums) + sums * writing
+            edges = cdiv(k, size.k) * (25 + 3 * sums) + sums * self._writing_cycles
             if size.lookahead:
                 edges += 30 + k / 8
             total += count * (k * step + edges + self._image_cycles(rows))
         return total
+
+    @property
+    def _writing_cycles(self) -> int:
+        """For a vector of the result."""
+        result = self.product.result
+        if result.planes:
+            return 16
+        if self.size.rows_outside:
+            return 5
+        # Else a cache line that two tiles share is fetched for each of them.
+        return 4 if (result.columns * result.type.bytes).is_multiple_of(CACHE_LINE) else 8
+
+    def _rows_conflict(self, rows: int) -> bool:
+        """Whether a tile's rows, read in place, fill the sets of L1 that they fall into."""
+        a, ways = self.product.a, self.size.tile.simd.target.l1_bytes // _L1_WAY_BYTES
+        if self.size.pack_a or not isinstance(a, Dense) or not a.k_major:
+            return False
+        return rows >= ways and (a.pitch * a.type.bytes).is_multiple_of(_L1_WAY_BYTES)
 
     def _image_cycles(self, rows: int) -> float:
         """For a tile to find its patches in the image."""
@@ -129,7 +152,7 @@ class BlockedCost:
             each = 1.5 if self.product.sorted_weights else (3 if a.k_major else 6) / lanes
             return size.pack_a * elements * each
         if size.pack_a:
-            return elements * (8 / a.channels + (3 / lanes if a.channels >= lanes else 0.5))
+            return elements * (8 / gathered_length(a, lanes) + 3 / lanes)
         return needs_copy(a) * a.image.buffer.size.high * 6 / lanes / batch
 
     def _traffic_bytes(self) -> float:

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 
 from warptune_compiler.intrinsics.cpu import dot_pairs, float_at, prefetch
 from warptune_compiler.ir.builder import Builder
-from warptune_compiler.ir.expr import Expr, broadcast
+from warptune_compiler.ir.expr import Expr, bitcast, broadcast, cast
 from warptune_compiler.ir.memory import Index, Ref, Tensor
-from warptune_compiler.ir.types import F32
+from warptune_compiler.ir.types import F32, U32
 from warptune_compiler.space import Config
 from warptune_compiler.templates.cpu.packing import extent
 from warptune_compiler.templates.cpu.vectors import CACHE_LINE, PairVectors, Vectors
@@ -36,8 +36,11 @@ class Row:
     first: Ref
     step: Index = 1
     address: Expr | None = None  # if set, it is read there: at `first`, or in a row of zeros
+    lone: bool = False  # the last bfloat16 of an odd k, which is paired with zero
 
     def at(self, k: Expr) -> Expr:
+        if self.lone:
+            return bitcast(bitcast(cast(self.first.load(), F32), U32) >> 16, F32)
         if self.address is not None:
             return float_at(self.address, k * self.first.type.bytes)
         return self.first.shifted(k * self.step).load(F32)
@@ -59,7 +62,8 @@ class Microkernel:
     unroll: int
     prefetch: int
     halves: int = 1
-    pairs: bool = False  # a lane of a and of b holds two steps of k, in bfloat16
+    pairs: bool = False  # a lane of b holds two steps of k, in bfloat16
+    dots: bool = False  # so does one of a, and `vdpbf16ps` multiplies them
 
     @staticmethod
     def of(simd: Vectors, config: Config, halves: int = 1) -> Microkernel:
@@ -69,7 +73,7 @@ class Microkernel:
 
     @property
     def step(self) -> int:
-        """The steps of k that one instruction makes."""
+        """The steps of k that one vector of b holds."""
         return 2 if self.pairs else 1
 
     @property
@@ -96,7 +100,8 @@ class Microkernel:
         loads = rows + self.vectors * (2 if self.prefetch else 1)
         fetching = b_cycles_per_vector * self.vectors
         busy = max(rows * self.vectors / 2, 4, 0.6 * loads, fetching)
-        return (busy + 0.22 * loads + 0.15 * fetching + 0.05 / self.unroll) / self.step
+        cycles = busy + 0.22 * loads + 0.15 * fetching + 0.05 / self.unroll
+        return cycles / 2 if self.dots else cycles
 
     def zeros(self, b: Builder) -> Accumulators:
         return {
@@ -150,7 +155,10 @@ class Microkernel:
         columns = range(0, self.columns, self.simd.lanes)
         simd = PairVectors(self.simd.target) if self.pairs else self.simd
         vectors = [simd.load(first.shifted(j * self.step)) for first in firsts for j in columns]
-        self._step(b, acc, [broadcast(row.at(k), self.simd.lanes) for row in rows], vectors)
+        splits = self.pairs and not self.dots
+        for i in range(2 if splits else 1):
+            a = [broadcast(row.at(k + i), self.simd.lanes) for row in rows]
+            self._step(b, acc, a, [_one_of(each, i) for each in vectors] if splits else vectors)
 
     def _step(self, b: Builder, acc: Accumulators, a: list[Expr], vectors: list[Expr]) -> None:
         """Hold the shorter side in registers, and pass the longer one by it."""
@@ -165,8 +173,14 @@ class Microkernel:
         for i, j in sorted(acc, key=lambda at: at if self.rows >= self.vectors else at[::-1]):
             x, y = operand("a", a, i, self.vectors), operand("b", vectors, j, self.rows)
             total = acc[i, j][()]
-            total = dot_pairs(self.simd.lanes)(total, x, y) if self.pairs else total + x * y
+            total = dot_pairs(self.simd.lanes)(total, x, y) if self.dots else total + x * y
             b.store(acc[i, j].at(), total)
+
+
+def _one_of(pairs: Expr, which: int) -> Expr:
+    """The first or the second bfloat16 of each lane, widened."""
+    words = bitcast(pairs, U32.x(pairs.type.lanes))
+    return bitcast(words & 0xFFFF0000 if which else words << 16, pairs.type)
 
 
 def vector_choices(vectors: int, halves: int, counts: Sequence[int] = VECTORS) -> tuple[int, ...]:

@@ -7,12 +7,14 @@ from functools import cached_property, partial
 
 from warptune.workloads import Conv2d
 from warptune_compiler.ir.builder import Builder
-from warptune_compiler.ir.expr import Expr, ceil_div, const
+from warptune_compiler.ir.expr import Expr, cast, ceil_div, const
 from warptune_compiler.ir.memory import Ref
+from warptune_compiler.ir.types import F32
 from warptune_compiler.templates.cpu.channels_last import channels_last
 from warptune_compiler.templates.cpu.int4_strips import Int4Strips
 from warptune_compiler.templates.cpu.microkernel import Microkernel
 from warptune_compiler.templates.cpu.packing import (
+    Place,
     Runs,
     copy_block,
     extent,
@@ -74,10 +76,12 @@ class Operands:
                 interleave_block(b, simd, packed, place, source.pitch, (rows, columns))
             else:
                 copy_block(b, simd, packed, place, rows, columns)
+            if tile.pairs:
+                _pack_lone_row(b, packed, place, depth, columns)
             # Stale bits could be denormal, and slow.
             filled = ceil_div(columns, simd.lanes) * simd.lanes
             for column in b.loop("column", tile.columns, filled, simd.lanes):
-                for row in b.loop("row", rows):
+                for row in b.loop("row", ceil_div(depth, step)):
                     lanes.store(b, packed(row, column), simd.zero)
 
     def stored_panel(self, tile: Microkernel, at: tuple[Expr, Expr, Expr], depth: int) -> Runs:
@@ -88,6 +92,15 @@ class Operands:
         firsts = [self.b.at(batch, n, k, half) for half in range(tile.halves)]
         length, count = (depth, tile.columns) if self.b.k_major else (tile.columns, depth)
         return Runs(firsts, length, count, self.b.pitch)
+
+
+def _pack_lone_row(b: Builder, to: Place, source: Place, depth: Expr, columns: Expr) -> None:
+    """Pairs the last weights of an odd depth with zeros."""
+    with b.when(depth % 2 > 0):
+        for column in b.loop("column", columns):
+            pair = to(depth // 2, column)
+            b.store(pair, source(depth // 2, column).load())
+            b.store(pair.shifted(1), cast(const(0.0, F32), pair.type))
 
 
 def _packed(first: Ref, tile: Microkernel, row: Expr, column: Expr) -> Ref:

@@ -114,10 +114,39 @@ def cut_into_runs(
         yield run, low, high
 
 
+def gathered_length(patches: Patches, lanes: int) -> int:
+    """What is copied at once: a tap, or a line of taps that are short and lie side by side."""
+    conv = patches.conv
+    is_line = patches.channels < lanes and conv.dilation[1] == 1 and conv.groups == 1
+    return patches.channels * (conv.kernel[1] if is_line else 1)
+
+
 def gather_patch(
     b: Builder, simd: Vectors, to: Ref, patches: Patches, at: tuple[Expr, Expr, Expr], depth: Expr
 ) -> None:
     """`depth` elements of a patch, `at` a group, row and k. It may write a vector past the end."""
+    (group, row, start), length = at, gathered_length(patches, simd.lanes)
+    taps = length // patches.channels
+    if taps == 1:
+        _gather_taps(b, simd, to, patches, at, depth)
+        return
+    for line, low, high in cut_into_runs(b, start, depth, length):
+        (ref, starts_inside), (_, ends_inside) = (
+            patches.tap(row, line * taps + tap, const(0)) for tap in (0, taps - 1)
+        )
+        first = to.shifted(line * length - start)
+        for holds in b.either(starts_inside & ends_inside):
+            if not holds:
+                corner = group, row, line * length + low
+                _gather_taps(b, simd, first.shifted(low), patches, corner, high - low)
+                continue
+            for i in b.loop("i", high, low, simd.lanes):
+                simd.store(b, first.shifted(i), simd.load(ref.shifted(i), simd.left(high, i)))
+
+
+def _gather_taps(
+    b: Builder, simd: Vectors, to: Ref, patches: Patches, at: tuple[Expr, Expr, Expr], depth: Expr
+) -> None:
     (group, row, start), channels = at, patches.channels
     for tap, low, high in cut_into_runs(b, start, depth, channels):
         ref, inside = patches.tap(row, tap, group * channels)
@@ -125,7 +154,8 @@ def gather_patch(
         for holds in b.either(inside):
             for c in b.loop("c", high, low, simd.lanes if channels >= simd.lanes else 1):
                 if channels < simd.lanes:
-                    b.store(first.shifted(c), cast(ref.shifted(c).load(), F32) if holds else 0.0)
+                    value = ref.shifted(c).load() if holds else const(0.0, F32)
+                    b.store(first.shifted(c), cast(value, to.type))
                 else:
                     value = simd.load(ref.shifted(c), simd.left(high, c))
-                    b.store(first.shifted(c), value if holds else simd.zero)
+                    simd.store(b, first.shifted(c), value if holds else simd.zero)

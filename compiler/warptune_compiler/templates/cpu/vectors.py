@@ -5,11 +5,17 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from warptune_compiler.intrinsics.cpu import exchange, in_register, load_part, store_part
+from warptune_compiler.intrinsics.cpu import (
+    exchange,
+    in_register,
+    load_part,
+    round_flushing,
+    store_part,
+)
 from warptune_compiler.ir.builder import Builder
 from warptune_compiler.ir.expr import Expr, cast, const, constant, lane, select
 from warptune_compiler.ir.memory import Ref
-from warptune_compiler.ir.types import F32, Type
+from warptune_compiler.ir.types import BF16, F32, Type
 from warptune_compiler.targets import CpuTarget
 
 CACHE_LINE = 64
@@ -55,9 +61,9 @@ class Vectors:
     def store(self, b: Builder, ref: Ref, value: Expr, left: Expr | None = None) -> None:
         stored = self._stored(ref)
         if left is None:
-            b.store(ref, cast(value, stored))
+            b.store(ref, self._rounded(value, stored))
             return
-        rounded = b.let("rounded", cast(value, stored))
+        rounded = b.let("rounded", self._rounded(value, stored))
         for whole in b.either(self._is_whole(left)):
             if whole:
                 b.store(ref, rounded)
@@ -95,10 +101,21 @@ class Vectors:
     def _stored(self, ref: Ref) -> Type:
         return ref.type.x(self.lanes)
 
+    def _rounded(self, value: Expr, stored: Type) -> Expr:
+        return cast(value, stored)
+
     def _is_whole(self, left: Expr) -> Expr:
         """Whether to move a whole vector. AVX-512's masks cost less than asking at run time."""
         is_whole = left >= self.lanes
         return const(constant(is_whole) == 1) if self.target.isa == "avx512" else is_whole
+
+
+class FlushingVectors(Vectors):
+    """Rounds to bfloat16 in one instruction, which flushes subnormals as `vdpbf16ps` does."""
+
+    def _rounded(self, value: Expr, stored: Type) -> Expr:
+        is_bfloat16 = stored == BF16.x(self.lanes)
+        return round_flushing(self.lanes)(value) if is_bfloat16 else cast(value, stored)
 
 
 class PairVectors(Vectors):

@@ -98,9 +98,14 @@ def _cells(row, kind):
         "Its time, µs": _time(peers.get(fastest)),
         "Speedup": f"{row['speedup']:.2f}" if "speedup" in row else "",
         "Fused / plain": f"{_fusion_cost(row):.2f}" if "unfused_us" in row else "",
-        "Of the limit": f"{row['floor_us'] / ours:.0%}" if ours and "floor_us" in row else "",
+        "Of the limit": _share_of_limit(row, ours),
+        "The peer, of the limit": _share_of_limit(row, peers.get(fastest)),
         "Timed from": _SOURCES[kind].get(source, source),
     }
+
+
+def _share_of_limit(row, time_us):
+    return f"{row['floor_us'] / time_us:.0%}" if time_us and "floor_us" in row else ""
 
 
 def _summary(report, rows):

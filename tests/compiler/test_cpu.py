@@ -85,6 +85,23 @@ def test_sampled_schedules_with_avx2(workload):
 
 
 @pytest.mark.parametrize(
+    ("workload", "tile"),
+    [
+        (
+            conv(19, 21, 37, "float32", stride=2, padding=[0, 2, 1, 0], batch=span(1, 2), **RESNET),
+            4,
+        ),
+        (conv(10, 7, 20, "float16", stride=2, padding=1, layout="nchw", **AFTER), 2),
+    ],
+    ids=describe,
+)
+def test_winograd_takes_stride_2(workload, tile):
+    space = search_space(workload, target_of("cpu"))
+    drawn = space.samples(SAMPLES, 0, "cpu_winograd")[1:] if THOROUGH else []
+    assert_right(workload, "cpu", [Schedule("cpu_winograd", {"tile": tile}), *drawn])
+
+
+@pytest.mark.parametrize(
     ("workload", "knobs"),
     [
         (matmul(13, 71, 40, layout="nn", **RESNET), {"pack_b": "none", "block_k": 16}),

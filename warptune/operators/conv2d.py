@@ -87,6 +87,12 @@ class Conv2d(FusedWorkload):
         return None
 
     @property
+    def has_winograd_form(self) -> bool:
+        """Whether a search may choose Winograd on some device. The CPU's also takes stride 2."""
+        is_plain = (self.kernel, self.dilation, self.groups) == ((3, 3), (1, 1), 1)
+        return is_plain and self.stride in ((1, 1), (2, 2))
+
+    @property
     def terms(self) -> int:
         return self.in_channels // self.groups * math.prod(self.kernel)
 

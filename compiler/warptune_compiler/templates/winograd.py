@@ -36,6 +36,15 @@ class Tiling:
         return self.size + 2
 
     @property
+    def weight_span(self) -> int:
+        """The side of a transformed filter."""
+        return self.size + 2
+
+    def weight_index(self, point: Expr) -> Expr:
+        """Which element of a transformed filter meets this one of a transformed tile."""
+        return point
+
+    @property
     def across(self) -> int:
         return cdiv(self.conv.out_width, self.size)
 
@@ -57,7 +66,7 @@ class Tiling:
         return w.at(y, x, source, result) if nhwc else w.at(result, source, y, x)
 
     def weights(self, b: Builder, g: Line) -> list[Expr]:
-        """Three taps to `span` values."""
+        """Three taps to `weight_span` values."""
         rows = [g[0]]
         pairs = [(1.0, 0.5)] if self.size == 2 else [(_A, _scale(_A, _B)), (_B, _scale(_B, _A))]
         for point, scale in pairs:

@@ -101,7 +101,7 @@ class BlockedCost:
             step = tile.cycles(rows, cost.vector_cycles(tile.simd.target, reused)) + widening
             step *= _CONFLICT_SLOWDOWN if self._rows_conflict(rows) else 1
             sums = rows * tile.vectors
-            edges = cdiv(k, size.k) * (25 + 3 * sums) + sums * self._writing_cycles
+            edges = cdiv(k, size.k) * (25 + 3.0 * sums) + sums * self._writing_cycles
             if size.lookahead:
                 edges += 30 + k / 8
             total += count * (k * step + edges + self._image_cycles(rows))

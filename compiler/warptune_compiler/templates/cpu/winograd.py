@@ -11,7 +11,6 @@ from warptune.workloads import Conv2d
 from warptune_compiler.ir.builder import Builder
 from warptune_compiler.space import Config, Value
 from warptune_compiler.targets import CpuTarget
-from warptune_compiler.templates import winograd
 from warptune_compiler.templates.cpu import cost
 from warptune_compiler.templates.cpu.base import CpuTemplate
 from warptune_compiler.templates.cpu.channels_last import channels_last
@@ -27,6 +26,7 @@ from warptune_compiler.templates.cpu.winograd_products import (
     Products,
 )
 from warptune_compiler.templates.cpu.winograd_stages import Stages
+from warptune_compiler.templates.cpu.winograd_strided import tiling_of
 from warptune_compiler.templates.product import result_of
 from warptune_compiler.templates.template import Arguments, covering
 
@@ -39,8 +39,9 @@ class CpuWinograd(CpuTemplate[Conv2d]):
 
     @classmethod
     def applies(cls, workload: Conv2d, target: CpuTarget) -> bool:
-        # Implicit GEMM packs the weights in another way.
-        return winograd.suits(workload) and (not workload.pack_once or workload.algorithm != "auto")
+        if workload.algorithm == "auto":  # under `pack_once`, the weights are implicit GEMM's
+            return workload.has_winograd_form and not workload.pack_once
+        return workload.algorithm == "winograd"
 
     def choices(self) -> Mapping[str, Sequence[Value]]:
         tiles, channels = self._tiles(2), self.workload.out_channels
@@ -79,7 +80,8 @@ class CpuWinograd(CpuTemplate[Conv2d]):
         down, across = cdiv(tiles, plan.tiles), cdiv(results, plan.channels)
         panels, l2_bytes = cdiv(results, kernel.width), self.target.l2_bytes
         calls = points * cdiv(tiles, kernel.rows) * panels
-        inner_bytes, weight_bytes = 4 * sources * kernel.width, 4 * points * sources * results
+        inner_bytes = 4 * sources * kernel.width
+        weight_bytes = 4 * plan.tiling.weight_span**2 * sources * results
         step = kernel.cycles(kernel.rows, cost.vector_cycles(self.target, inner_bytes))
         edges = 20 + 2 * kernel.rows * kernel.vectors
         transforms = tiles * points * (7 * across * cdiv(sources, lanes) + 6 * cdiv(results, lanes))
@@ -110,12 +112,12 @@ class CpuWinograd(CpuTemplate[Conv2d]):
         Stages(b, plan, moved["x"], Products(b, plan, moved["w"]), result).emit()
 
     def _tiles(self, size: int) -> int:
-        return ends(self.workload.batch)[1] * winograd.Tiling(self.workload, size).per_image
+        return ends(self.workload.batch)[1] * tiling_of(self.workload, size).per_image
 
     def _plan(self, config: Config) -> Plan:
         kernel, size = Microkernel.of(self.simd(config), config), int(config["tile"])
         return Plan(
-            winograd.Tiling(self.workload, size),
+            tiling_of(self.workload, size),
             kernel,
             cost.evened(self._tiles(size), int(config["block_tiles"]), kernel.rows),
             cost.evened(self.workload.out_channels, int(config["block_n"]), kernel.columns),

@@ -37,7 +37,9 @@ class Products:
         threads, points, width = self._simd.target.threads, plan.tiling.span**2, plan.kernel.width
         panels, sources = cdiv(self._conv.out_channels, width), self._conv.in_channels
         self.pitch = round_up(sources, 16)
-        self._weights = b.workspace("weights", F32, [panels, points, sources, width])
+        self._weights = b.workspace(
+            "weights", F32, [panels, plan.tiling.weight_span**2, sources, width]
+        )
         self.inputs = b.workspace(
             "inputs", F32, [threads, points, odd_lines(plan.tiles * self.pitch)]
         )
@@ -48,7 +50,8 @@ class Products:
         """A thread's `count` tiles, for the panel of output channels that starts at `channel`."""
         b, kernel, depth = self._b, self._plan.kernel, const(self._conv.in_channels)
         for point in b.loop("point", self._plan.tiling.span**2):
-            weights = self._weights.at(channel // kernel.width, point, 0, 0)
+            index = b.let("index", self._plan.tiling.weight_index(point))
+            weights = self._weights.at(channel // kernel.width, index, 0, 0)
             for i in b.loop("i", count, step=kernel.rows):
                 acc, first = kernel.zeros(b), self.inputs.at(thread, point, i * self.pitch)
                 rows = [Row(first.shifted(row * self.pitch)) for row in range(kernel.rows)]
@@ -79,4 +82,6 @@ class Products:
                 taps = [[b.let("g", simd.load(at, left)) for at in line] for line in places]
                 for y, row in enumerate(winograd.both_ways(b, tiling.weights, taps)):
                     for x, value in enumerate(row):
-                        b.store(self._weights.at(panel, y * tiling.span + x, source, j), value)
+                        b.store(
+                            self._weights.at(panel, y * tiling.weight_span + x, source, j), value
+                        )

@@ -49,6 +49,7 @@ class Stages:
         half = b.local("half", simd.type, [span, span])
         for i in b.loop("i", count):
             image, top, left = self._tiling.corner(b, first + i)
+            top, left = top * conv.stride[0], left * conv.stride[1]
             for c in b.loop("c", conv.in_channels, step=simd.lanes):
                 for row in b.loop("row", span):
                     y, x = b.let("y", top + row - conv.padding[0]), left - conv.padding[1]

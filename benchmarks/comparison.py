@@ -150,6 +150,8 @@ def time_all():
 def measure_limits():
     with _backend.timing():
         limits = _backend.limits(_row.workload)
+    if _row.flops_per_s:
+        limits = replace(limits, flops_per_s=_row.flops_per_s)
     return {
         "floor_us": limits.least_us(_row.workload),
         "limit_gb_s": limits.bytes_per_s / 1e9,
@@ -168,6 +170,7 @@ class _Row:
         self.expected = workload.reference(self.inputs)
         self.samplers = []  # each with the field that its time goes to, and a peer's name
         self.found = {"peers": {}, "unranked_peers": {}, "peer_errors": {}}
+        self.flops_per_s = None  # a CPU's peak, from the same rounds, since it drifts with the rest
 
     def check_ours(self, bundle):
         output = self.workload.output
@@ -205,15 +208,20 @@ class _Row:
         self.found["peer_errors"][name] = error
 
     def time_all(self):
-        backend, method = self.backend, self.backend.methods.final
+        backend, method, peaks = self.backend, self.backend.methods.final, []
         with backend.timing():
             if self.device.kind == "cpu":
                 method = _CPU_METHOD
                 self.samplers = [(*label, _undisturbed(each)) for *label, each in self.samplers]
                 self._drop_slow_peers()
+                peaks = list(backend.sensor().arithmetic(self.workload).values())
             runners = [[sampler] for *_, sampler in self.samplers]
+            runners += [[_undisturbed(sampler)] for sampler, _ in peaks]
             timed = time_quietly(backend.sensor(), runners, method, _PATIENCE_S)
-        for (field, name, _), time in zip(self.samplers, timed.latencies_us, strict=True):
+        count, times = len(self.samplers), timed.latencies_us
+        rates = (flops / time * 1e6 for (_, flops), time in zip(peaks, times[count:], strict=True))
+        self.flops_per_s = max(rates, default=None)
+        for (field, name, _), time in zip(self.samplers, times[:count], strict=True):
             if name:
                 self.found[field][name] = time
             else:

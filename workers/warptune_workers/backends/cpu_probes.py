@@ -19,7 +19,7 @@ from warptune.internal.tensors import host_array
 from warptune.workloads import Workload
 from warptune_compiler.toolchain import cc
 from warptune_workers.limits import Limits, best_rate
-from warptune_workers.timing import wall_clock
+from warptune_workers.timing import Sampler, wall_clock
 
 _LANES = {"avx512": 16, "avx2": 8, "sse2": 4, "neon": 4}
 _CHAINS, _STEPS = 12, 100_000
@@ -81,17 +81,20 @@ class CpuProbes:
         return since
 
     def limits(self, workload: Workload) -> Limits:
-        rate = self._peak("multiply", products=1)
-        if self._has_pairs and workload.dtype == "bfloat16":
-            rate = max(rate, self._peak("multiply_pairs", products=2))
-        return Limits(bytes_per_s=self._bandwidth(workload.bytes_moved), flops_per_s=rate)
+        rates = self._flops_per_s
+        kernels = self.arithmetic(workload)
+        for name, (sampler, flops) in kernels.items():
+            rates[name] = max(rates.get(name, 0.0), best_rate(sampler, flops))
+        peak = max(rates[name] for name in kernels)
+        return Limits(bytes_per_s=self._bandwidth(workload.bytes_moved), flops_per_s=peak)
 
-    def _peak(self, kernel: str, products: int) -> float:
-        """An instruction of this kernel adds that many products to each lane."""
-        flops = 2 * products * self._lanes * _CHAINS * _STEPS * self._threads
-        rate = best_rate(wall_clock(self._library[kernel]), flops)
-        self._flops_per_s[kernel] = max(self._flops_per_s.get(kernel, 0.0), rate)
-        return self._flops_per_s[kernel]
+    def arithmetic(self, workload: Workload) -> dict[str, tuple[Sampler, int]]:
+        """A kernel that only multiplies, and its operations, for each instruction of use here."""
+        flops = 2 * self._lanes * _CHAINS * _STEPS * self._threads
+        counts = {"multiply": flops}
+        if self._has_pairs and workload.dtype == "bfloat16":
+            counts["multiply_pairs"] = 2 * flops
+        return {name: (wall_clock(self._library[name]), count) for name, count in counts.items()}
 
     def _bandwidth(self, size: int) -> float:
         """Over as many bytes as the workload's, so that the caches hold as much of either."""

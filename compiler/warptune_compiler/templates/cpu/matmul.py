@@ -134,7 +134,7 @@ class CpuMatmul(CpuTemplate[ProductOrConv]):
             unroll=(self._default_unroll,),
             prefetch=(0, 8) if has_few_rows else (0,),
             block_m=(32, 128, 256),
-            block_n=(64, 128, 256),
+            block_n=(64, 128, 256) if self._b_is_constant else (64, 128, 256, 512),
             rows_outside=(False,) if self._b_is_constant else (False, True),
             balanced=(False, True),
             # In a model, constant weights are met cold, however small they are.

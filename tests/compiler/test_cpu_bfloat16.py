@@ -1,18 +1,23 @@
 """The `vdpbf16ps` templates: by its plain-C meaning anywhere, and by itself where it exists."""
 
+import shutil
 from dataclasses import replace
+from itertools import cycle
 
 import numpy as np
 import pytest
 
 import warptune
 from tests.compiler.test_cpu import AFTER, LLAMA, RESNET, describe, int4
+from tests.compiler.test_cpu_toolchains import assert_export_right
 from tests.making import SAMPLES, conv, gemv, matmul, span
+from tests.needs import require
 from tests.workers.harness import assert_bundle_right
 from warptune.errors import BundleError
 from warptune.internal.bundle import Bundle
 from warptune.internal.dtypes import numpy_dtype
 from warptune.internal.export import export_c
+from warptune_compiler.buckets import buckets
 from warptune_compiler.build import build
 from warptune_compiler.space import Schedule
 from warptune_compiler.targets import parse_target
@@ -117,6 +122,16 @@ def test_subnormals_are_flushed(monkeypatch):
         for x in ([[2.0**-130, 3]], [[2.0**100, 0], [0, 5]])
     )
     assert warptune.load(bundle.to_bytes())(a=a, b=b).tolist() == [[0, 15]]
+
+
+@pytest.mark.skipif(not HOST.bf16, reason="needs a CPU with avx512_bf16")
+@pytest.mark.parametrize(("compiler", "flags"), [("cc", []), ("clang", ["-march=x86-64-v4"])])
+def test_the_export_mixes_both_main_loops(tmp_path, compiler, flags):
+    workload = gemv(span(1, 4), 40, 37, "bfloat16")
+    names = cycle(["cpu_matmul_bf16", "cpu_gemv"])
+    bundle = build(workload, HOST, [Schedule(next(names), {}) for _ in buckets(workload)])
+    found = require(shutil.which(compiler), compiler)
+    assert_export_right(tmp_path, bundle, [found, *flags])
 
 
 @pytest.mark.skipif(HOST.isa == "neon", reason="needs a compiler for x86-64")

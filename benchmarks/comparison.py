@@ -151,7 +151,7 @@ def measure_limits():
     with _backend.timing():
         limits = _backend.limits(_row.workload)
     if _row.flops_per_s:
-        limits = replace(limits, flops_per_s=_row.flops_per_s)
+        limits = limits.model_copy(update={"flops_per_s": _row.flops_per_s})
     return {
         "floor_us": limits.least_us(_row.workload),
         "limit_gb_s": limits.bytes_per_s / 1e9,

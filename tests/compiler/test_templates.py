@@ -50,6 +50,8 @@ def test_edge_cases(workload, target):
             workload = buckets(workload)[1].workload.with_sizes(
                 {"batch": 2} if workload.op == "batch_matmul" else {}
             )
+        if is_slow_to_emulate(workload):
+            pytest.skip("only in the full check, with TEST_SAMPLES=20")
         if target == "emulator:sm_90" and (workload.op == "gemv" or workload.dtype == "float32"):
             pytest.skip("the same kernels as on sm_80")
     slow = target.startswith("emulator") and is_slow_to_emulate(workload)

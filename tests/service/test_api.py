@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.making import assert_close, conv, gemv, matmul, problem, span
+from tests.making import THOROUGH, assert_close, conv, gemv, matmul, problem, span
 from tests.runtime.test_workloads import PLAIN, SPELLINGS
 from tests.service.servers import TOKENS, Service, free_port
 from tests.waiting import until
@@ -284,7 +284,7 @@ def test_schemathesis_finds_no_server_error(tmp_path):
             "--checks",
             "not_a_server_error,response_schema_conformance,content_type_conformance",
             "--max-examples",
-            "15",
+            "15" if THOROUGH else "4",
             "--seed",
             "1",
         ]

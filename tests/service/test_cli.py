@@ -74,7 +74,9 @@ def test_the_same_loop_runs_through_the_cuda_worker(cli, target):
         assert "kernel.cubin" in Bundle.read(task["files"][0]).files
 
 
-@pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGKILL])
+@pytest.mark.parametrize(
+    "how", [signal.SIGINT, pytest.param(signal.SIGKILL, marks=pytest.mark.slow)]
+)
 def test_an_interrupted_tune_loses_nothing(cli, how):
     Path("task.json").write_text(json.dumps(SMALL.to_json()))
     with Process([*WARPTUNE, "tune", "task.json", "--target", "cpu", "--trials", 12]) as tuning:

@@ -135,6 +135,7 @@ def _bundle(
         "kernels": [{"module": v.name, **kernel} for v in variants for kernel in v.module.kernels],
     }
     described = target.to_json()
+    described.pop("amd", None)  # the code runs on any maker's CPU
     if "arch" in described:
         described["arch"] = max(variant.module.arch for variant in variants)
     if not any(variant.module.arch == BF16 for variant in variants):

@@ -67,6 +67,7 @@ class CpuTarget:
     l2_bytes: int
     l3_bytes: int
     bf16: bool = False  # has `vdpbf16ps`
+    amd: bool = False  # it only steers default schedules
 
     @property
     def cache_bytes(self) -> int:
@@ -75,9 +76,7 @@ class CpuTarget:
 
     def to_json(self) -> dict[str, Any]:
         data = {"kind": "cpu", **asdict(self)}
-        if not self.bf16:
-            del data["bf16"]
-        return data
+        return {name: value for name, value in data.items() if value is not False}
 
 
 Target = CudaTarget | CpuTarget
@@ -117,16 +116,18 @@ def _check_fields(kind: type[Target], stated: Mapping[str, Any]) -> None:
             raise InputError(f"target.{name}", f"unknown field; choose from {', '.join(types)}")
         if types[name] == "int" and (type(value) is not int or value < 0):
             raise InputError(f"target.{name}", "must be a whole number")
+        if types[name] == "bool" and type(value) is not bool:
+            raise InputError(f"target.{name}", "must be true or false")
 
 
 def _cpu(stated: Mapping[str, Any]) -> CpuTarget:
     host = host_cpu()
-    if "isa" in stated:  # it describes some other CPU, whose extensions are stated too
-        stated = {"bf16": False, **stated}
+    if "isa" in stated:  # it describes some other CPU, whose extensions and maker are stated too
+        stated = {"bf16": False, "amd": False, **stated}
     target = CpuTarget(**{f.name: getattr(host, f.name) for f in fields(CpuTarget)} | dict(stated))
     if target.isa not in ISAS:
         raise InputError("target.isa", f"must be one of {', '.join(ISAS)}")
-    if target.bf16 is not False and (target.bf16 is not True or target.isa != "avx512"):
+    if target.bf16 and target.isa != "avx512":
         raise InputError("target.bf16", "must be false, or true with the isa avx512")
     if target.threads < 1:
         raise InputError("target.threads", "must be at least 1")

@@ -115,6 +115,16 @@ def test_a_narrower_tile_takes_the_last_columns(workload, knobs):
     assert_right(workload, "cpu", [Schedule(name, {"rows": 2, "vectors": 4, **knobs})])
 
 
+@pytest.mark.parametrize("amd", [False, True])
+def test_one_row_reads_its_weights_as_the_cpus_maker_prefers(amd):
+    target = parse_target({"kind": "cpu", "isa": host_cpu().isa, "amd": amd})
+    workload = gemv(1, 256, 2048, "float32", pack_once=True)
+    assert search_space(workload, target).default.knobs["lookahead"] is not amd
+    assert "amd" not in build(workload, target).manifest.target
+    with pytest.raises(InputError, match="amd: must be true or false"):
+        parse_target({"kind": "cpu", "amd": "yes"})
+
+
 def test_the_last_tile_wastes_less_than_a_vector():
     workload, knobs = matmul(6, 197, 64), {"rows": 6, "vectors": 4}
     space = search_space(workload, SIX_CORES)

@@ -33,6 +33,7 @@ class HostCpu:
     l2_bytes: int
     l3_bytes: int
     bf16: bool
+    amd: bool
 
 
 def home() -> Path:
@@ -57,6 +58,7 @@ def host_cpu() -> HostCpu:
         caches[2],
         caches[3],
         isa == "avx512" and can_run(BF16),
+        _cpu_info().get("vendor_id") == "AuthenticAMD",
     )
 
 

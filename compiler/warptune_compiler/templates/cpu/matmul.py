@@ -111,6 +111,14 @@ class CpuMatmul(CpuTemplate[ProductOrConv]):
         return offered
 
     def choose_default(self) -> Config:
+        config = self._estimated_default()
+        if self.target.amd and self._blocking(config).streams_b(self._product.m):
+            # Zen reads one unbroken stream fastest, with no prefetches but its own.
+            whole_k = self.choices()["block_k"][-1]
+            return {**config, "lookahead": False, "prefetch": 0, "block_k": whole_k}
+        return config
+
+    def _estimated_default(self) -> Config:
         """The tile first and then the blocks, since all combinations would take long to rank."""
         if streaming := self._single_tile_defaults():
             return self.least_estimated(streaming)

@@ -170,7 +170,8 @@ class BlockedCost:
         # In place, each row of b is a stream of its own, and few streams are prefetched.
         if size.pack_b == "none" and size.k > 32 and n > 2 * size.tile.columns:
             b_passes *= 2
-        if size.streams_b(p.m):  # long streams are faster, and so are prefetched ones
+        # Long streams are faster, and so are prefetched ones, but not on AMD's CPUs.
+        if size.streams_b(p.m) and not size.tile.simd.target.amd:
             b_bytes *= 0.85 + 32 / min(size.k, k) + (0 if size.tile.prefetch else 0.05)
         run, whole = (size.m, m) if p.result.planes else (size.n, n)
         results = 2 * m * n * p.result.type.bytes * (1 + 32 / run if run < whole else 1)

@@ -210,3 +210,13 @@ def test_on_a_gpu_it_replays_in_a_cuda_graph():
     x.normal_()
     graph.replay()
     torch.testing.assert_close(result, model(x), rtol=1e-3, atol=1e-4)
+
+
+@pytest.mark.parametrize(("device_kind", "is_held"), [("cpu", True), ("cuda", False)])
+def test_a_strided_layer_is_held_to_pack_once_only_where_it_could_grow(device_kind, is_held):
+    from warptune.torch._needs import Need, within_memory
+
+    layer = conv(14, 64, 64, "float32", stride=2, padding=1)
+    need = Need(layer, layer, layer.model_copy(update={"pack_once": True}))
+    (kept,) = within_memory(Counter([need]), device_kind)
+    assert kept.tuned.pack_once is is_held

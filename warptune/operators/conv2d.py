@@ -86,11 +86,11 @@ class Conv2d(FusedWorkload):
             return InputError("groups", f"winograd needs one group, not {self.groups}")
         return None
 
-    @property
-    def has_winograd_form(self) -> bool:
-        """Whether a search may choose Winograd on some device. The CPU's also takes stride 2."""
-        is_plain = (self.kernel, self.dilation, self.groups) == ((3, 3), (1, 1), 1)
-        return is_plain and self.stride in ((1, 1), (2, 2))
+    def may_use_winograd(self, device_kind: str) -> bool:
+        """Whether its shape suits Winograd there. The CPU's also takes stride 2."""
+        takes_stride = device_kind == "cpu" and self.stride == (2, 2)
+        conv = self.model_copy(update={"stride": (1, 1)}) if takes_stride else self
+        return conv.why_not_winograd is None
 
     @property
     def terms(self) -> int:

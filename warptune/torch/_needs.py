@@ -66,6 +66,6 @@ def _extra_bytes(workload: Workload, device_kind: str) -> int:
     is_multiplied_as_stored = workload.dtype == "bfloat16" and host_cpu().bf16
     may_widen = device_kind == "cpu" and workload.dtype != "float32"
     growth = 2 if may_widen and not is_multiplied_as_stored else 1
-    if isinstance(workload, Conv2d) and workload.has_winograd_form:
+    if isinstance(workload, Conv2d) and workload.may_use_winograd(device_kind):
         growth = _WINOGRAD_GROWTH * (2 if may_widen else 1)
     return (growth - 1) * workload.constant_bytes

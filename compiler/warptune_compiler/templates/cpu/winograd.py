@@ -40,7 +40,7 @@ class CpuWinograd(CpuTemplate[Conv2d]):
     @classmethod
     def applies(cls, workload: Conv2d, target: CpuTarget) -> bool:
         if workload.algorithm == "auto":  # under `pack_once`, the weights are implicit GEMM's
-            return workload.has_winograd_form and not workload.pack_once
+            return workload.may_use_winograd("cpu") and not workload.pack_once
         return workload.algorithm == "winograd"
 
     def choices(self) -> Mapping[str, Sequence[Value]]:

@@ -88,6 +88,11 @@ class Patches:
         return self.conv.in_channels // self.conv.groups
 
     @property
+    def taps_touch(self) -> bool:
+        """Whether a line of taps lies side by side in an `nhwc` image, away from the padding."""
+        return self.conv.dilation[1] == 1 and self.conv.groups == 1
+
+    @property
     def halves(self) -> int:
         return 1
 

@@ -10,7 +10,6 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from warptune.operators.product import ProductWorkload
-from warptune.workloads import Conv2d
 from warptune_compiler.intrinsics.cpu import dot_pairs
 from warptune_compiler.ir.builder import Builder
 from warptune_compiler.ir.expr import Expr, bitcast, broadcast, cast
@@ -24,8 +23,8 @@ from warptune_compiler.templates.cpu.int4_strips import CODES_A_WORD, Int4Strips
 from warptune_compiler.templates.cpu.matmul import (
     CpuImplicitGemm,
     CpuMatmul,
+    can_use_pairs,
     has_odd_taps,
-    packs_pairs_once,
 )
 from warptune_compiler.templates.cpu.microkernel import Accumulators, Microkernel
 from warptune_compiler.templates.cpu.operands import Operands
@@ -45,11 +44,7 @@ class CpuMatmulBf16(CpuMatmul):
 
     @classmethod
     def applies(cls, workload: ProductOrConv, target: CpuTarget) -> bool:
-        if workload.pack_once and not packs_pairs_once(workload, target):
-            return False
-        is_dense = isinstance(workload, Conv2d) or workload.quant is None
-        suits = target.bf16 and workload.dtype == "bfloat16" and is_dense
-        return suits and super().applies(workload, target)
+        return can_use_pairs(workload, target) and super().applies(workload, target)
 
     def preferred(self) -> bool:
         return False

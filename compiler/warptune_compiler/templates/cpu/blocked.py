@@ -222,6 +222,7 @@ class BlockedProduct:
             pitch, step = (a.pitch, const(1)) if a.k_major else (const(1), a.pitch)
             firsts = [a.at(at.batch, tile.row, at.k).shifted(pitch * i) for i in rows]
             whole = at.depth // tile.kernel.step * tile.kernel.step
+            # An odd k's last step comes first: after the loop, it makes GCC spill the sums.
             if not at.depth.is_multiple_of(tile.kernel.step):
                 with self._b.when(whole < at.depth):
                     yield whole, const(1), [Row(each.shifted(whole), lone=True) for each in firsts]

@@ -36,9 +36,8 @@ def tests_taps(patches: Patches) -> bool:
 
 def run_length(patches: Patches) -> int:
     """How many steps of k lie side by side in the image: a line of taps, or else one tap."""
-    conv = patches.conv
-    taps_touch = conv.dilation[1] == 1 and conv.groups == 1 and not tests_taps(patches)
-    return patches.channels * (conv.kernel[1] if taps_touch else 1)
+    is_line = patches.taps_touch and not tests_taps(patches)
+    return patches.channels * (patches.conv.kernel[1] if is_line else 1)
 
 
 class Image:

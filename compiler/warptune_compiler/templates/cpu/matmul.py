@@ -43,11 +43,11 @@ def has_odd_taps(workload: ProductOrConv) -> bool:
     return isinstance(workload, Conv2d) and workload.in_channels // workload.groups % 2 == 1
 
 
-def packs_pairs_once(workload: ProductOrConv, target: CpuTarget) -> bool:
-    """Whether the one layout that all buckets share is that of `vdpbf16ps`, which some may use."""
+def can_use_pairs(workload: ProductOrConv, target: CpuTarget) -> bool:
+    """Whether a blocked product may use `vdpbf16ps`."""
     is_dense = isinstance(workload, Conv2d) or workload.quant is None
-    has_pairs = target.bf16 and workload.dtype == "bfloat16" and not has_odd_taps(workload)
-    return workload.pack_once and is_dense and has_pairs
+    fits_layout = not (workload.pack_once and has_odd_taps(workload))
+    return target.bf16 and workload.dtype == "bfloat16" and is_dense and fits_layout
 
 
 class CpuMatmul(CpuTemplate[ProductOrConv]):
@@ -205,7 +205,9 @@ class CpuMatmul(CpuTemplate[ProductOrConv]):
 
     def _tile(self, config: Config) -> Microkernel:
         tile = Microkernel.of(self.simd(config), config, self._product.result.halves)
-        return replace(tile, pairs=packs_pairs_once(self.workload, self.target))
+        # The one layout that buckets share must also suit those that use `vdpbf16ps`.
+        pairs = self.workload.pack_once and can_use_pairs(self.workload, self.target)
+        return replace(tile, pairs=pairs)
 
     def _blocking(self, config: Config) -> Blocking:
         tile, (_, m, n, k) = self._tile(config), self._product.largest

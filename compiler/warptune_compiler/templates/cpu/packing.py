@@ -116,9 +116,8 @@ def cut_into_runs(
 
 def gathered_length(patches: Patches, lanes: int) -> int:
     """What is copied at once: a tap, or a line of taps that are short and lie side by side."""
-    conv = patches.conv
-    is_line = patches.channels < lanes and conv.dilation[1] == 1 and conv.groups == 1
-    return patches.channels * (conv.kernel[1] if is_line else 1)
+    is_line = patches.taps_touch and patches.channels < lanes
+    return patches.channels * (patches.conv.kernel[1] if is_line else 1)
 
 
 def gather_patch(

@@ -7,11 +7,11 @@ from typing import Any
 
 from warptune.operators.registry import load_entry_points, operators
 from warptune.workloads import Workload
+from warptune_compiler.parts.template import Template
 from warptune_compiler.space import Schedule, ScheduleError, Space
 from warptune_compiler.targets import CpuTarget, Target
 from warptune_compiler.templates.cpu import catalogue as cpu
 from warptune_compiler.templates.cuda import catalogue as cuda
-from warptune_compiler.templates.template import Template
 
 _Kinds = tuple[type[Template[Any, Any]], ...]
 

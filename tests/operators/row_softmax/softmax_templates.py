@@ -9,8 +9,8 @@ from warptune_compiler.intrinsics.scalar import exp2, shuffle_xor
 from warptune_compiler.ir.expr import cast, ceil_div, maximum, minimum
 from warptune_compiler.ir.intrinsic import Intrinsic
 from warptune_compiler.ir.types import F32
+from warptune_compiler.parts.template import Template
 from warptune_compiler.space import ESTIMATE
-from warptune_compiler.templates.template import Template
 
 LOWEST = -3e38
 WARP = 32

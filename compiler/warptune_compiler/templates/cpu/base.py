@@ -8,11 +8,11 @@ from functools import cached_property
 from typing import ClassVar, TypeVar
 
 from warptune.operators.fused import FusedWorkload
+from warptune_compiler.parts.template import Template
 from warptune_compiler.space import Config, Knob, Value
 from warptune_compiler.targets import CpuTarget
 from warptune_compiler.templates.cpu import cost
 from warptune_compiler.templates.cpu.vectors import Vectors
-from warptune_compiler.templates.template import Template
 
 _LONGEST_SHARE_US = 250  # with more work than this for each thread, more threads always win
 

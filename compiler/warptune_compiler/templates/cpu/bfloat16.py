@@ -15,6 +15,8 @@ from warptune_compiler.ir.builder import Builder
 from warptune_compiler.ir.expr import Expr, bitcast, broadcast, cast
 from warptune_compiler.ir.memory import Ref
 from warptune_compiler.ir.types import BF16, F32
+from warptune_compiler.parts.product import Patches, ProductOrConv
+from warptune_compiler.parts.template import Arguments
 from warptune_compiler.space import Config, Value
 from warptune_compiler.targets import CpuTarget
 from warptune_compiler.templates.cpu.image import PairPatches
@@ -29,8 +31,6 @@ from warptune_compiler.templates.cpu.matmul import (
 from warptune_compiler.templates.cpu.microkernel import Accumulators, Microkernel
 from warptune_compiler.templates.cpu.operands import Operands
 from warptune_compiler.templates.cpu.vectors import FlushingVectors, Vectors
-from warptune_compiler.templates.product import Patches, ProductOrConv
-from warptune_compiler.templates.template import Arguments
 
 _PAIRS_A_WORD = CODES_A_WORD // 2
 # A code in the top four bits of the mantissa of 16.0 makes exactly 16 + code, with no conversion.

@@ -11,6 +11,7 @@ from warptune_compiler.ir.builder import Builder
 from warptune_compiler.ir.expr import Expr, cast, ceil_div, const, minimum
 from warptune_compiler.ir.memory import Ref
 from warptune_compiler.ir.types import F32
+from warptune_compiler.parts.product import Dense, Patches
 from warptune_compiler.templates.cpu.blocking import Block, Blocking, Tile
 from warptune_compiler.templates.cpu.image import Image
 from warptune_compiler.templates.cpu.lookahead import TileLookahead
@@ -31,7 +32,6 @@ from warptune_compiler.templates.cpu.packing import (
     transpose_block,
 )
 from warptune_compiler.templates.cpu.tile_output import write_tile
-from warptune_compiler.templates.product import Dense, Patches
 
 
 class BlockedProduct:

@@ -5,8 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 
 from warptune_compiler.ir.expr import Expr, constant
+from warptune_compiler.parts.product import least
 from warptune_compiler.templates.cpu.microkernel import Microkernel
-from warptune_compiler.templates.product import least
 
 _NEGLIGIBLE_SHARE = 0.015  # of m or n, that is cheaper to compute twice than to compile for
 _MANY_TILES = 16  # the same for a range of m

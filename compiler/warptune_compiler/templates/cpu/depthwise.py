@@ -19,6 +19,8 @@ from warptune_compiler.ir.builder import Builder
 from warptune_compiler.ir.expr import Expr, broadcast, ceil_div, const, maximum, minimum, vector
 from warptune_compiler.ir.memory import Ref, Tensor
 from warptune_compiler.ir.types import F32
+from warptune_compiler.parts.product import pixel_row, result_of
+from warptune_compiler.parts.template import Arguments, covering
 from warptune_compiler.space import Config, Value
 from warptune_compiler.targets import CpuTarget
 from warptune_compiler.templates.cpu import cost
@@ -27,8 +29,6 @@ from warptune_compiler.templates.cpu.channels_last import nhwc_weights
 from warptune_compiler.templates.cpu.output import Output
 from warptune_compiler.templates.cpu.packing import extent, transpose_block
 from warptune_compiler.templates.cpu.vectors import Vectors
-from warptune_compiler.templates.product import pixel_row, result_of
-from warptune_compiler.templates.template import Arguments, covering
 
 _WIDEST_UNROLLED = 7  # taps in a line of the filter
 

@@ -12,6 +12,8 @@ from warptune_compiler.intrinsics.cpu import prefetch
 from warptune_compiler.ir.builder import Builder
 from warptune_compiler.ir.expr import Expr, ceil_div, const, minimum
 from warptune_compiler.ir.memory import Ref
+from warptune_compiler.parts.product import Product, product_of
+from warptune_compiler.parts.template import Arguments, covering
 from warptune_compiler.space import Config, Value
 from warptune_compiler.targets import CpuTarget
 from warptune_compiler.templates.cpu import cost
@@ -19,8 +21,6 @@ from warptune_compiler.templates.cpu.base import CpuTemplate
 from warptune_compiler.templates.cpu.microkernel import Accumulators
 from warptune_compiler.templates.cpu.output import Output
 from warptune_compiler.templates.cpu.vectors import Vectors
-from warptune_compiler.templates.product import Product, product_of
-from warptune_compiler.templates.template import Arguments, covering
 
 
 class CpuGemv(CpuTemplate[Gemv]):

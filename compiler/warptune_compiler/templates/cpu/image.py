@@ -10,10 +10,10 @@ from warptune_compiler.ir.builder import Builder
 from warptune_compiler.ir.expr import Expr, const, minimum, select
 from warptune_compiler.ir.memory import Ref, Tensor
 from warptune_compiler.ir.types import F32
+from warptune_compiler.parts.product import Patches, is_inside
 from warptune_compiler.templates.cpu.microkernel import Row
 from warptune_compiler.templates.cpu.packing import cut_into_runs
 from warptune_compiler.templates.cpu.vectors import Vectors
-from warptune_compiler.templates.product import Patches, is_inside
 
 _LINES_A_BLOCK = 8
 _LONG_TAP = 32  # channels, from which testing each tap costs less than a padded copy

@@ -18,6 +18,9 @@ from warptune_compiler.ir.builder import Builder
 from warptune_compiler.ir.expr import Expr, cast, ceil_div, minimum, select
 from warptune_compiler.ir.memory import Ref, Tensor
 from warptune_compiler.ir.types import F32, U32
+from warptune_compiler.parts.int4 import Checkpoint
+from warptune_compiler.parts.product import result_of
+from warptune_compiler.parts.template import Arguments, covering
 from warptune_compiler.space import Config, Value
 from warptune_compiler.targets import CpuTarget
 from warptune_compiler.templates.cpu import cost
@@ -26,9 +29,6 @@ from warptune_compiler.templates.cpu.int4_strips import CODES_A_WORD, Int4Strips
 from warptune_compiler.templates.cpu.microkernel import Accumulators, Microkernel, vector_choices
 from warptune_compiler.templates.cpu.output import Output
 from warptune_compiler.templates.cpu.vectors import Vectors
-from warptune_compiler.templates.int4 import Checkpoint
-from warptune_compiler.templates.product import result_of
-from warptune_compiler.templates.template import Arguments, covering
 
 _LAST = 7  # this nibble holds the sign bit, so it is shifted down instead
 _VECTORS = (1, 2, 3, 4, 6, 8)

@@ -10,10 +10,10 @@ from warptune_compiler.ir.builder import Builder
 from warptune_compiler.ir.expr import Expr, bitcast, cast, ceil_div, const, minimum
 from warptune_compiler.ir.memory import Ref
 from warptune_compiler.ir.types import I32, U32
+from warptune_compiler.parts.int4 import MLC_ZERO, Checkpoint
 from warptune_compiler.templates.cpu.microkernel import Microkernel
 from warptune_compiler.templates.cpu.packing import Runs, cut_into_runs
 from warptune_compiler.templates.cpu.vectors import Vectors
-from warptune_compiler.templates.int4 import MLC_ZERO, Checkpoint
 
 CODES_A_WORD = 8
 

@@ -14,12 +14,12 @@ from warptune_compiler.intrinsics.cpu import prefetch_l2
 from warptune_compiler.ir.builder import Builder
 from warptune_compiler.ir.expr import Expr, select
 from warptune_compiler.ir.memory import Tensor
+from warptune_compiler.parts.product import Patches, least
 from warptune_compiler.templates.cpu.blocking import Blocking, Tile
 from warptune_compiler.templates.cpu.microkernel import LINE_STEPS, Row
 from warptune_compiler.templates.cpu.operands import Operands
 from warptune_compiler.templates.cpu.output import Output
 from warptune_compiler.templates.cpu.packing import Runs
-from warptune_compiler.templates.product import Patches, least
 
 _MOST_STREAMS = 4
 _MANY_BLOCKS = 16

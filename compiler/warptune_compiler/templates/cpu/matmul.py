@@ -15,6 +15,8 @@ from warptune.workloads import Conv2d, Workload
 from warptune_compiler.ir.builder import Builder
 from warptune_compiler.ir.expr import constant
 from warptune_compiler.ir.types import F32
+from warptune_compiler.parts.product import Dense, Patches, ProductOrConv, least
+from warptune_compiler.parts.template import Arguments, covering
 from warptune_compiler.space import Config, Value
 from warptune_compiler.targets import CpuTarget
 from warptune_compiler.templates.cpu import cost
@@ -31,8 +33,6 @@ from warptune_compiler.templates.cpu.microkernel import (
 )
 from warptune_compiler.templates.cpu.operands import Operands, prepare_operands
 from warptune_compiler.templates.cpu.vectors import Vectors
-from warptune_compiler.templates.product import Dense, Patches, ProductOrConv, least
-from warptune_compiler.templates.template import Arguments, covering
 
 _FEWEST_DECODED_ROWS = 8  # with fewer, 4-bit weights are not worth decoding into a panel
 _MANY_MULTIPLIES = 1 << 22

@@ -7,6 +7,7 @@ from functools import cached_property
 
 from warptune.internal.integers import cdiv
 from warptune.workloads import Workload
+from warptune_compiler.parts.product import Dense, Patches
 from warptune_compiler.templates.cpu import cost
 from warptune_compiler.templates.cpu.blocking import Blocking
 from warptune_compiler.templates.cpu.image import needs_copy, run_length, tests_taps
@@ -15,7 +16,6 @@ from warptune_compiler.templates.cpu.microkernel import Microkernel
 from warptune_compiler.templates.cpu.operands import Operands
 from warptune_compiler.templates.cpu.packing import gathered_length
 from warptune_compiler.templates.cpu.vectors import CACHE_LINE
-from warptune_compiler.templates.product import Dense, Patches
 
 _ADDRESS_REGISTERS = 8  # that the loop has left for the rows of an image
 _L1_WAY_BYTES = 4096

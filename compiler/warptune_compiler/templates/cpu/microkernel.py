@@ -10,10 +10,10 @@ from warptune_compiler.ir.builder import Builder
 from warptune_compiler.ir.expr import Expr, bitcast, broadcast, cast
 from warptune_compiler.ir.memory import Index, Ref, Tensor
 from warptune_compiler.ir.types import F32, U32
+from warptune_compiler.parts.template import covering
 from warptune_compiler.space import Config
 from warptune_compiler.templates.cpu.packing import extent
 from warptune_compiler.templates.cpu.vectors import CACHE_LINE, PairVectors, Vectors
-from warptune_compiler.templates.template import covering
 
 ROWS = (1, 2, 3, 4, 5, 6, 7, 8, 10, 12, 14)
 VECTORS = (1, 2, 3, 4, 5, 6, 8, 12)

@@ -10,6 +10,16 @@ from warptune_compiler.ir.builder import Builder
 from warptune_compiler.ir.expr import Expr, cast, ceil_div, const
 from warptune_compiler.ir.memory import Ref
 from warptune_compiler.ir.types import F32
+from warptune_compiler.parts.int4 import Checkpoint
+from warptune_compiler.parts.product import (
+    Dense,
+    Operand,
+    ProductOrConv,
+    Result,
+    product_of,
+    result_of,
+)
+from warptune_compiler.parts.template import Arguments
 from warptune_compiler.templates.cpu.channels_last import channels_last
 from warptune_compiler.templates.cpu.int4_strips import Int4Strips
 from warptune_compiler.templates.cpu.microkernel import Microkernel
@@ -22,16 +32,6 @@ from warptune_compiler.templates.cpu.packing import (
     transpose_block,
 )
 from warptune_compiler.templates.cpu.vectors import PairVectors, Vectors
-from warptune_compiler.templates.int4 import Checkpoint
-from warptune_compiler.templates.product import (
-    Dense,
-    Operand,
-    ProductOrConv,
-    Result,
-    product_of,
-    result_of,
-)
-from warptune_compiler.templates.template import Arguments
 
 
 @dataclass(frozen=True)

@@ -11,10 +11,10 @@ from warptune_compiler.ir.builder import Builder
 from warptune_compiler.ir.expr import Expr, bitcast, broadcast, cast, maximum, minimum
 from warptune_compiler.ir.memory import Index, Ref
 from warptune_compiler.ir.types import F32, U32
+from warptune_compiler.parts.epilogue import ColumnInput, ElementInput, Input, evaluate, nodes
+from warptune_compiler.parts.product import Result
 from warptune_compiler.templates.cpu.packing import Place, cut_into_runs
 from warptune_compiler.templates.cpu.vectors import CACHE_LINE, Vectors
-from warptune_compiler.templates.epilogue import ColumnInput, ElementInput, Input, evaluate, nodes
-from warptune_compiler.templates.product import Result
 
 _PLANE_LOOKAHEAD = 2 * CACHE_LINE
 _ROUNDER = 1.5 * 2**23  # adding this leaves the nearest integer in the low bits

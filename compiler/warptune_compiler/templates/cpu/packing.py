@@ -10,8 +10,8 @@ from warptune_compiler.ir.builder import Builder
 from warptune_compiler.ir.expr import Expr, bitcast, cast, const, maximum, minimum, select
 from warptune_compiler.ir.memory import Index, Ref
 from warptune_compiler.ir.types import F32, U32
+from warptune_compiler.parts.product import Patches
 from warptune_compiler.templates.cpu.vectors import CACHE_LINE, Vectors
-from warptune_compiler.templates.product import Patches
 
 Place = Callable[[Expr, Expr], Ref]
 """From a row and a column to an element."""

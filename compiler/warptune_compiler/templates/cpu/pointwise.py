@@ -6,14 +6,14 @@ from warptune.workloads import Conv2d
 from warptune_compiler.ir.builder import Builder
 from warptune_compiler.ir.expr import const
 from warptune_compiler.ir.memory import Index, Ref
+from warptune_compiler.parts.epilogue import epilogue_of
+from warptune_compiler.parts.product import Dense, ProductOrConv
+from warptune_compiler.parts.template import Arguments
 from warptune_compiler.targets import CpuTarget
 from warptune_compiler.templates.cpu.matmul import CpuImplicitGemm
 from warptune_compiler.templates.cpu.operands import Operands
 from warptune_compiler.templates.cpu.output import ChannelRows
 from warptune_compiler.templates.cpu.vectors import Vectors
-from warptune_compiler.templates.epilogue import epilogue_of
-from warptune_compiler.templates.product import Dense, ProductOrConv
-from warptune_compiler.templates.template import Arguments
 
 _MANY_PIXELS = 512  # in an image, from which its last, partial tile wastes little
 

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from warptune_compiler.ir.expr import const, minimum
 from warptune_compiler.ir.types import F32
+from warptune_compiler.parts.epilogue import is_short
 from warptune_compiler.templates.cpu.blocking import Tile
 from warptune_compiler.templates.cpu.microkernel import Accumulators
 from warptune_compiler.templates.cpu.output import Output
-from warptune_compiler.templates.epilogue import is_short
 
 
 def write_tile(output: Output, acc: Accumulators, tile: Tile) -> None:

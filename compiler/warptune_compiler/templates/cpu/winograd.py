@@ -9,6 +9,8 @@ from warptune.internal.integers import cdiv
 from warptune.operators.fields import ends
 from warptune.workloads import Conv2d
 from warptune_compiler.ir.builder import Builder
+from warptune_compiler.parts.product import result_of
+from warptune_compiler.parts.template import Arguments, covering
 from warptune_compiler.space import Config, Value
 from warptune_compiler.targets import CpuTarget
 from warptune_compiler.templates.cpu import cost
@@ -27,8 +29,6 @@ from warptune_compiler.templates.cpu.winograd_products import (
 )
 from warptune_compiler.templates.cpu.winograd_stages import Stages
 from warptune_compiler.templates.cpu.winograd_strided import tiling_of
-from warptune_compiler.templates.product import result_of
-from warptune_compiler.templates.template import Arguments, covering
 
 
 class CpuWinograd(CpuTemplate[Conv2d]):

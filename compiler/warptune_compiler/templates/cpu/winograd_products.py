@@ -10,7 +10,7 @@ from warptune_compiler.ir.builder import Builder
 from warptune_compiler.ir.expr import Expr, const
 from warptune_compiler.ir.memory import Ref, Tensor
 from warptune_compiler.ir.types import F32
-from warptune_compiler.templates import winograd
+from warptune_compiler.parts import winograd
 from warptune_compiler.templates.cpu.lookahead import PanelPrefetch
 from warptune_compiler.templates.cpu.microkernel import Lookahead, Microkernel, Row
 from warptune_compiler.templates.cpu.packing import Runs, odd_lines

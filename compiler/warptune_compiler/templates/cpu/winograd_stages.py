@@ -7,10 +7,10 @@ from warptune_compiler.ir.builder import Builder
 from warptune_compiler.ir.expr import Expr, ceil_div, minimum, select
 from warptune_compiler.ir.memory import Tensor
 from warptune_compiler.ir.types import F32
+from warptune_compiler.parts.product import Result, is_inside, pixel_row
 from warptune_compiler.templates.cpu.output import Output
 from warptune_compiler.templates.cpu.packing import cut_into_runs, matrix_from
 from warptune_compiler.templates.cpu.winograd_products import Plan, Products
-from warptune_compiler.templates.product import Result, is_inside, pixel_row
 
 
 class Stages:

@@ -13,7 +13,7 @@ from numpy.polynomial.polynomial import polyfromroots, polyval
 from warptune.workloads import Conv2d
 from warptune_compiler.ir.builder import Builder
 from warptune_compiler.ir.expr import Expr, minimum
-from warptune_compiler.templates.winograd import Line, Tiling
+from warptune_compiler.parts.winograd import Line, Tiling
 
 _POINTS = {2: (0.0, 1.0), 4: (0.0, 1.0, -1.0, 0.5)}  # of F(size, 2), beside infinity
 

@@ -11,8 +11,8 @@ from warptune_compiler.intrinsics.tma import prefetch_map, tma_load
 from warptune_compiler.ir.builder import Builder
 from warptune_compiler.ir.expr import Expr, const, select
 from warptune_compiler.ir.memory import Ref, Tensor, TensorMap
+from warptune_compiler.parts.product import Dense, Operand, Patches
 from warptune_compiler.templates.cuda.tiles import Layout, Tile
-from warptune_compiler.templates.product import Dense, Operand, Patches
 
 _NARROWEST_PANEL = 32  # bytes
 _MOST_STEP, _MOST_CORNER, _MOST_OFFSET = 8, 127, 255  # of im2col, in two dimensions

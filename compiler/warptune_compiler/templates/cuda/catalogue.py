@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from typing import Any
 
+from warptune_compiler.parts.template import Template
 from warptune_compiler.templates.cuda import matmul, winograd
 from warptune_compiler.templates.cuda.depthwise import Depthwise
 from warptune_compiler.templates.cuda.gemv import GemvSimt
 from warptune_compiler.templates.cuda.gemv_mma import GemvMma
 from warptune_compiler.templates.cuda.gemv_ring import GemvRing
 from warptune_compiler.templates.cuda.int4_matmul import Int4Mma, Int4Wgmma
-from warptune_compiler.templates.template import Template
 
 TEMPLATES: tuple[type[Template[Any, Any]], ...] = (
     Depthwise,

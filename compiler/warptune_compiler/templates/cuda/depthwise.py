@@ -10,13 +10,13 @@ from warptune.internal.integers import cdiv
 from warptune.workloads import Conv2d
 from warptune_compiler.ir.builder import Builder
 from warptune_compiler.ir.types import DTYPES
+from warptune_compiler.parts.template import Arguments, Template, covering
 from warptune_compiler.space import Config, Value
 from warptune_compiler.targets import CudaTarget
 from warptune_compiler.templates.cuda import cost
 from warptune_compiler.templates.cuda.depthwise_kernel import DepthwiseKernel, ThreadTile
 from warptune_compiler.templates.cuda.epilogue import widest
 from warptune_compiler.templates.cuda.matmul import overlaps
-from warptune_compiler.templates.template import Arguments, Template, covering
 
 _MOST_OUTPUTS = 64  # of a thread, each of which has its own copy of the epilogue
 _MOST_MULTIPLIES = 800  # in the loop's body; more would take long to compile, and gain nothing

@@ -18,10 +18,10 @@ from warptune_compiler.ir.builder import Builder
 from warptune_compiler.ir.expr import Expr, ceil_div
 from warptune_compiler.ir.memory import Ref, Tensor
 from warptune_compiler.ir.types import DTYPES, F32
+from warptune_compiler.parts.epilogue import ColumnInput, Input
+from warptune_compiler.parts.product import is_inside, pixel, result_of
+from warptune_compiler.parts.template import Arguments
 from warptune_compiler.templates.cuda.epilogue import apply, load_run, store_run, widest
-from warptune_compiler.templates.epilogue import ColumnInput, Input
-from warptune_compiler.templates.product import is_inside, pixel, result_of
-from warptune_compiler.templates.template import Arguments
 
 
 @dataclass(frozen=True)

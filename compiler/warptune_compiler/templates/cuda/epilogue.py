@@ -12,8 +12,8 @@ from warptune_compiler.ir.builder import Builder
 from warptune_compiler.ir.expr import Expr, bitcast, cast, lanes_of, select, vector
 from warptune_compiler.ir.memory import Ref
 from warptune_compiler.ir.types import F16, F32, U16, U32, Type, bits
-from warptune_compiler.templates.epilogue import PLAIN, ColumnInput, Input, Run, evaluate
-from warptune_compiler.templates.product import Result
+from warptune_compiler.parts.epilogue import PLAIN, ColumnInput, Input, Run, evaluate
+from warptune_compiler.parts.product import Result
 
 RegisterRun = tuple[Expr, Expr, list[list[Ref]]]
 """A row and a column in a tile, and the registers of the sums from there on, for each half."""

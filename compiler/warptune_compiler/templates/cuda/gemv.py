@@ -10,6 +10,7 @@ from warptune.operators.product import ProductWorkload
 from warptune_compiler.ir.builder import Builder
 from warptune_compiler.ir.expr import Expr, minimum
 from warptune_compiler.ir.memory import Tensor
+from warptune_compiler.parts.template import covering
 from warptune_compiler.space import Config
 from warptune_compiler.targets import CudaTarget
 from warptune_compiler.templates.cuda.epilogue import load_run, unpack, widest
@@ -19,7 +20,6 @@ from warptune_compiler.templates.cuda.main_loop import Choices
 from warptune_compiler.templates.cuda.partition import Partition, Work
 from warptune_compiler.templates.cuda.split_k import Output
 from warptune_compiler.templates.cuda.weights import PlainWeights, Weights
-from warptune_compiler.templates.template import covering
 
 BATCH_ROWS = (1, 2, 3, 4, 6, 8, 12, 16)
 

@@ -16,6 +16,7 @@ from warptune_compiler.allocator import Request, shared_bytes
 from warptune_compiler.intrinsics.eviction import prefetch_line
 from warptune_compiler.ir.builder import Builder
 from warptune_compiler.ir.expr import Expr
+from warptune_compiler.parts.template import Arguments, Template, covering
 from warptune_compiler.space import ESTIMATE, Config, Value
 from warptune_compiler.targets import CudaTarget
 from warptune_compiler.templates.cuda import cost, split_k
@@ -25,7 +26,6 @@ from warptune_compiler.templates.cuda.partition import SPLITS, Partition, Work
 from warptune_compiler.templates.cuda.split_k import Output, SharedSums
 from warptune_compiler.templates.cuda.streams import RingDesign
 from warptune_compiler.templates.cuda.weights import Int4Weights, PlainWeights, Weights
-from warptune_compiler.templates.template import Arguments, Template, covering
 
 ENOUGH_IN_FLIGHT = 32 << 10  # bytes for each multiprocessor, to hide a busy memory's latency
 REGISTER_MARGIN = 1.3  # over the estimate, that a default leaves so as not to spill

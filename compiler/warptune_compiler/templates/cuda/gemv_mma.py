@@ -15,6 +15,7 @@ from warptune_compiler.ir.builder import Builder
 from warptune_compiler.ir.expr import Expr, lanes_of
 from warptune_compiler.ir.memory import Tensor
 from warptune_compiler.ir.types import U32
+from warptune_compiler.parts.template import Arguments, covering
 from warptune_compiler.space import Config
 from warptune_compiler.targets import CudaTarget
 from warptune_compiler.templates.cuda import cost
@@ -24,7 +25,6 @@ from warptune_compiler.templates.cuda.main_loop import Choices
 from warptune_compiler.templates.cuda.partition import Work
 from warptune_compiler.templates.cuda.split_k import Output
 from warptune_compiler.templates.cuda.weights import Loaded, PlainWeights, Weights
-from warptune_compiler.templates.template import Arguments, covering
 
 
 class GemvMma(GemvTemplate):

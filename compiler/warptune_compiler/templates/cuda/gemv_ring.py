@@ -14,6 +14,7 @@ from warptune_compiler.intrinsics.async_copy import HINT_CAPABILITIES
 from warptune_compiler.ir.builder import Builder
 from warptune_compiler.ir.expr import Expr
 from warptune_compiler.ir.types import DTYPES
+from warptune_compiler.parts.template import Arguments, covering
 from warptune_compiler.space import Config
 from warptune_compiler.targets import CudaTarget
 from warptune_compiler.templates.cuda.epilogue import load_run
@@ -26,7 +27,6 @@ from warptune_compiler.templates.cuda.split_k import Output
 from warptune_compiler.templates.cuda.streams import PlainLayout, RingDesign, RingLoop, Stream
 from warptune_compiler.templates.cuda.tiles import Layout
 from warptune_compiler.templates.cuda.weights import PlainWeights, Stage, Weights
-from warptune_compiler.templates.template import Arguments, covering
 
 # In the loop's body: more would take long to compile, and gain nothing.
 _MOST_MULTIPLIES, _UNROLLED_MULTIPLIES = 1024, 128

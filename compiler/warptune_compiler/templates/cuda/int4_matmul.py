@@ -14,6 +14,7 @@ from warptune_compiler.ir.builder import Builder
 from warptune_compiler.ir.expr import Expr, lanes_of
 from warptune_compiler.ir.memory import Index, Ref, Tensor
 from warptune_compiler.ir.types import F32, U32
+from warptune_compiler.parts.template import covering
 from warptune_compiler.space import Config
 from warptune_compiler.targets import CudaTarget
 from warptune_compiler.templates.cuda import cost
@@ -26,7 +27,6 @@ from warptune_compiler.templates.cuda.partition import Work
 from warptune_compiler.templates.cuda.split_k import Output
 from warptune_compiler.templates.cuda.tiles import Layout, Tile
 from warptune_compiler.templates.cuda.weights import Int4Weights, Stage, Weights
-from warptune_compiler.templates.template import covering
 
 _DECODING = 36  # instructions of a lane for one fragment, for each byte of an element
 _MOST_UNROLLED = 4  # fragments in the loop's body; more would only take long to compile

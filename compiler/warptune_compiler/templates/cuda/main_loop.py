@@ -11,14 +11,14 @@ from warptune.internal.integers import cdiv
 from warptune_compiler.intrinsics.async_copy import HINT_CAPABILITIES, SIZES
 from warptune_compiler.intrinsics.eviction import Eviction
 from warptune_compiler.ir.builder import Builder
+from warptune_compiler.parts.epilogue import is_short
+from warptune_compiler.parts.product import Patches, Product
+from warptune_compiler.parts.template import Template, covering
 from warptune_compiler.space import ESTIMATE, Config, Value
 from warptune_compiler.targets import CudaTarget
 from warptune_compiler.templates.cuda import cost, split_k
 from warptune_compiler.templates.cuda.epilogue import widest
 from warptune_compiler.templates.cuda.partition import SPLITS, Partition
-from warptune_compiler.templates.epilogue import is_short
-from warptune_compiler.templates.product import Patches, Product
-from warptune_compiler.templates.template import Template, covering
 
 Choices = Mapping[str, Sequence[Value]]
 

@@ -12,6 +12,9 @@ from warptune.operators.signature import split_extent
 from warptune.operators.workload import ERROR_BOUNDS
 from warptune.workloads import Conv2d, Gemv, Workload
 from warptune_compiler.ir.builder import Builder
+from warptune_compiler.parts.epilogue import is_short
+from warptune_compiler.parts.product import Product, ProductOrConv, product_of, suits
+from warptune_compiler.parts.template import Arguments, Template
 from warptune_compiler.space import Config
 from warptune_compiler.targets import CudaTarget
 from warptune_compiler.templates.cuda.main_loop import Choices, MainLoop, deepened
@@ -19,9 +22,6 @@ from warptune_compiler.templates.cuda.mma import Mma
 from warptune_compiler.templates.cuda.repack import Repacking, needs_repacking
 from warptune_compiler.templates.cuda.simt import Simt
 from warptune_compiler.templates.cuda.wgmma import Wgmma
-from warptune_compiler.templates.epilogue import is_short
-from warptune_compiler.templates.product import Product, ProductOrConv, product_of, suits
-from warptune_compiler.templates.template import Arguments, Template
 
 _LEAST_FOR_WGMMA = (256, 96 << 10)  # threads and shared bytes
 # A default repacks only if the product is larger than the extra launch, and than the copy.

@@ -13,6 +13,8 @@ from warptune_compiler.ir.expr import Expr
 from warptune_compiler.ir.memory import Tensor
 from warptune_compiler.ir.ring import Pipeline
 from warptune_compiler.ir.types import F32, U32
+from warptune_compiler.parts.product import Dense
+from warptune_compiler.parts.template import covering
 from warptune_compiler.space import Config
 from warptune_compiler.templates.cuda import cost, split_k
 from warptune_compiler.templates.cuda.fragments import Fragments
@@ -26,8 +28,6 @@ from warptune_compiler.templates.cuda.main_loop import (
 from warptune_compiler.templates.cuda.partition import Partition, Work
 from warptune_compiler.templates.cuda.staging import StagedWriter, tile_layout
 from warptune_compiler.templates.cuda.tiles import Layout, Tile, fill
-from warptune_compiler.templates.product import Dense
-from warptune_compiler.templates.template import covering
 
 STEP_BYTES = 32  # of k, in one instruction
 

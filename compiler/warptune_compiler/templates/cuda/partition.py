@@ -9,9 +9,9 @@ from typing import NamedTuple
 from warptune.internal.integers import cdiv
 from warptune_compiler.ir.builder import Builder
 from warptune_compiler.ir.expr import Expr, ceil_div, minimum
+from warptune_compiler.parts.product import Product
 from warptune_compiler.templates.cuda.epilogue import Corner
 from warptune_compiler.templates.cuda.tiles import Window, prefetch
-from warptune_compiler.templates.product import Product
 
 SPLITS = (1, 2, 3, 4, 6, 8, 12, 16, 32, 64)
 _LARGEST_CLUSTER = 8

@@ -14,11 +14,11 @@ from warptune_compiler.ir.builder import Builder
 from warptune_compiler.ir.expr import Expr, ceil_div, const, select
 from warptune_compiler.ir.memory import Ref, Tensor
 from warptune_compiler.ir.types import bits
+from warptune_compiler.parts.product import Dense, Operand, Product, ProductOrConv, image_matrix
 from warptune_compiler.targets import CudaTarget
 from warptune_compiler.templates.cuda import cost
 from warptune_compiler.templates.cuda.epilogue import load_run, store_run, widest
 from warptune_compiler.templates.cuda.tiles import spread
-from warptune_compiler.templates.product import Dense, Operand, Product, ProductOrConv, image_matrix
 
 _THREADS = 256
 # A transposed tile, in pixels and in 16-byte runs of channels. With two elements of padding after

@@ -11,13 +11,13 @@ from warptune_compiler.ir.expr import Expr
 from warptune_compiler.ir.memory import Tensor
 from warptune_compiler.ir.ring import Pipeline
 from warptune_compiler.ir.types import F32
+from warptune_compiler.parts.template import covering
 from warptune_compiler.space import Config
 from warptune_compiler.templates.cuda import cost, split_k
 from warptune_compiler.templates.cuda.epilogue import RegisterRun, RegisterRuns, load_run
 from warptune_compiler.templates.cuda.main_loop import Choices, MainLoop, evictions
 from warptune_compiler.templates.cuda.partition import Partition, Work
 from warptune_compiler.templates.cuda.tiles import Layout, Tile, fill
-from warptune_compiler.templates.template import covering
 
 _QUAD = 4  # floats in the widest load
 

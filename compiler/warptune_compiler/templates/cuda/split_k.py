@@ -15,6 +15,8 @@ from warptune_compiler.ir.builder import Builder
 from warptune_compiler.ir.expr import Expr, ceil_div
 from warptune_compiler.ir.memory import Index, Ref, Tensor
 from warptune_compiler.ir.types import F32
+from warptune_compiler.parts.epilogue import Run
+from warptune_compiler.parts.product import Result
 from warptune_compiler.reductions import Counters, cluster_sums
 from warptune_compiler.targets import CudaTarget
 from warptune_compiler.templates.cuda import cost
@@ -28,8 +30,6 @@ from warptune_compiler.templates.cuda.epilogue import (
     write_run,
 )
 from warptune_compiler.templates.cuda.partition import Partition, Work
-from warptune_compiler.templates.epilogue import Run
-from warptune_compiler.templates.product import Result
 
 TileRun = tuple[Expr, Expr, Sequence[Run]]
 """A row and a column in the tile, and the sums from there on: one run for each half."""

@@ -12,6 +12,8 @@ from warptune_compiler.ir.builder import Builder
 from warptune_compiler.ir.expr import Expr, cast, select
 from warptune_compiler.ir.memory import Ref
 from warptune_compiler.ir.types import F32, bits
+from warptune_compiler.parts.epilogue import ElementInput, nodes
+from warptune_compiler.parts.product import Result
 from warptune_compiler.templates.cuda.boxes import box_corner, is_boxable, tensor_map
 from warptune_compiler.templates.cuda.epilogue import (
     Corner,
@@ -23,8 +25,6 @@ from warptune_compiler.templates.cuda.epilogue import (
 from warptune_compiler.templates.cuda.fragments import Fragments
 from warptune_compiler.templates.cuda.partition import Partition, Work
 from warptune_compiler.templates.cuda.tiles import Layout, spread
-from warptune_compiler.templates.epilogue import ElementInput, nodes
-from warptune_compiler.templates.product import Result
 
 
 def tile_layout(cut: Partition, columns: int | None = None) -> Layout:

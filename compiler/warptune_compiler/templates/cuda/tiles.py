@@ -15,9 +15,9 @@ from warptune_compiler.ir.builder import Builder
 from warptune_compiler.ir.expr import Expr, const, select, wrap
 from warptune_compiler.ir.memory import Index, Ref, Ring, Tensor
 from warptune_compiler.ir.types import Type, bits
+from warptune_compiler.parts.product import Dense, Operand
 from warptune_compiler.templates.cuda.cost import LINE_BYTES
 from warptune_compiler.templates.cuda.epilogue import widest
-from warptune_compiler.templates.product import Dense, Operand
 
 _MOST_UNROLLED = 16
 

@@ -12,6 +12,9 @@ from warptune_compiler.ir.builder import Builder
 from warptune_compiler.ir.expr import Expr, const, lanes_of, minimum, select
 from warptune_compiler.ir.memory import Ref
 from warptune_compiler.ir.types import I32, U32, bits
+from warptune_compiler.parts.int4 import Checkpoint
+from warptune_compiler.parts.product import Dense, Product, product_of, result_of
+from warptune_compiler.parts.template import Arguments
 from warptune_compiler.templates.cuda.epilogue import unpack, widest
 from warptune_compiler.templates.cuda.packed_int4 import (
     FRAGMENT_DEPTH,
@@ -23,9 +26,6 @@ from warptune_compiler.templates.cuda.packed_int4 import (
 from warptune_compiler.templates.cuda.partition import Partition, Work
 from warptune_compiler.templates.cuda.streams import LARGEST_BOX, PlainLayout, Source, Stream
 from warptune_compiler.templates.cuda.tiles import Layout, Tile
-from warptune_compiler.templates.int4 import Checkpoint
-from warptune_compiler.templates.product import Dense, Product, product_of, result_of
-from warptune_compiler.templates.template import Arguments
 
 
 @dataclass(frozen=True)

@@ -8,6 +8,8 @@ from functools import cached_property
 from warptune_compiler.allocator import shared_bytes
 from warptune_compiler.ir.builder import Builder
 from warptune_compiler.ir.types import F32
+from warptune_compiler.parts.product import Patches, Product
+from warptune_compiler.parts.template import covering
 from warptune_compiler.space import Config
 from warptune_compiler.templates.cuda import cost, split_k
 from warptune_compiler.templates.cuda.boxes import box_lines, is_boxable
@@ -23,8 +25,6 @@ from warptune_compiler.templates.cuda.partition import Partition
 from warptune_compiler.templates.cuda.staging import slice_layout
 from warptune_compiler.templates.cuda.tiles import Layout
 from warptune_compiler.templates.cuda.wgmma_kernel import WARPGROUP, Design, WgmmaKernel
-from warptune_compiler.templates.product import Patches, Product
-from warptune_compiler.templates.template import covering
 
 _PRODUCER_THREADS = {"none": 0, "warp": 32, "warpgroup": WARPGROUP}
 # A consumer's and the producer's registers after reallocation, by the number of consumers.

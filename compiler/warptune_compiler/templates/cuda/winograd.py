@@ -8,9 +8,10 @@ from typing import ClassVar
 
 from warptune.workloads import Conv2d
 from warptune_compiler.ir.builder import Builder
+from warptune_compiler.parts import winograd
+from warptune_compiler.parts.template import Arguments, Template
 from warptune_compiler.space import Config
 from warptune_compiler.targets import CudaTarget
-from warptune_compiler.templates import winograd
 from warptune_compiler.templates.cuda import cost
 from warptune_compiler.templates.cuda.main_loop import Choices, MainLoop, deepened
 from warptune_compiler.templates.cuda.matmul import can_use, is_precise_enough, overlaps
@@ -18,7 +19,6 @@ from warptune_compiler.templates.cuda.mma import Mma
 from warptune_compiler.templates.cuda.simt import Simt
 from warptune_compiler.templates.cuda.wgmma import Wgmma
 from warptune_compiler.templates.cuda.winograd_stages import Stages
-from warptune_compiler.templates.template import Arguments, Template
 
 
 class _Winograd(Template[Conv2d, CudaTarget]):

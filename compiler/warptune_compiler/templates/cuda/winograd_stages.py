@@ -10,9 +10,7 @@ from warptune_compiler.ir.builder import Builder
 from warptune_compiler.ir.expr import Expr, cast, ceil_div, const, select
 from warptune_compiler.ir.memory import Ref, Tensor
 from warptune_compiler.ir.types import F32, Type, bits
-from warptune_compiler.templates.cuda.epilogue import finish
-from warptune_compiler.templates.cuda.tiles import spread
-from warptune_compiler.templates.product import (
+from warptune_compiler.parts.product import (
     Dense,
     Product,
     Result,
@@ -21,8 +19,10 @@ from warptune_compiler.templates.product import (
     pixel_row,
     result_of,
 )
-from warptune_compiler.templates.template import Arguments
-from warptune_compiler.templates.winograd import Tiling, both_ways
+from warptune_compiler.parts.template import Arguments
+from warptune_compiler.parts.winograd import Tiling, both_ways
+from warptune_compiler.templates.cuda.epilogue import finish
+from warptune_compiler.templates.cuda.tiles import spread
 
 _CHANNEL_STEP = 8  # transformed tensors are padded to this, so every fast path takes them
 

@@ -13,7 +13,7 @@ from warptune.workloads import Conv2d
 from warptune_compiler.ir.expr import Expr, const
 from warptune_compiler.ir.memory import Index, Ref, Tensor
 from warptune_compiler.ir.types import Type
-from warptune_compiler.templates.epilogue import (
+from warptune_compiler.parts.epilogue import (
     PLAIN,
     Accumulator,
     ColumnInput,
@@ -22,7 +22,7 @@ from warptune_compiler.templates.epilogue import (
     epilogue_of,
     nodes,
 )
-from warptune_compiler.templates.template import Arguments
+from warptune_compiler.parts.template import Arguments
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ from warptune_compiler.ir.builder import Builder
 from warptune_compiler.ir.expr import Expr, cast, const, minimum, select
 from warptune_compiler.ir.memory import Tensor
 from warptune_compiler.ir.types import F32, I32, U32
-from warptune_compiler.templates.template import Arguments
+from warptune_compiler.parts.template import Arguments
 
 MLC_ZERO = 7
 

@@ -1,0 +1,1 @@
+"""What templates are made of: products, operands, epilogues and the base of every template."""

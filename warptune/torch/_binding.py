@@ -14,8 +14,8 @@ from torch.utils.weak import WeakIdKeyDictionary
 from warptune._kernel import Kernel
 from warptune.errors import WarptuneError
 from warptune.internal.native_call import Dispatch, NativeCall
-from warptune.torch._recipes import Recipe, compute, outline, positions
 from warptune.torch._stamps import Stamp
+from warptune.torch._weights import WeightExpression, compute, outline, positions
 from warptune.workloads import Conv2d
 
 by_handle: weakref.WeakValueDictionary[int, BoundLayer] = weakref.WeakValueDictionary()
@@ -67,7 +67,7 @@ class LayerKernel:
     """A layer's kernel, and how its constants follow from a graph's inputs."""
 
     kernel: Kernel
-    constants: list[Recipe]
+    constants: list[WeightExpression]
 
     @cached_property
     def positions(self) -> list[int]:

@@ -14,7 +14,14 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
 
 from warptune.torch._activations import find_activation
 from warptune.torch._layers import Branch, Layer, Unsupported, value_of
-from warptune.torch._recipes import Call, Recipe, norm_scale, recipes_in, scaled, shifted
+from warptune.torch._weights import (
+    Call,
+    WeightExpression,
+    norm_scale,
+    scaled,
+    shifted,
+    weight_expressions,
+)
 
 aten = torch.ops.aten
 
@@ -28,7 +35,7 @@ def find_layers(
     graph: torch.fx.Graph, parameters: Sequence[int]
 ) -> tuple[list[Layer], dict[Node, str]]:
     """The layers; and each other node that multiplies, with why it is none."""
-    recipes, branches, others = recipes_in(graph, parameters), [], {}
+    recipes, branches, others = weight_expressions(graph, parameters), [], {}
     for node in graph.nodes:
         name = getattr(node.target, "__name__", "").partition(".")[0]
         if _ATTENTION.search(name):
@@ -46,7 +53,7 @@ def find_layers(
     return _join_projections(layers), others
 
 
-def _branch(node: Node, recipes: Mapping[Node, Recipe]) -> Branch:
+def _branch(node: Node, recipes: Mapping[Node, WeightExpression]) -> Branch:
     if node.target == aten.convolution.default:
         x, weight, bias = node.args[:3]
         if node.args[6] or value_of(x).ndim > 4:
@@ -69,14 +76,16 @@ def _branch(node: Node, recipes: Mapping[Node, Recipe]) -> Branch:
     return branch
 
 
-def _with_channel_steps(branch: Branch, recipes: Mapping[Node, Recipe]) -> Branch:
+def _with_channel_steps(branch: Branch, recipes: Mapping[Node, WeightExpression]) -> Branch:
     """Folds batch norms, scales and biases."""
     while (node := _next_node(branch)) and _fold_channel_step(branch, node, recipes):
         pass
     return branch
 
 
-def _fold_channel_step(branch: Branch, node: Node, recipes: Mapping[Node, Recipe]) -> bool:
+def _fold_channel_step(
+    branch: Branch, node: Node, recipes: Mapping[Node, WeightExpression]
+) -> bool:
     if node.target == aten._native_batch_norm_legit_no_training.default:
         return _fold_batch_norm(branch, node, recipes)
     if len(node.args) != 2 or node.kwargs or not _is_alike(node, branch.result):
@@ -101,7 +110,7 @@ def _fold_channel_step(branch: Branch, node: Node, recipes: Mapping[Node, Recipe
     return True
 
 
-def _fold_batch_norm(branch: Branch, node: Node, recipes: Mapping[Node, Recipe]) -> bool:
+def _fold_batch_norm(branch: Branch, node: Node, recipes: Mapping[Node, WeightExpression]) -> bool:
     used = [each for each in node.users if each.users]
     is_plain = len(used) == 1 and used[0].target is operator.getitem and used[0].args[1] == 0
     is_of_channels = branch.is_convolution or value_of(branch.result).ndim == 2
@@ -120,12 +129,12 @@ def _fold_batch_norm(branch: Branch, node: Node, recipes: Mapping[Node, Recipe])
     return True
 
 
-def _scale(branch: Branch, factors: Recipe) -> None:
+def _scale(branch: Branch, factors: WeightExpression) -> None:
     branch.weight = Call(scaled, (branch.weight, factors))
     branch.bias = branch.bias and Call(scaled, (branch.bias, factors))
 
 
-def _shift(branch: Branch, amounts: Recipe) -> None:
+def _shift(branch: Branch, amounts: WeightExpression) -> None:
     branch.bias = Call(shifted, (branch.bias, amounts, branch.channels))
 
 

@@ -10,7 +10,7 @@ import torch
 from torch.fx import Node
 
 from warptune.operators.gemv import MAX_GEMV_ROWS
-from warptune.torch._recipes import Call, Recipe, joined
+from warptune.torch._weights import Call, WeightExpression, joined
 from warptune.workloads import Range, Workload, parse_workload
 
 aten = torch.ops.aten
@@ -26,8 +26,8 @@ class Branch:
 
     product: Node
     input: Node
-    weight: Recipe  # as Linear and Conv2d have it
-    bias: Recipe | None
+    weight: WeightExpression  # as Linear and Conv2d have it
+    bias: WeightExpression | None
     result: Node  # the last node that it stands for
     shape: Any = None  # the sizes of the last view of its rows, as that node states them
 
@@ -72,10 +72,10 @@ class Layer:
         return "batch" if self.first.is_convolution else "m"
 
     @property
-    def constants(self) -> list[Recipe]:
+    def constants(self) -> list[WeightExpression]:
         """The weight, and the bias if there is one."""
         weights = [each.weight for each in self.branches]
-        constants: list[Recipe] = [Call(joined, (weights, weights))]
+        constants: list[WeightExpression] = [Call(joined, (weights, weights))]
         if self.has_bias:
             constants.append(Call(joined, ([each.bias for each in self.branches], weights)))
         return constants

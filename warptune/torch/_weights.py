@@ -26,13 +26,15 @@ class Call:
     keywords: Mapping[str, Any] | None = None
 
 
-Recipe = Parameter | Call
+WeightExpression = Parameter | Call
 
 
-def recipes_in(graph: torch.fx.Graph, parameters: Sequence[int]) -> dict[Node, Recipe]:
+def weight_expressions(
+    graph: torch.fx.Graph, parameters: Sequence[int]
+) -> dict[Node, WeightExpression]:
     """For each node that follows from the inputs at these positions alone."""
     inputs = graph.find_nodes(op="placeholder")
-    recipes: dict[Node, Recipe] = {inputs[i]: Parameter(i) for i in parameters}
+    recipes: dict[Node, WeightExpression] = {inputs[i]: Parameter(i) for i in parameters}
     for node in graph.nodes:
         is_random = torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
         is_known = all(each in recipes for each in node.all_input_nodes)
@@ -45,7 +47,7 @@ def recipes_in(graph: torch.fx.Graph, parameters: Sequence[int]) -> dict[Node, R
 def compute(recipe: Any, inputs: Sequence[Any]) -> Any:
     """Also takes a list or dict of recipes, and leaves other values as they are."""
 
-    def one(each: Recipe) -> Any:
+    def one(each: WeightExpression) -> Any:
         if isinstance(each, Parameter):
             return inputs[each.position].detach()
         return each.function(
@@ -67,7 +69,7 @@ def positions(recipe: Any) -> Iterator[int]:
 def outline(recipe: Any) -> str:
     """The same text for recipes that differ only in their inputs' positions."""
 
-    def one(each: Recipe) -> str:
+    def one(each: WeightExpression) -> str:
         if isinstance(each, Parameter):
             return "input"
         return f"{each.function}{outline((each.arguments, each.keywords))}"

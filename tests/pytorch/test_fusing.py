@@ -73,7 +73,10 @@ PLAIN = "gemv 1x6x8x8 nt +bias"
             lambda m, x: (x + functional.dropout(m.a(x), 0.5, False)).relu_(),
             [f"{PLAIN} +residual +relu"],
         ),
-        (lambda m, x: functional.relu6((x @ m.w) * 3 / m.v + m.v), [f"{PLAIN} +relu6"]),
+        (
+            lambda m, x: functional.relu6((x @ m.w) * 3 / m.v + m.v),
+            ["gemv 1x6x8x8 nt +alpha=3 +bias +relu6"],
+        ),
         (lambda m, x: functional.leaky_relu(m.a(x)), [PLAIN]),
         (lambda m, x: torch.cat([(y := m.a(x)).relu(), y]), [PLAIN]),
         (lambda m, x: m.a(x) + x[:, :1], [PLAIN]),

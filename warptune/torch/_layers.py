@@ -9,15 +9,12 @@ from typing import Any
 import torch
 from torch.fx import Node
 
+from warptune.fusion.graph import Unsupported as Unsupported
 from warptune.operators.gemv import MAX_GEMV_ROWS
 from warptune.torch._weights import Call, WeightExpression, joined
 from warptune.workloads import Range, Workload, parse_workload
 
 aten = torch.ops.aten
-
-
-class Unsupported(Exception):
-    """Says why an operation stays PyTorch's."""
 
 
 @dataclass(eq=False)

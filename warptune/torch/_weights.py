@@ -1,10 +1,11 @@
 """How a layer's weights are computed from a model's parameters, apart from any graph.
 
-A prompt's graph and a decoding step's have equal recipes, and so share the packed weights.
+A prompt's graph and a decoding step's have equal expressions, and so share the packed weights.
 """
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -13,14 +14,21 @@ import torch
 from torch.fx import Node
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from warptune.errors import WarptuneError
+from warptune.fusion.layers import Step, scale_and_shift
+
 
 @dataclass(frozen=True)
 class Parameter:
-    position: int  # among the graph's inputs
+    """One of the graph's inputs."""
+
+    position: int
 
 
 @dataclass(frozen=True)
 class Call:
+    """A function of other expressions, and of plain values."""
+
     function: Callable[..., Any]
     arguments: tuple[Any, ...]
     keywords: Mapping[str, Any] | None = None
@@ -32,20 +40,28 @@ WeightExpression = Parameter | Call
 def weight_expressions(
     graph: torch.fx.Graph, parameters: Sequence[int]
 ) -> dict[Node, WeightExpression]:
-    """For each node that follows from the inputs at these positions alone."""
+    """The expression of each node that follows from the inputs at these positions alone."""
     inputs = graph.find_nodes(op="placeholder")
-    recipes: dict[Node, WeightExpression] = {inputs[i]: Parameter(i) for i in parameters}
+    found: dict[Node, WeightExpression] = {inputs[i]: Parameter(i) for i in parameters}
     for node in graph.nodes:
-        is_random = torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
-        is_known = all(each in recipes for each in node.all_input_nodes)
-        if node.op == "call_function" and is_known and not is_random:
-            arguments, keywords = torch.fx.map_arg((node.args, node.kwargs), recipes.__getitem__)
-            recipes[node] = Call(node.target, arguments, keywords)
-    return recipes
+        if _is_pure(node) and all(each in found for each in node.all_input_nodes):
+            arguments, keywords = torch.fx.map_arg((node.args, node.kwargs), found.__getitem__)
+            found[node] = Call(node.target, arguments, keywords)
+    return found
 
 
-def compute(recipe: Any, inputs: Sequence[Any]) -> Any:
-    """Also takes a list or dict of recipes, and leaves other values as they are."""
+def _is_pure(node: Node) -> bool:
+    """Whether equal inputs give equal results. A model's own operator may keep state."""
+    if node.target is operator.getitem:
+        return True
+    if getattr(node.target, "namespace", None) not in ("aten", "prims"):
+        return False
+    is_random = torch.Tag.nondeterministic_seeded in node.target.tags
+    return not is_random and not node.target._schema.is_mutable
+
+
+def compute(expression: Any, inputs: Sequence[Any]) -> Any:
+    """The value of an expression, or of each one in a list or a dict."""
 
     def one(each: WeightExpression) -> Any:
         if isinstance(each, Parameter):
@@ -54,48 +70,62 @@ def compute(recipe: Any, inputs: Sequence[Any]) -> Any:
             *compute(each.arguments, inputs), **compute(each.keywords or {}, inputs)
         )
 
-    return tree_map_only((Parameter, Call), one, recipe)
+    return tree_map_only((Parameter, Call), one, expression)
 
 
-def positions(recipe: Any) -> Iterator[int]:
-    """Of the inputs that it reads."""
-    for each in tree_leaves(recipe):
+def positions(expression: Any) -> Iterator[int]:
+    """The position of each input that an expression reads, once, in the order of first use."""
+    found: dict[int, None] = {}
+    for each in tree_leaves(expression):
         if isinstance(each, Parameter):
-            yield each.position
+            found[each.position] = None
         elif isinstance(each, Call):
-            yield from positions((each.arguments, each.keywords))
+            found |= dict.fromkeys(positions((each.arguments, each.keywords)))
+    return iter(found)
 
 
-def outline(recipe: Any) -> str:
-    """The same text for recipes that differ only in their inputs' positions."""
+def outline(expression: Any) -> str:
+    """A text that is the same for expressions that differ only in their inputs' positions."""
+    order = list(positions(expression))
+
+    def text(value: Any) -> str:
+        return str(tree_map_only((Parameter, Call), one, value)).replace("\\", "")
 
     def one(each: WeightExpression) -> str:
         if isinstance(each, Parameter):
-            return "input"
-        return f"{each.function}{outline((each.arguments, each.keywords))}"
+            return f"input {order.index(each.position)}"
+        return f"{each.function}{text((each.arguments, each.keywords))}"
 
-    return str(tree_map_only((Parameter, Call), one, recipe)).replace("\\", "")
-
-
-# What recipes are made of, besides the graph's own operators. Output channels come first.
+    return text(expression)
 
 
-def scaled(values: torch.Tensor, factors: torch.Tensor | float) -> torch.Tensor:
-    factors = torch.as_tensor(factors, dtype=torch.float32, device=values.device)
-    return values.float() * factors.reshape(-1, *[1] * (values.ndim - 1))
+# What expressions call, besides the graph's own operators. Output channels come first.
 
 
-def shifted(bias: torch.Tensor | None, amounts: torch.Tensor, channels: int) -> torch.Tensor:
-    amounts = amounts.float().reshape(-1).expand(channels)
-    return amounts if bias is None else bias.float() + amounts
+def folded_weight(weight: torch.Tensor, steps: list[Step], alpha: float) -> torch.Tensor:
+    """The weights with the scales of these steps, but for the kernel's own `alpha`."""
+    scale = _scale_and_shift(steps, weight.device)[0] / alpha
+    if isinstance(scale, float):
+        return weight if scale == 1 else weight.float() * scale
+    if not scale.isfinite().all():  # the sum of such weights would be NaN, where PyTorch's is not
+        raise WarptuneError("a scale that follows a layer is infinite or NaN")
+    return weight.float() * scale.reshape(-1, *[1] * (weight.ndim - 1))
 
 
-def norm_scale(gain: torch.Tensor | None, variance: torch.Tensor, epsilon: float) -> torch.Tensor:
-    scale = torch.rsqrt(variance.float() + epsilon)
-    return scale if gain is None else scale * gain
+def folded_bias(weight: torch.Tensor, steps: list[Step]) -> torch.Tensor:
+    """What these steps add to each channel."""
+    zeros = torch.zeros(len(weight), dtype=torch.float32, device=weight.device)
+    return zeros + _scale_and_shift(steps, weight.device)[1]
+
+
+def _scale_and_shift(steps: list[Step], device: torch.device) -> tuple[Any, Any]:
+    def vector(operand: torch.Tensor) -> torch.Tensor:
+        return operand.to(device, torch.float32).reshape(-1)
+
+    return scale_and_shift(tree_map_only(torch.Tensor, vector, steps))
 
 
 def joined(parts: list[torch.Tensor | None], like: list[torch.Tensor]) -> torch.Tensor:
-    """A part that is missing is zeros, with as many channels as its `like` has."""
+    """The parts end to end. A missing one is zeros, with as many channels as its `like` has."""
     filled = [w.new_zeros(len(w)) if p is None else p for p, w in zip(parts, like, strict=True)]
     return filled[0] if len(filled) == 1 else torch.cat([each.float() for each in filled])

@@ -1,4 +1,4 @@
-"""Cuts the ranges of dynamic dimensions into a few buckets, each with its own schedule."""
+"""Splits the ranges of dynamic dimensions into a few buckets, each with its own schedule."""
 
 from __future__ import annotations
 
@@ -26,13 +26,13 @@ def buckets(workload: Workload) -> list[Bucket]:
     """Disjoint, in rising order, and covering every size. A fixed workload has one."""
     boxes = [{name: (span.min, span.max) for name, span in workload.dynamic.items()}]
     while len(boxes) < MAX_BUCKETS:
-        cuts = [
+        candidates = [
             (_spread(workload, name, box), name, i) for i, box in enumerate(boxes) for name in box
         ]
-        spread, name, i = max(cuts, default=(0.0, "", 0))
+        spread, name, i = max(candidates, default=(0.0, "", 0))
         if spread <= 2:
             break
-        boxes[i : i + 1] = _halves(boxes[i], name, workload.range_rules[name].smallest_tile)
+        boxes[i : i + 1] = _split(boxes[i], name, workload.range_rules[name].smallest_tile)
     return [_bucket(workload, box) for box in boxes]
 
 
@@ -45,12 +45,12 @@ def _spread(workload: Workload, name: str, box: _Box) -> float:
     return high / max(low - 1, 0.499 if rule.one_is_apart else rule.smallest_tile)
 
 
-def _halves(box: _Box, name: str, smallest: int) -> list[_Box]:
-    """Cut at the power of two nearest the geometric middle, where tiles end too."""
+def _split(box: _Box, name: str, smallest: int) -> list[_Box]:
+    """Two boxes that meet at the power of two nearest the geometric middle, where tiles end too."""
     low, high = box[name]
     middle = math.sqrt(max(low - 1, smallest / 2) * high)
-    cut = min(max(2 ** round(math.log2(middle)), low), high - 1)
-    return [{**box, name: (low, cut)}, {**box, name: (cut + 1, high)}]
+    last = min(max(2 ** round(math.log2(middle)), low), high - 1)
+    return [{**box, name: (low, last)}, {**box, name: (last + 1, high)}]
 
 
 def _bucket(workload: Workload, box: _Box) -> Bucket:

@@ -4,7 +4,8 @@ import pytest
 from pydantic import BaseModel
 
 from tests.making import conv, gemv, matmul, span
-from warptune import InputError, Workload
+from warptune import InputError, Workload, parse_workload
+from warptune.workloads import BatchMatmul
 
 GPTQ = {"format": "gptq", "group_size": 32, "act_order": True}
 
@@ -90,3 +91,29 @@ def test_a_users_pydantic_model_may_have_a_workload_field():
     layer = Layer(workload={"op": "gemv", "n": 8, "k": 8, "dtype": "half"})
     assert layer.workload == gemv(1, 8, 8)
     assert Layer.model_validate_json(layer.model_dump_json()) == layer
+
+
+@pytest.mark.parametrize("name", ["batch", "m"])
+def test_a_null_size_is_refused(name):
+    with pytest.raises(InputError, match=f"{name}: must be a whole number, not null"):
+        parse_workload({**matmul(8, 8, 8).to_json(), name: None})
+
+
+@pytest.mark.parametrize("name", ["batch", "height", "kernel", "stride", "padding", "groups"])
+def test_a_null_size_of_a_convolution_is_refused(name):
+    with pytest.raises(InputError, match=f"{name}: must be a whole number, not null"):
+        conv(8, 4, 4, **{name: None})
+
+
+def test_a_null_option_is_its_default_at_any_depth():
+    quant = {"format": "gptq", "group_size": 32}
+    nulls = dict.fromkeys(["bias", "activation", "alpha", "layout", "constants", "max_error"])
+    sizes = {"m": 8, "n": 8, "k": 64, "dtype": "float32"}
+    given = {**sizes, **nulls, "quant": {**quant, "act_order": None}}
+    expected = matmul(8, 8, 64, quant=quant)
+    assert parse_workload({"op": "batch_matmul", **given}) == BatchMatmul(**given) == expected
+
+
+def test_a_product_names_its_types_apart():
+    assert matmul(8, 8, 8, "bf16", out_dtype="fp32").types == ("bfloat16",) * 2 + ("float32",) * 2
+    assert gemv(1, 8, 64, quant=("awq", 32)).types == ("float16", "int32", "float32", "float16")

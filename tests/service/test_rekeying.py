@@ -43,7 +43,10 @@ def write_first_release(location, workloads):
 
 
 def test_every_record_still_answers(location):
-    write_first_release(location, [each.to_json() for each in STORED])
+    later = {"cold_weights", "alpha", "residual", "pack_once", "gated", "groups"}
+    fields = dict.fromkeys(later, True) | {"quant": {"act_order"}}
+    stored = [each.model_dump(mode="json", exclude=fields, exclude_none=True) for each in STORED]
+    write_first_release(location, stored)
     with closing(Database(location)) as database, database.reading() as connection:
         found = [records.find(connection, each, "old") for each in STORED]
     assert [each and each.record.workload for each in found] == STORED

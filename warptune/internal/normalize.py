@@ -13,11 +13,6 @@ from pydantic import ValidationError
 
 from warptune.errors import InputError
 
-DTYPE_ALIASES = {
-    **dict.fromkeys(("fp32", "f32", "float", "single"), "float32"),
-    **dict.fromkeys(("fp16", "f16", "half"), "float16"),
-    "bf16": "bfloat16",
-}
 _MODULES = ("torch.", "numpy.", "np.", "ml_dtypes.", "jnp.")
 
 

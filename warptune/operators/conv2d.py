@@ -11,8 +11,8 @@ from pydantic import BeforeValidator
 
 from warptune.errors import InputError
 from warptune.internal import normalize
-from warptune.operators.fields import Dimension, Size, one_of, optional
-from warptune.operators.fused import FusedWorkload, pieces
+from warptune.operators.fields import Dimension, Size, one_of
+from warptune.operators.fused import FusedWorkload, chunks
 from warptune.operators.signature import TensorSpec
 from warptune.operators.workload import Exact, KernelTraits, RangeRule, Tensors
 
@@ -49,7 +49,7 @@ class Conv2d(FusedWorkload):
     padding: Annotated[Padding, BeforeValidator(_padding, int | Padding)] = (0, 0)
     """It starts with the top and the left in either form; `pads` has all four sides."""
     dilation: _Pair = (1, 1)
-    groups: Size = optional(1)
+    groups: Size = 1
     layout: Annotated[Literal["nhwc", "nchw"], one_of("nhwc", "nchw")] = "nhwc"
     algorithm: Annotated[
         Literal["auto", "winograd", "implicit_gemm"], one_of("auto", "winograd", "implicit_gemm")
@@ -169,7 +169,7 @@ class Conv2d(FusedWorkload):
         if self.layout == "nchw":
             x, w = x.transpose(0, 2, 3, 1), w.transpose(2, 3, 1, 0)
         result = np.zeros((len(x), self.out_height, self.out_width, self.out_channels))
-        for images in pieces(len(x), max(x[0].size, result[0].size)):
+        for images in chunks(len(x), max(x[0].size, result[0].size)):
             wide = x[images].astype(np.float64)
             for i, j in np.ndindex(w.shape[:2]):
                 rows, from_rows = self._inside(0, i)

@@ -3,36 +3,50 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Self, get_args
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    ValidationError,
+    WithJsonSchema,
+    model_validator,
+)
 
 from warptune.errors import InputError
 from warptune.internal import normalize
+from warptune.internal.dtypes import ALIASES, WORKLOAD_TYPES
 
 MAX_DIMENSION = 2**30
 
 
 class Model(BaseModel):
-    """Frozen, and names the nearest field when given an unknown one."""
+    """A frozen model that names the nearest field when it is given an unknown one."""
 
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False, defer_build=True)
 
     @model_validator(mode="before")
     @classmethod
-    def _known_fields(cls, data: Any) -> Any:
-        if isinstance(data, Mapping):
-            normalize.refuse_unknown(data, cls.model_fields)
-        return data
+    def _given_fields(cls, data: Any) -> Any:
+        """A null option is left out. A null size is refused, since it often means any size."""
+        if not isinstance(data, Mapping):
+            return data
+        normalize.refuse_unknown(data, cls.model_fields)
+        return {
+            name: value
+            for name, value in data.items()
+            if value is not None or _is_size(cls.model_fields[name].annotation)
+        }
 
     def _normalise(self, **values: object) -> None:
         """Set fields to their canonical values. Only for validators, as the model is frozen."""
         self.__dict__.update(values)
 
 
-def optional(default: Any) -> Any:
-    """A field that JSON leaves out at its default, so that earlier releases can read the rest."""
-    return Field(default=default, exclude_if=lambda value: bool(value == default))
+def _is_size(annotation: Any) -> bool:
+    """Whether a field of this type holds whole numbers."""
+    return annotation is int or any(map(_is_size, get_args(annotation)))
 
 
 def one_of(*names: str, aliases: Mapping[str, str] | None = None) -> BeforeValidator:
@@ -40,8 +54,9 @@ def one_of(*names: str, aliases: Mapping[str, str] | None = None) -> BeforeValid
 
 
 Dtype = Annotated[
-    Literal["float32", "float16", "bfloat16"],
-    one_of("float32", "float16", "bfloat16", aliases=normalize.DTYPE_ALIASES),
+    str,
+    one_of(*WORKLOAD_TYPES, aliases=ALIASES),
+    WithJsonSchema({"type": "string", "enum": list(WORKLOAD_TYPES)}),
 ]
 
 Size = Annotated[int, BeforeValidator(lambda value: normalize.whole(value, 1, MAX_DIMENSION))]

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from abc import abstractmethod
 from collections.abc import Callable, Iterator
-from typing import Annotated, Any, ClassVar, Literal, get_args
+from typing import Annotated, Any, ClassVar, Literal, NamedTuple, get_args
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,10 +13,10 @@ from pydantic import BeforeValidator
 
 from warptune.errors import InputError
 from warptune.internal import normalize
-from warptune.operators.fields import Dtype, one_of, optional
+from warptune.internal.dtypes import DATA_TYPES, ERROR_BOUNDS
+from warptune.operators.fields import Dtype, one_of
 from warptune.operators.signature import TensorSpec
 from warptune.operators.workload import (
-    ERROR_BOUNDS,
     Exact,
     InputKind,
     KernelTraits,
@@ -31,7 +31,7 @@ Residual = Literal["none", "before_activation", "after_activation"]
 _ALIASES = {"swish": "silu", "gelu_tanh": "gelu", "hard_swish": "hardswish"}
 _EXACT_ACTIVATIONS = ("none", "relu", "relu6")
 _ALPHA_LIMIT = 2.0**14  # beyond it, float16 has no inputs that give results of unit size
-_PIECE = 1 << 21  # elements that are widened to float64 at a time
+_CHUNK = 1 << 21  # elements that are widened to float64 at a time
 _LONG_SUM = 4096  # terms, past which smaller integers keep one term visible in the rounded sum
 
 
@@ -58,16 +58,25 @@ def _alpha(value: object) -> float:
     return number
 
 
+class ProductTypes(NamedTuple):
+    """The types of a product's two operands as they are stored, of its sums and of its result."""
+
+    a: str
+    b: str
+    sums: str
+    result: str
+
+
 class FusedWorkload(Workload):
     """The result is `activation(alpha * product + bias [+ residual]) [+ residual]`."""
 
     bias: bool = False
     activation: Annotated[Activation, one_of(*get_args(Activation), aliases=_ALIASES)] = "none"
     allow_tf32: bool = False
-    alpha: Annotated[float, BeforeValidator(_alpha)] = optional(1.0)
-    residual: Annotated[Residual, one_of(*get_args(Residual))] = optional("none")
-    out_dtype: Dtype | None = optional(None)
-    pack_once: bool = optional(False)
+    alpha: Annotated[float, BeforeValidator(_alpha)] = 1.0
+    residual: Annotated[Residual, one_of(*get_args(Residual))] = "none"
+    out_dtype: Dtype | None = None
+    pack_once: bool = False
     """Only schedules that read one layout of the weights, so that buckets share one copy."""
 
     constraints: ClassVar[tuple[str, ...]] = (*Workload.constraints, "allow_tf32")
@@ -93,6 +102,11 @@ class FusedWorkload(Workload):
 
     @abstractmethod
     def _outline(self) -> str: ...
+
+    @property
+    def types(self) -> ProductTypes:
+        a, b = self._operands()[:2]
+        return ProductTypes(a.dtype, b.dtype, DATA_TYPES[a.dtype].sums, self.output.dtype)
 
     @property
     def inputs(self) -> tuple[TensorSpec, ...]:
@@ -170,8 +184,8 @@ class FusedWorkload(Workload):
     def _activated(self, values: Exact) -> Exact:
         result = np.ascontiguousarray(values)
         flat = result.reshape(-1)
-        for piece in pieces(flat.size, 1):
-            flat[piece] = ACTIVATIONS[self.activation](flat[piece])
+        for chunk in chunks(flat.size, 1):
+            flat[chunk] = ACTIVATIONS[self.activation](flat[chunk])
         return result
 
     def _extras(self) -> list[str]:
@@ -209,7 +223,7 @@ class FusedWorkload(Workload):
         return [name for name in cls.model_fields if name not in FusedWorkload.model_fields]
 
 
-def pieces(extent: int, elements_each: int, multiple: int = 1) -> Iterator[slice]:
-    """Cuts an axis, so that a reference widens little at a time and its memory stays bounded."""
-    step = max(1, _PIECE // (elements_each * multiple)) * multiple
+def chunks(extent: int, elements_each: int, multiple: int = 1) -> Iterator[slice]:
+    """Slices of an axis. A reference widens one at a time, so that its memory stays bounded."""
+    step = max(1, _CHUNK // (elements_each * multiple)) * multiple
     return (slice(start, min(start + step, extent)) for start in range(0, extent, step))

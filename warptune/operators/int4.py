@@ -13,7 +13,7 @@ from pydantic import BeforeValidator, model_validator
 from warptune.errors import InputError
 from warptune.internal import normalize
 from warptune.internal.integers import cdiv
-from warptune.operators.fields import MAX_DIMENSION, Model, one_of, optional
+from warptune.operators.fields import MAX_DIMENSION, Model, one_of
 from warptune.operators.signature import TensorSpec
 from warptune.operators.workload import Exact, Tensors
 
@@ -32,7 +32,7 @@ class Quant(Model):
         Literal["mlc", "gptq", "gptq_v2", "awq"], one_of("mlc", "gptq", "gptq_v2", "awq")
     ]
     group_size: Annotated[int, BeforeValidator(lambda v: normalize.whole(v, -1, MAX_DIMENSION))]
-    act_order: bool = optional(False)
+    act_order: bool = False
 
     @model_validator(mode="before")
     @classmethod

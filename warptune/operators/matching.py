@@ -22,7 +22,7 @@ def serves(have: Offer, want: Workload) -> bool:
 
     `constants` must be the same: a schedule that was timed with other inputs bound may be slow.
     """
-    made_for, traits = have
+    made_for, traits, want = have.workload.canonical, have.traits, want.canonical
     if type(made_for) is not type(want):
         return False
     for name, value in made_for:

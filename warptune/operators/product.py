@@ -1,34 +1,40 @@
-"""What batch matmul and GEMV share: a matrix product, whose weights may be gated or in 4 bits."""
+"""The matrix product `out[i] = a[i] @ b[i]`, whose weights may be gated or in 4 bits.
+
+It is one operator with two names, `batch_matmul` and `gemv`, which differ only in their defaults.
+"""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Mapping
-from typing import Any, ClassVar
+from typing import Annotated, Any, ClassVar, Literal
 
 import numpy as np
 from numpy.typing import NDArray
 
 from warptune.errors import InputError
 from warptune.internal.integers import cdiv
-from warptune.operators.fields import Dimension, Range, optional
-from warptune.operators.fused import FusedWorkload, pieces
+from warptune.operators.fields import Dimension, Range, Size, one_of
+from warptune.operators.fused import FusedWorkload, chunks
 from warptune.operators.int4 import CODE_RMS, Int4Matrix, Quant
 from warptune.operators.signature import TensorSpec
-from warptune.operators.workload import Exact, InputKind, RangeRule, Tensors
+from warptune.operators.workload import Exact, InputKind, RangeRule, Tensors, parse_workload
 
+MAX_GEMV_ROWS = 64
 _LONGEST_EXACT_GATE = 2**16  # terms, up to which the product of two sums fits float32's 24 bits
 _GATE_RMS = 8  # of a gated layer's integer sums, so that their product fits float16
 
 
 class ProductWorkload(FusedWorkload):
+    """A product under either name. Templates and the fuser know no other class."""
+
     batch: Dimension = 1
     m: Dimension
     n: Dimension
     k: Dimension
     layout: str
-    quant: Quant | None = optional(None)
-    gated: bool = optional(False)
+    quant: Quant | None = None
+    gated: bool = False
 
     batch_is_optional: ClassVar[bool] = True
     major_fields: ClassVar[tuple[str, ...]] = ("layout",)
@@ -41,6 +47,12 @@ class ProductWorkload(FusedWorkload):
     def columns(self) -> int:
         """Of the weights, at the largest sizes."""
         return self._most("n") * (2 if self.gated else 1)
+
+    @property
+    def has_few_rows(self) -> bool:
+        """Whether it could be written as a `gemv`, and so may use the templates for few rows."""
+        is_short = self._most("m") <= MAX_GEMV_ROWS
+        return is_short and self.layout[0] == "n" and not isinstance(self.batch, Range)
 
     @property
     def group_size(self) -> int:
@@ -173,16 +185,65 @@ class ProductWorkload(FusedWorkload):
         b = tensors["b"].swapaxes(1, 2) if self.layout[1] == "t" else tensors["b"]
         (batch, m, k), n = a.shape, b.shape[2]
         result = np.empty((batch, m, n))
-        for items in pieces(batch, (m + n) * k):
-            for rows in pieces(m, cdiv(k, 8)):  # larger pieces: b is widened again for each
+        for items in chunks(batch, (m + n) * k):
+            for rows in chunks(m, cdiv(k, 8)):  # larger chunks: b is widened again for each
                 wide = a[items, rows].astype(np.float64)
-                for columns in pieces(n, k):
+                for columns in chunks(n, k):
                     result[items, rows, columns] = wide @ b[items, :, columns].astype(np.float64)
         return result
 
     def _int4_product(self, tensors: Tensors) -> Exact:
         a, weights = tensors["a"].astype(np.float64), self._int4()
         result = np.empty((*a.shape[:-1], self.columns))
-        for columns in pieces(self.columns, self.terms, multiple=8):
+        for columns in chunks(self.columns, self.terms, multiple=8):
             result[..., columns] = a @ weights.dequantize(tensors, columns).T
         return result
+
+
+class BatchMatmul(ProductWorkload):
+    """The main name, which takes any product."""
+
+    op: Literal["batch_matmul"] = "batch_matmul"
+    layout: Annotated[Literal["nt", "nn", "tn", "tt"], one_of("nt", "nn", "tn", "tt")] = "nt"
+
+
+class Gemv(ProductWorkload):
+    """The name for a few rows. Its weights are constants, and its buckets of `m` are finer."""
+
+    op: Literal["gemv"] = "gemv"
+    batch: Size = 1
+    m: Dimension = 1
+    layout: Annotated[Literal["nt", "nn"], one_of("nt", "nn")] = "nt"
+
+    @property
+    def canonical(self) -> BatchMatmul:
+        return BatchMatmul.model_construct(**{**dict(self), "op": "batch_matmul"})
+
+    @property
+    def range_rules(self) -> Mapping[str, RangeRule]:
+        return {"m": RangeRule(1, one_is_apart=True), "n": RangeRule(), "k": RangeRule()}
+
+    @property
+    def default_constants(self) -> tuple[str, ...]:
+        shared = super().default_constants
+        return ("b", *shared) if self.batch == 1 else shared
+
+    def _check(self) -> None:
+        if not self.has_few_rows:
+            raise InputError("m", f"a gemv has at most {MAX_GEMV_ROWS} rows; use batch_matmul")
+        super()._check()
+
+
+def product_workload(fields: Mapping[str, Any], constant_weights: bool = True) -> ProductWorkload:
+    """A model's product, from all of its fields but `op` and `constants`.
+
+    It is named `gemv` if it has one row, or constant weights and a few rows.
+    """
+    product = parse_workload({**fields, "op": "batch_matmul"})
+    assert isinstance(product, ProductWorkload)
+    constants = product.constants
+    if constant_weights and not product.quant:
+        constants = ("b", *constants)
+    is_gemv = product.has_few_rows and (constant_weights or product.m == 1)
+    kind = Gemv if is_gemv else BatchMatmul
+    return kind.model_validate({**product.model_dump(exclude={"op"}), "constants": constants})

@@ -12,8 +12,8 @@ from warptune.errors import WarptuneError
 _GROUP = "warptune.operators"
 # Not in the project's metadata, so that a checkout that is not installed has them too.
 _BUILT_IN = {
-    "batch_matmul": "warptune.operators.batch_matmul:BatchMatmul",
-    "gemv": "warptune.operators.gemv:Gemv",
+    "batch_matmul": "warptune.operators.product:BatchMatmul",
+    "gemv": "warptune.operators.product:Gemv",
     "conv2d": "warptune.operators.conv2d:Conv2d",
 }
 

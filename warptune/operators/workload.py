@@ -18,13 +18,12 @@ from pydantic import BeforeValidator, Field, GetCoreSchemaHandler, ValidationErr
 
 from warptune.errors import InputError
 from warptune.internal import normalize
-from warptune.internal.dtypes import ITEM_BYTES
-from warptune.operators.fields import Dtype, Model, Range, ends, optional
+from warptune.internal.dtypes import ERROR_BOUNDS, ITEM_BYTES
+from warptune.operators.fields import Dtype, Model, Range, ends
 from warptune.operators.registry import operators
 from warptune.operators.signature import Signature, TensorSpec
 
 MAX_ELEMENTS = 2**36  # of one tensor
-ERROR_BOUNDS = {"float32": 1e-4, "float16": 2e-3, "bfloat16": 1.6e-2}
 
 Tensors = Mapping[str, NDArray[Any]]
 Exact = NDArray[np.float64]
@@ -55,7 +54,7 @@ class Workload(Model):
     dtype: Dtype
     max_error: Annotated[float, Field(gt=0, lt=1)] | None = None
     constants: tuple[str, ...] = Field(default=())
-    cold_weights: bool = optional(False)
+    cold_weights: bool = False
     """Time a CPU kernel with constants that are not in the caches, as a large model meets them."""
 
     constraints: ClassVar[tuple[str, ...]] = ("max_error", "cold_weights")
@@ -112,6 +111,11 @@ class Workload(Model):
     def group_indices(self) -> dict[str, int]:
         """As in `Signature`."""
         return {}
+
+    @property
+    def canonical(self) -> Workload:
+        """The same workload under its operator's main name. Records are matched in this form."""
+        return self
 
     @property
     def family(self) -> str:
@@ -257,20 +261,19 @@ def draw_from(values: tuple[int, ...], count: int, rng: np.random.Generator) -> 
 
 
 def parse_workload(data: object) -> Workload:
-    """A workload from its JSON object. A null is as good as leaving the field out."""
+    """A workload from its JSON object."""
     if isinstance(data, Workload):
         return data
     if not isinstance(data, Mapping):
         raise InputError("workload", 'must be an object, such as {"op": "gemv", ...}')
-    fields = {name: value for name, value in data.items() if value is not None}
-    if "op" not in fields:
+    if data.get("op") is None:
         raise InputError("op", f"is required: one of {', '.join(operators())}")
     try:
-        op = normalize.choice(*operators())(fields["op"])
+        op = normalize.choice(*operators())(data["op"])
     except ValueError as error:
         raise InputError("op", str(error)) from None
     kind: type[Workload] = operators()[op]
     try:
-        return kind.model_validate({**fields, "op": op})
+        return kind.model_validate({**data, "op": op})
     except ValidationError as error:
         raise normalize.first_problem(error) from None

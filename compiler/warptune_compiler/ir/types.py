@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 
+from warptune.internal.dtypes import DATA_TYPES
+
 
 @dataclass(frozen=True)
 class Type:
@@ -17,7 +19,7 @@ class Type:
 
     @property
     def is_float(self) -> bool:
-        return self.scalar in ("f16", "bf16", "f32")
+        return self.scalar.startswith(("f", "bf"))
 
     @property
     def is_index(self) -> bool:
@@ -39,12 +41,12 @@ I32 = Type("i32", 4)
 U32 = Type("u32", 4)
 I64 = Type("i64", 8)
 U64 = Type("u64", 8)
-F32 = Type("f32", 4)
-# The 16-bit floats are storage only: cast them to F32 to compute.
-F16 = Type("f16", 2)
-BF16 = Type("bf16", 2)
 
-DTYPES = {"float32": F32, "float16": F16, "bfloat16": BF16, "int32": U32}
+DTYPES = {name: Type(row.scalar, row.bytes) for name, row in DATA_TYPES.items()}
+F32 = DTYPES["float32"]
+# The 16-bit floats are storage only: cast them to F32 to compute.
+F16 = DTYPES["float16"]
+BF16 = DTYPES["bfloat16"]
 
 
 def bits(size: int) -> Type:

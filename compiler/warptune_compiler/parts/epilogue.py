@@ -11,9 +11,9 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 from warptune.operators.fused import Activation, FusedWorkload
-from warptune.operators.product import ProductWorkload
 from warptune_compiler.ir.builder import Builder
 from warptune_compiler.ir.expr import Expr, maximum, minimum
+from warptune_compiler.parts.gating import UNGATED, Gating
 
 Run = Sequence[Expr]
 """The float32 values of neighbouring columns: scalars on a GPU, and one vector on a CPU."""
@@ -79,7 +79,7 @@ def epilogue_of(workload: FusedWorkload) -> Epilogue:
         value = Add(value, ElementInput("residual"))
     if workload.activation != "none":
         value = Activate(value, workload.activation)
-    if isinstance(workload, ProductWorkload) and workload.gated:
+    if Gating.of(workload) != UNGATED:
         value = Multiply(value, _linear(workload, half=1))
     if workload.residual == "after_activation":
         value = Add(value, ElementInput("residual"))

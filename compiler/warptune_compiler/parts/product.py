@@ -6,6 +6,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from math import gcd
+from typing import Generic
+
+from typing_extensions import TypeVar
 
 from warptune.operators.fused import FusedWorkload
 from warptune.operators.product import ProductWorkload
@@ -13,15 +16,8 @@ from warptune.workloads import Conv2d
 from warptune_compiler.ir.expr import Expr, const
 from warptune_compiler.ir.memory import Index, Ref, Tensor
 from warptune_compiler.ir.types import Type
-from warptune_compiler.parts.epilogue import (
-    PLAIN,
-    Accumulator,
-    ColumnInput,
-    Epilogue,
-    Input,
-    epilogue_of,
-    nodes,
-)
+from warptune_compiler.parts.epilogue import PLAIN, ColumnInput, Epilogue, Input, epilogue_of
+from warptune_compiler.parts.gating import UNGATED, Gating
 from warptune_compiler.parts.template import Arguments
 
 
@@ -31,7 +27,7 @@ class Dense:
 
     tensor: Tensor
     k_major: bool
-    halves: int = 1  # 2 for a gated layer's weights: the gate's rows, then as many again
+    gating: Gating = UNGATED  # a gated layer's weights have the gate's rows, then as many again
     interleaved: bool = False  # the batch is the middle axis, as a convolution's groups are
 
     @property
@@ -39,10 +35,14 @@ class Dense:
         return self.tensor.type
 
     @property
+    def halves(self) -> int:
+        return self.gating.halves
+
+    @property
     def rows(self) -> Expr:
-        """Of one half."""
+        """The rows of one half."""
         outer = self.tensor.shape[0 if self.interleaved else 1]
-        return (outer if self.k_major else self.tensor.shape[2]) // self.halves
+        return self.gating.columns(outer if self.k_major else self.tensor.shape[2])
 
     @property
     def contiguous(self) -> Expr:
@@ -66,17 +66,26 @@ class Dense:
         """The element at `k + offset`, and whether it is there to be read rather than zero."""
         return self.at(batch, row, k + offset), const(True)
 
+    def starts(self, batch: Index, row: Index, k: Index) -> list[Ref]:
+        """That element in each half."""
+        return [self.at(batch, row, k, half) for half in range(self.gating.halves)]
+
 
 @dataclass(frozen=True)
 class Patches:
     """An image as a matrix for each group: a row for each output pixel, and k as in the weights."""
 
     conv: Conv2d
-    image: Tensor
+    tensor: Tensor
+    gating: Gating = UNGATED
+
+    @property
+    def image(self) -> Tensor:
+        return self.tensor
 
     @property
     def type(self) -> Type:
-        return self.image.type
+        return self.tensor.type
 
     @property
     def k_major(self) -> bool:
@@ -84,7 +93,7 @@ class Patches:
 
     @property
     def channels(self) -> int:
-        """Of one group."""
+        """The input channels of one group."""
         return self.conv.in_channels // self.conv.groups
 
     @property
@@ -124,11 +133,14 @@ class Patches:
         conv, (image, y, x) = self.conv, self.origin(row)
         y += tap // conv.kernel[1] * conv.dilation[0]
         x += tap % conv.kernel[1] * conv.dilation[1]
-        return pixel(conv, self.image, image, y, x, channel), is_inside(conv, y, x)
+        return pixel(conv, self.tensor, image, y, x, channel), is_inside(conv, y, x)
 
 
 Operand = Dense | Patches
 ProductOrConv = ProductWorkload | Conv2d
+
+A = TypeVar("A", default=Operand)
+B = TypeVar("B", default=Dense)
 
 
 def pixel(conv: Conv2d, tensor: Tensor, image: Index, y: Index, x: Index, channel: Index) -> Ref:
@@ -159,16 +171,16 @@ class Result:
     inputs: Mapping[str, Tensor] = field(default_factory=dict, hash=False)  # the epilogue's
     planes: bool = False
     groups: int = 1
+    gating: Gating = UNGATED
     tanh_approx: bool = False  # a GPU may compute the activation's sigmoid to 11 bits
 
     @property
     def type(self) -> Type:
         return self.tensor.type
 
-    @cached_property
+    @property
     def halves(self) -> int:
-        """How many sums the epilogue takes for each element: 2 if it is gated."""
-        return 2 if Accumulator(1) in nodes(self.epilogue) else 1
+        return self.gating.halves
 
     @property
     def rows(self) -> Expr:
@@ -177,7 +189,7 @@ class Result:
 
     @property
     def columns(self) -> Expr:
-        """Of one group."""
+        """The columns of one group."""
         return self.tensor.shape[1 if self.planes else 2] // self.groups
 
     @property
@@ -215,16 +227,20 @@ class Result:
 
 
 @dataclass(frozen=True)
-class Product:
-    """`batch` matrices of m x n. A gated element comes from two sums, one for each half of b."""
+class Product(Generic[A, B]):
+    """`batch` matrices of m x n. A target wraps the operands in objects that load their tiles."""
 
     batch: Expr
     m: Expr
     n: Expr
     k: Expr
-    a: Operand
-    b: Dense
+    a: A
+    b: B
     result: Result
+
+    @property
+    def gating(self) -> Gating:
+        return self.result.gating
 
     @property
     def halves(self) -> int:
@@ -252,7 +268,7 @@ def product_of(workload: ProductOrConv, arguments: Arguments) -> Product:
     if isinstance(workload, Conv2d):
         return _implicit_gemm(workload, arguments)
     a = Dense(arguments["a"], workload.layout[0] == "n")
-    b = Dense(arguments["b"], workload.layout[1] == "t", 2 if workload.gated else 1)
+    b = Dense(arguments["b"], workload.layout[1] == "t", Gating.of(workload))
     batch, m, n = arguments["out"].shape
     k = a.tensor.shape[2 if a.k_major else 1]
     return Product(batch, m, n, k, a, b, result_of(workload, arguments))
@@ -261,7 +277,7 @@ def product_of(workload: ProductOrConv, arguments: Arguments) -> Product:
 def result_of(workload: FusedWorkload, arguments: Arguments) -> Result:
     out, epilogue = arguments["out"], epilogue_of(workload)
     if not isinstance(workload, Conv2d):
-        return Result(out, epilogue, arguments.tensors)
+        return Result(out, epilogue, arguments.tensors, gating=Gating.of(workload))
     images, pixels = out.shape[0], workload.out_height * workload.out_width
     planes, n = workload.layout == "nchw", workload.out_channels
     shaped = out.reshape(images, n, pixels) if planes else out.reshape(1, images * pixels, n)

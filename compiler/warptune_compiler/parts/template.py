@@ -90,6 +90,10 @@ class Template(ABC, Generic[W, T]):
     def emit(self, b: Builder, arguments: Arguments, config: Config) -> None:
         """Write the launches. They must be right for every size that `arguments` allows."""
 
+    def flops(self, config: Config) -> int:
+        """The operations of the products that the kernel really computes, at the largest sizes."""
+        return self.workload.flops
+
     def alignment(self) -> Mapping[str, int]:
         """Dimensions that allow faster code when they are multiples of these numbers.
 
@@ -134,11 +138,7 @@ class Template(ABC, Generic[W, T]):
             for name, span in self.workload.dynamic.items()
         }
         tensors = {
-            spec.name: b.tensor(
-                spec.name,
-                DTYPES[spec.dtype],
-                spec.shape_at(sizes),
-            )
+            spec.name: b.tensor(spec.name, DTYPES[spec.dtype], spec.shape_at(sizes))
             for spec in (*self.workload.inputs, self.workload.output)
         }
         return Arguments(tensors, sizes)

@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from functools import cached_property
 
 from warptune.internal.integers import cdiv
-from warptune.workloads import Gemv
+from warptune.operators.product import ProductWorkload
 from warptune_compiler.intrinsics.cpu import prefetch
 from warptune_compiler.ir.builder import Builder
 from warptune_compiler.ir.expr import Expr, ceil_div, const, minimum
@@ -23,13 +23,14 @@ from warptune_compiler.templates.cpu.output import Output
 from warptune_compiler.templates.cpu.vectors import Vectors
 
 
-class CpuGemv(CpuTemplate[Gemv]):
+class CpuGemv(CpuTemplate[ProductWorkload]):
     name = "cpu_gemv"
-    operators = (Gemv,)
+    operators = (ProductWorkload,)
 
     @classmethod
-    def applies(cls, workload: Gemv, target: CpuTarget) -> bool:
-        return workload.layout == "nt" and not workload.quant and not workload.pack_once
+    def applies(cls, workload: ProductWorkload, target: CpuTarget) -> bool:
+        in_place = workload.layout == "nt" and not workload.quant and not workload.pack_once
+        return in_place and workload.has_few_rows
 
     def preferred(self) -> bool:
         _, m, n, _ = self._largest

@@ -11,8 +11,7 @@ from functools import cached_property
 
 from warptune.internal.integers import cdiv
 from warptune.operators.fields import ends
-from warptune.operators.gemv import MAX_GEMV_ROWS
-from warptune.operators.product import ProductWorkload
+from warptune.operators.product import MAX_GEMV_ROWS, ProductWorkload
 from warptune_compiler.intrinsics.cpu import prefetch
 from warptune_compiler.ir.builder import Builder
 from warptune_compiler.ir.expr import Expr, cast, ceil_div, minimum, select

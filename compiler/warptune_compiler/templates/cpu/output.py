@@ -96,8 +96,11 @@ def _logistic(b: Builder, x: Expr, power: Expr) -> Expr:
 
 
 def _exp2(b: Builder, x: Expr) -> Expr:
-    """Taylor's series around the nearest integer: within 2e-7."""
-    x = b.let("power", minimum(maximum(x, -126.0), 126.0))
+    """Taylor's series around the nearest integer: within 2e-7.
+
+    It overflows to infinity, so that even the largest float divided by it gives zero.
+    """
+    x = b.let("power", minimum(maximum(x, -126.0), 128.0))
     rounded = b.let("rounded", x + _ROUNDER)
     fraction = b.let("fraction", x - (rounded - _ROUNDER))
     terms = [math.log(2) ** degree / math.factorial(degree) for degree in range(7)]

@@ -93,7 +93,7 @@ class CpuWinograd(CpuTemplate[Conv2d]):
             blocks=down * across,
             cycles=calls * (sources * step + edges) + transforms,
             padded_flops=2 * calls * kernel.rows * kernel.width * sources,
-            useful_flops=2 * points * tiles * sources * results,
+            useful_flops=self.flops(config),
             traffic_bytes=weight_bytes * passes + spilled + conv.bytes_moved,
             compulsory_bytes=conv.bytes_moved + weight_bytes,
             inner_bytes=inner_bytes,
@@ -104,6 +104,11 @@ class CpuWinograd(CpuTemplate[Conv2d]):
             prefetches=plan.lookahead,
         )
         return cost.features(kernel.simd.target, work)
+
+    def flops(self, config: Config) -> int:
+        conv, size = self.workload, int(config["tile"])
+        points = tiling_of(conv, size).span ** 2
+        return 2 * points * self._tiles(size) * conv.in_channels * conv.out_channels
 
     def emit(self, b: Builder, arguments: Arguments, config: Config) -> None:
         plan, result = self._plan(config), result_of(self.workload, arguments)

@@ -7,9 +7,9 @@ from dataclasses import replace
 from functools import cached_property
 from typing import ClassVar
 
+from warptune.internal.dtypes import ERROR_BOUNDS
 from warptune.operators.product import ProductWorkload
 from warptune.operators.signature import split_extent
-from warptune.operators.workload import ERROR_BOUNDS
 from warptune.workloads import Conv2d, Gemv, Workload
 from warptune_compiler.ir.builder import Builder
 from warptune_compiler.parts.epilogue import is_short

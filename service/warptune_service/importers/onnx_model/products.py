@@ -36,7 +36,11 @@ def _convolution(graph: Graph, node: Any) -> Fields:
         sides, taps, stride, dilation = ([1, *each] for each in (sides, taps, stride, dilation))
         pads = [0, pads[0], 0, pads[1]]
     sizes = {"batch": x[0].size, "height": sides[0], "width": sides[1]}
-    channels = {"in_channels": x[1].high, "out_channels": w[0].high, "groups": stated.get("group")}
+    channels = {
+        "in_channels": x[1].high,
+        "out_channels": w[0].high,
+        "groups": stated.get("group", 1),
+    }
     window = {"kernel": taps, "stride": stride, "padding": pads, "dilation": dilation}
     bias = input_at(node, 2) is not None
     return {"op": "conv2d", "layout": "nchw", **sizes, **channels, **window, "bias": bias}

@@ -23,9 +23,9 @@ from warptune.api import (
     Task,
     Trial,
 )
-from warptune.errors import InputError, ServiceError
-from warptune.internal.files import replacing
-from warptune.internal.http import open_http, request
+from warptune.errors import ServiceError
+from warptune.internal.files import read_bytes, replacing
+from warptune.internal.http import IMPORT_PATH, open_http, request
 from warptune.workloads import Workload, parse_workload
 
 if TYPE_CHECKING:
@@ -173,16 +173,12 @@ class Client:
         return int(answer.headers[RECORD_COUNT_HEADER])
 
     def import_records(self, path: str | os.PathLike[str]) -> Imported:
-        """Add an archive's records, all or none. Bundles are code, so it takes the worker token."""
-        try:
-            with Path(path).open("rb") as file:
-                data = file.read(MAX_ARCHIVE_BYTES + 1)
-        except OSError as error:
-            raise InputError(os.fspath(path), error.strerror or "cannot be read") from None
-        if len(data) > MAX_ARCHIVE_BYTES:
-            cause = f"is larger than the {MAX_ARCHIVE_BYTES >> 20} MiB that a service takes"
-            raise InputError(os.fspath(path), f"{cause}; import it into the database itself")
-        answer = self._request("POST", "/v1/records/import", content=data)
+        """Add the records of an archive of up to 256 MiB, all or none.
+
+        Bundles are code, so this takes the worker token, or else the home folder's secret.
+        """
+        data = read_bytes(path, MAX_ARCHIVE_BYTES)
+        answer = self._request("POST", IMPORT_PATH, content=data)
         return Imported.model_validate(answer.json())
 
     def download(self, found: Lookup | Record | JobSummary) -> bytes:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import threading
+from collections import deque
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from functools import cache
@@ -18,7 +19,7 @@ from warptune_compiler.errors import CompileError, VerifyError
 from warptune_compiler.space import Schedule, ScheduleError, Space
 from warptune_compiler.targets import Target, parse_target
 from warptune_service.errors import QueueFull
-from warptune_service.store import fallbacks, keys, records
+from warptune_service.store import bundles, fallbacks, keys, records
 from warptune_service.store.database import Database
 from warptune_workers.child import Child, ChildError, deadline
 from warptune_workers.messages import Message
@@ -41,11 +42,15 @@ class Refused(Message):
 
 
 class Fallbacks:
-    """Builds one at a time, in a process of its own, and keeps each in the database."""
+    """Builds one at a time, in a process of its own, and keeps each in the database.
+
+    If the database is read-only, the latest few are kept in memory for their downloads.
+    """
 
     def __init__(self, database: Database) -> None:
         self._database, self._child = database, Child({"OPENBLAS_NUM_THREADS": "1"})
         self._building, self._queue = threading.Lock(), threading.BoundedSemaphore(_MOST_WAITING)
+        self.unstored: deque[bytes] = deque(maxlen=_MOST_WAITING)
 
     def close(self) -> None:
         self._child.interrupt()
@@ -85,6 +90,9 @@ class Fallbacks:
         return made
 
     def _keep(self, key: str, built: Built) -> api.Lookup:
+        if self._database.is_read_only:
+            self.unstored.append(built.bundle)
+            return _answer(built.match, bundles.name_of(built.bundle))
         with self._database.writing() as connection:
             return _answer(built.match, fallbacks.add(connection, key, built.match, built.bundle))
 

@@ -13,8 +13,9 @@ from typing import TypeVar
 
 from warptune import api
 from warptune_service.errors import DatabaseAway
-from warptune_service.store import fleet, leader
+from warptune_service.store import leader
 from warptune_service.store.database import Database
+from warptune_service.store.leases import lease_s
 
 _FRESH_S = 1.0  # how long a verdict is used again
 _SLOW_S = 3.0  # a probe that takes longer has found a stall
@@ -92,6 +93,6 @@ class Health:
         own_trouble = breakage.summary if breakage else None
         if lease and lease.silent_s <= leader.term_s():
             return Verdict(own_trouble or lease.database_trouble, broker=lease.broker_trouble)
-        if time.monotonic() - self._started_at < fleet.lease_s():  # ours is still starting
+        if time.monotonic() - self._started_at < lease_s():  # ours is still starting
             return Verdict(own_trouble)
         return Verdict(own_trouble, "no service is coordinating; the services' logs may say why")

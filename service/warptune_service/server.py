@@ -18,8 +18,9 @@ from warptune.errors import InputError, WarptuneError
 from warptune_service.api.access import Tokens
 from warptune_service.api.app import create_app
 from warptune_service.errors import DatabaseAway
-from warptune_service.store import fleet, leader
+from warptune_service.store import leader
 from warptune_service.store.database import Database
+from warptune_service.store.leases import lease_s
 from warptune_service.tuning_service import TuningService, own_devices
 from warptune_workers.child import Child, ChildError, Interrupted
 
@@ -32,7 +33,7 @@ def serve(
     host: str, port: int, location: str | None, broker: str | None, announce: Callable[[str], None]
 ) -> None:
     tokens = Tokens.from_environment()
-    fleet.lease_s()
+    lease_s()
     # FastAPI hides this for the validators that it builds at once, but ours wait for a request.
     warnings.filterwarnings("ignore", "The 'alias' attribute")
     if broker is not None:

@@ -104,6 +104,9 @@ class TuningService:
             return records.bundle_of(connection, records.get(connection, id))
 
     def bundle(self, sha256: str) -> bytes:
+        for data in self._fallbacks.unstored.copy():
+            if bundles.name_of(data) == sha256:
+                return data
         with self.database.reading() as connection:
             return bundles.read(connection, sha256)
 

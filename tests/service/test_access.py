@@ -1,11 +1,16 @@
+import itertools
+import stat
 from contextlib import closing
 
 import httpx
 import pytest
 from fastapi.testclient import TestClient
 
-from tests.making import matmul
+from tests.making import ROOT, matmul
 from tests.service.servers import TOKENS, Service, free_port
+from warptune import Client, InputError
+from warptune.internal.http import IMPORT_PATH, open_http
+from warptune.internal.secret import ensure_secret, secret_path
 from warptune_service.api.access import Tokens
 from warptune_service.api.app import create_app
 from warptune_service.store import work
@@ -93,3 +98,55 @@ def test_a_worker_with_the_wrong_token_or_version_is_told_so(service, cli, monke
     answer = httpx.post(f"{service.url}/internal/register", json={"new": "field"}, headers=headers)
     assert answer.status_code == 409
     assert "the worker is warptune 7.0.1" in answer.json()["detail"]
+
+
+def test_without_tokens_only_the_homes_owner_may_store_code(cli, monkeypatch):
+    archive = ROOT / "tests" / "fixtures" / "archive_2.zip"
+    with Service("warptune.db") as service:
+        for path in ("/v1/records/import", "/internal/register"):
+            answer = service.http.post(path, content=archive.read_bytes())
+            assert (answer.status_code, "worker-secret" in answer.text) == (401, True)
+        assert service.items("/v1/records") == []
+        assert stat.S_IMODE(secret_path().stat().st_mode) == 0o600
+        assert cli("import", archive, "--server", service.url, "--json")["added"] == 1
+        monkeypatch.setenv("WARPTUNE_HOME", "another-users-home")
+        refused = cli("import", archive, "--server", service.url, status=1)
+        assert "needs the secret" in refused.stderr
+
+
+def test_a_secret_that_others_can_read_is_refused(tmp_path, monkeypatch):
+    monkeypatch.setenv("WARPTUNE_HOME", str(tmp_path))
+    assert ensure_secret() == ensure_secret()
+    secret_path().chmod(0o644)
+    with pytest.raises(InputError, match="of mode 600"):
+        Tokens.from_environment()
+
+
+@pytest.mark.parametrize(
+    ("address", "url", "is_local"),
+    [
+        ("localhost:8000", "http://localhost:8000", True),
+        (" 127.0.0.1:8000/ ", "http://127.0.0.1:8000", True),
+        ("[::1]:8000", "http://[::1]:8000", True),
+        ("tuning.example:8000", "https://tuning.example:8000", False),
+        ("localhost.example", "https://localhost.example", False),
+        ("localhost:x@tuning.example", "https://localhost:x@tuning.example", False),
+        ("http://tuning.example", "http://tuning.example", False),
+    ],
+)
+def test_only_loopback_gets_plain_http_by_default_or_the_secret(address, url, is_local):
+    """Nothing is sent."""
+    ensure_secret()
+    with open_http(address, None, 1) as http:
+        assert str(http.base_url).rstrip("/") == url
+        requests = [http.build_request("POST", path) for path in (IMPORT_PATH, "/v1/tasks")]
+        for request, hook in itertools.product(requests, http.event_hooks["request"]):
+            hook(request)
+    assert ["Authorization" in each.headers for each in requests] == [is_local, False]
+
+
+def test_a_loopback_request_passes_no_proxy(service, monkeypatch):
+    monkeypatch.setenv("http_proxy", f"http://127.0.0.1:{free_port()}")
+    monkeypatch.setenv("no_proxy", "")
+    with Client(service.url, "read-secret") as client:
+        assert list(client.records()) == []

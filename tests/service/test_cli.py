@@ -148,6 +148,15 @@ def test_records_are_listed_withdrawn_restored_and_pruned(cli):
     assert "would delete 0 finished batches" in cli("prune", "--dry-run").stdout
 
 
+@pytest.mark.parametrize(
+    "command", [["tune", "--trials", 1], ["best", "--fallback"], ["build"]], ids=lambda c: c[0]
+)
+def test_an_output_that_ends_in_a_slash_is_a_folder(cli, command):
+    cli(*command, [SMALL.to_json()], "--target", "cpu", "-o", "kernels/")
+    (file,) = Path("kernels").iterdir()
+    assert warptune.load(file).workload == SMALL
+
+
 def test_help_shows_no_type_for_a_flag(cli):
     shown = cli("tune", "--help").stdout
     assert "--json" in shown

@@ -10,8 +10,9 @@ from tests.waiting import until
 from warptune import __version__, api, parse_workload
 from warptune_service.coordinator.loop import Coordinator
 from warptune_service.errors import DatabaseAway
-from warptune_service.store import fleet, leader
+from warptune_service.store import leader
 from warptune_service.store.database import now
+from warptune_service.store.leases import lease_s
 from warptune_service.store.tables import batches, workers
 from warptune_service.store.work_queue import SqlWorkQueue
 from warptune_service.tuning_service import TuningService
@@ -135,7 +136,7 @@ def test_batches_that_will_be_taken_back_have_no_spare_ones_ahead_of_them(databa
         del scene.heartbeats[worker]
     with database.writing() as connection:
         late = workers.update().where(workers.c.id.in_(silent))
-        connection.execute(late.values(seen_at=now() - 0.51 * fleet.lease_s()))
+        connection.execute(late.values(seen_at=now() - 0.51 * lease_s()))
     scene.coordinator = Coordinator(database, scene, None, False)
     for _ in range(5):  # the worker that is left still gets work
         batch = scene.claim()

@@ -3,6 +3,7 @@
 import io
 import shutil
 import sqlite3
+import zipfile
 from contextlib import closing
 
 import pytest
@@ -13,6 +14,7 @@ from tests.making import ROOT, gemv, matmul, span
 from tests.service.filing import file_record
 from tests.service.scripted import ScriptedWorker, kernel
 from warptune import BundleError, InputError, ServiceError, api
+from warptune.internal.zips import unpacked_bytes
 from warptune_service.store import archive, progress, pruning, record_list, searching, tables, work
 from warptune_service.store.database import Database
 from warptune_service.store.paging import Paging
@@ -184,11 +186,13 @@ def test_a_damaged_bundle_is_never_served_and_an_import_repairs_it(worker, elsew
     assert (move(elsewhere, worker), answer(worker)) == ((0, 1), 40)
 
 
-def test_an_archive_that_unpacks_to_too_much_is_refused(worker, elsewhere):
-    elsewhere.trials(elsewhere.submit(WORKLOAD), {1: 40})
+def test_the_bundles_of_an_archive_count_towards_its_limit(worker, elsewhere, monkeypatch):
+    record = elsewhere.trials(elsewhere.submit(WORKLOAD), {1: 40})
     archive.export_records(elsewhere.database, file := io.BytesIO())
-    with pytest.raises(InputError, match="the limit is 1000"):
-        archive.import_records(worker.database, file, "archive", most_bytes=1000)
+    bundle = zipfile.ZipFile(io.BytesIO(elsewhere.service.record_bundle(record.id)))
+    monkeypatch.setattr(archive, "MAX_UNPACKED_BYTES", unpacked_bytes(bundle) - 1)
+    with pytest.raises(InputError, match="nothing was imported: with its bundles, it unpacks to"):
+        archive.import_records(worker.database, file, "archive")
 
 
 def test_pruning_keeps_every_trial_and_the_answer_after_a_withdrawal(worker, database):

@@ -14,7 +14,9 @@ from typing import Any, NamedTuple
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
-from warptune.errors import BundleError
+from warptune.errors import BundleError, InputError
+from warptune.internal import zips
+from warptune.internal.files import read_bytes
 from warptune.internal.normalize import first_problem
 from warptune.internal.plan import Plan
 from warptune.operators.matching import Offer
@@ -23,6 +25,7 @@ from warptune.operators.workload import KernelTraits
 from warptune.workloads import Workload, parse_workload
 
 FORMAT_VERSION = 2
+MAX_BUNDLE_BYTES = 128 << 20  # as a file, and unpacked
 _MANIFEST = "manifest.json"
 _SEAL = "manifest_checksum"
 
@@ -130,16 +133,20 @@ def _seal(fields: Mapping[str, Any]) -> str:
 
 def _read_file(path: Path) -> bytes:
     try:
-        return path.read_bytes()
-    except OSError as error:
-        raise BundleError(f"cannot read {path}: {error.strerror}") from None
+        return read_bytes(path, MAX_BUNDLE_BYTES)
+    except InputError as error:
+        raise BundleError(f"cannot read {error}") from None
 
 
 def _unzip(data: bytes) -> dict[str, bytes]:
     try:
         with zipfile.ZipFile(io.BytesIO(data)) as archive:
-            return {name: archive.read(name) for name in archive.namelist()}
-    except Exception as error:  # a damaged header can select any decompressor, with any error
+            zips.require_within("the bundle", zips.unpacked_bytes(archive), MAX_BUNDLE_BYTES)
+            names = archive.namelist()
+            return {name: zips.read_entry(archive, name, MAX_BUNDLE_BYTES) for name in set(names)}
+    except zips.TooLarge as error:
+        raise BundleError(str(error)) from None
+    except Exception as error:  # a damaged zip raises errors of many kinds
         raise BundleError(f"not a bundle, or a damaged one: {error}") from None
 
 

@@ -1,4 +1,4 @@
-"""Reads JSON as editors on any system save it, and writes files whole or not at all."""
+"""Reads files within a limit, and JSON as any editor saves it. Writes files whole or not at all."""
 
 from __future__ import annotations
 
@@ -10,13 +10,25 @@ from pathlib import Path
 from typing import IO, Any
 
 from warptune.errors import InputError
+from warptune.internal.integers import byte_size
+
+MAX_JSON_BYTES = 128 << 20
+
+
+def read_bytes(path: str | os.PathLike[str], limit: int) -> bytes:
+    """A file's contents. Raises `InputError` if it cannot be read, or is larger than `limit`."""
+    try:
+        with Path(path).open("rb") as file:
+            size = os.fstat(file.fileno()).st_size  # 0 for a pipe, which may have no end
+            if size <= limit and len(data := file.read(limit + 1)) <= limit:
+                return data
+    except OSError as error:
+        raise InputError(os.fspath(path), error.strerror or "cannot be read") from None
+    raise InputError(os.fspath(path), f"is larger than the limit of {byte_size(limit)}")
 
 
 def read_json(path: str | os.PathLike[str]) -> Any:
-    try:
-        return parse_json(Path(path).read_bytes(), os.fspath(path))
-    except OSError as error:
-        raise InputError(os.fspath(path), error.strerror or "cannot be read") from None
+    return parse_json(read_bytes(path, MAX_JSON_BYTES), os.fspath(path))
 
 
 def parse_json(data: bytes, name: str) -> Any:

@@ -1,8 +1,10 @@
-"""URLs as messages and logs may show them."""
+"""What a URL's host is, and how messages and logs may show a URL."""
 
 from __future__ import annotations
 
+import ipaddress
 import re
+from urllib.parse import urlsplit
 
 
 def without_secrets(url: str) -> str:
@@ -16,3 +18,12 @@ def without_secrets(url: str) -> str:
     user, colon, _ = credentials.partition(":")
     masked = f"{user}:***" if colon else user
     return f"{scheme}{separator}{masked}{at}{re.split('[?#]', address)[0]}"
+
+
+def is_loopback(address: str) -> bool:
+    """Whether an address with no scheme, such as `localhost:8000`, can only be this machine."""
+    try:
+        name = urlsplit(f"//{address}").hostname or ""
+        return name == "localhost" or ipaddress.ip_address(name).is_loopback
+    except ValueError:
+        return False

@@ -4,32 +4,42 @@ from __future__ import annotations
 
 import hashlib
 import hmac
-import ipaddress
+import logging
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from urllib.parse import urlsplit
 
 from starlette.datastructures import Headers
 from starlette.responses import Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from warptune.errors import InputError
+from warptune.internal.http import stores_code
+from warptune.internal.secret import ensure_secret
+from warptune.internal.urls import is_loopback
 from warptune_service.api.problems import problem
-
-IMPORT_PATH = "/v1/records/import"  # an archive is code, as a worker's bundle is
 
 _ROLES = ("read", "submit", "worker")
 _QUESTIONS = ("/v1/records/lookup", "/v1/records/match")  # posted, and change nothing
 _OPEN = ("/", "/healthz", "/openapi.json")
+_NEEDS_SECRET = (
+    "this stores code, so it needs the secret in the file worker-secret of the service's "
+    "WARPTUNE_HOME: run the command with that home, or set WARPTUNE_TOKEN to the secret"
+)
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
 class Tokens:
+    """Unless they are `required`, anyone may read and submit, and only storing code needs one."""
+
     digests: Mapping[str, bytes] = field(default_factory=dict, repr=False)  # by role
+    required: bool = False
 
     @staticmethod
     def from_environment() -> Tokens:
+        """The tokens that are set. If none is, the home folder's secret is the worker token."""
         digests = {}
         for role in _ROLES:
             name = f"WARPTUNE_{role.upper()}_TOKEN"
@@ -37,16 +47,20 @@ class Tokens:
                 if not (token.isascii() and token.isprintable()):
                     raise InputError(name, "must be printable ASCII")
                 digests[role] = _digest(token)
-        return Tokens(digests)
-
-    @property
-    def required(self) -> bool:
-        return bool(self.digests)
+        if digests:
+            return Tokens(digests, required=True)
+        try:
+            return Tokens({"worker": _digest(ensure_secret())})
+        except OSError as error:
+            log.warning("imports and workers are refused, as no secret can be kept: %s", error)
+            return Tokens()
 
     def roles(self, headers: Headers) -> set[str]:
-        """A request's roles. Digests have one length, so the time taken gives no token away."""
-        if not self.required:
-            return set(_ROLES)
+        roles = self._roles_of_token(headers)
+        return roles if self.required else roles | {"read", "submit"}
+
+    def _roles_of_token(self, headers: Headers) -> set[str]:
+        """Digests have one length, so the time taken gives no token away."""
         scheme, _, token = headers.get("authorization", "").partition(" ")
         if scheme.lower() != "bearer":
             return set()
@@ -60,7 +74,7 @@ class Tokens:
 def role_for(method: str, path: str) -> str | None:
     if path in _OPEN or path.startswith("/assets/"):
         return None
-    if path.startswith("/internal") or path == IMPORT_PATH:
+    if stores_code(path):
         return "worker"
     return "read" if method in ("GET", "HEAD") or path in _QUESTIONS else "submit"
 
@@ -73,17 +87,16 @@ class Access:
         refusal = None
         if scope["type"] == "http":
             headers, role = Headers(scope=scope), role_for(scope["method"], scope["path"])
-            refusal = (
-                self._check_token(headers, role)
-                if self._tokens.required
-                else _check_origin(headers)
-            )
+            refusal = None if self._tokens.required else _check_origin(headers)
+            refusal = refusal or self._check_token(headers, role)
         await (refusal or self._app)(scope, receive, send)
 
     def _check_token(self, headers: Headers, role: str | None) -> Response | None:
         roles = self._tokens.roles(headers)
         if role is None or role in roles:
             return None
+        if not self._tokens.required:
+            return problem(401, _NEEDS_SECRET, "Authorization", {"WWW-Authenticate": "Bearer"})
         if roles:
             return problem(403, f"this needs the {role} token", "Authorization")
         cause = f"this needs the {role} token, as `Bearer TOKEN`; the one given is missing or wrong"
@@ -93,19 +106,11 @@ class Access:
 def _check_origin(headers: Headers) -> Response | None:
     """With no tokens, a web page must not reach the service, whether by a form or by DNS."""
     host, origin = headers.get("host", ""), headers.get("origin")
-    if not _is_loopback(host):
+    if not is_loopback(host):
         return problem(403, "without tokens, the service answers only to a loopback name", "Host")
     if origin is not None and origin != f"http://{host}":
         return problem(403, "without tokens, the service answers only to its own pages", "Origin")
     return None
-
-
-def _is_loopback(host: str) -> bool:
-    try:
-        name = urlsplit(f"//{host}").hostname or ""
-        return name == "localhost" or ipaddress.ip_address(name).is_loopback
-    except ValueError:
-        return False
 
 
 def _digest(token: str) -> bytes:

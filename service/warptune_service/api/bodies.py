@@ -10,7 +10,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from warptune.api import MAX_ARCHIVE_BYTES
 from warptune.errors import InputError
 from warptune.internal.files import parse_json
-from warptune_service.api.access import IMPORT_PATH
+from warptune.internal.http import IMPORT_PATH
 from warptune_service.api.problems import problem
 
 MAX_BODY_BYTES = 1 << 20

@@ -19,7 +19,6 @@ from warptune_service.store import archive, record_list
 
 _BINARY = {"application/octet-stream": {"schema": {"type": "string", "format": "binary"}}}
 _ZIP: dict[int | str, dict[str, Any]] = {200: {"content": {"application/zip": {}}}}
-_MOST_UNPACKED_BYTES = 2 * api.MAX_ARCHIVE_BYTES
 _CHUNK_BYTES = 1 << 20
 
 router = APIRouter(prefix="/v1")
@@ -64,9 +63,7 @@ def export_records(service: TheService, device: Word = None) -> Response:
 async def import_records(request: Request, service: TheService) -> api.Imported:
     """Add an archive's records, all or none. It takes the worker token, and at most 256 MiB."""
     file = io.BytesIO(await request.body())
-    return await run_in_threadpool(
-        archive.import_records, service.database, file, "archive", _MOST_UNPACKED_BYTES
-    )
+    return await run_in_threadpool(archive.import_records, service.database, file, "archive")
 
 
 @router.get("/jobs/{id}/bundles", response_class=StreamingResponse, responses=_ZIP)

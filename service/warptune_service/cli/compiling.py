@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from pathlib import Path
 from random import Random
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -29,9 +28,7 @@ DumpIr = Annotated[bool, o.option("dump-ir", "Print the IR after each pass, on s
 def build(
     file: o.File,
     target: o.Architecture,
-    output: Annotated[
-        Path, o.option("output", "Where to write the bundle; a folder, for several.", "-o")
-    ],
+    output: Annotated[str, o.OUTPUT],
     schedule: Annotated[
         str | None, o.option("schedule", "A schedule as JSON, or a file that holds one.")
     ] = None,

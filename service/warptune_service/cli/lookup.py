@@ -35,7 +35,9 @@ def best(
 
     model_options = ModelOptions.parse(dtype, batch, dim, fuse, tensor_parallel)
     workloads, is_model = o.workloads_in(file, model_options)
-    destination = output and Destination.checked(output, is_model or len(workloads) > 1, format)
+    destination = (
+        Destination.checked(output, is_model or len(workloads) > 1, format) if output else None
+    )
     results = []
     with connect(server, db) as service:
         for workload in workloads:

@@ -43,9 +43,11 @@ Server = Annotated[
 Db = Annotated[
     str | None, option("db", "A database's URL or file. By default, the one in WARPTUNE_HOME.")
 ]
-Output = Annotated[
-    Path | None, option("output", "Where to write the bundle; a folder, for several.", "-o")
-]
+# Text, since a Path would drop the slash that marks a folder.
+OUTPUT = option(
+    "output", "The bundle's file. A folder if it ends in /, or for several.", "-o", metavar="PATH"
+)
+Output = Annotated[str | None, OUTPUT]
 AsFormat = Annotated[Format, option("format", "A bundle, or a C header and source.")]
 Dtype = Annotated[str | None, option("dtype", "For a model: the type to run it in.")]
 Batch = Annotated[

@@ -95,13 +95,14 @@ class Destination:
     format: Format
 
     @staticmethod
-    def checked(path: Path, several: bool, format: Format = Format.WTK) -> Destination:
-        """Before any long work, so that none is done in vain."""
-        is_folder = several or path.is_dir()
+    def checked(name: str, several: bool, format: Format = Format.WTK) -> Destination:
+        """Where `-o name` leads. Call it before any long work, so that none is done in vain."""
+        path = Path(name)
+        is_folder = several or name.endswith(("/", "/.")) or path.is_dir()
         folder = path if is_folder else path.parent
         existing = next(each for each in (folder, *folder.absolute().parents) if each.exists())
         if not existing.is_dir():
-            why = "with several workloads it names a folder, and " if existing == path else ""
+            why = "it names a folder, and " if existing == path else ""
             raise InputError("output", f"{why}{existing} is a file")
         if not os.access(existing, os.W_OK):
             raise InputError("output", f"{existing} cannot be written to")

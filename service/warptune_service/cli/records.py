@@ -132,9 +132,9 @@ def _report(service: Client | Embedded, verb: str, record: Record, json: bool) -
 
 def export_records(
     context: typer.Context,
-    archive: Annotated[Path | None, typer.Argument(help="The zip file to write.")] = None,
+    archive: Annotated[str | None, typer.Argument(help="The zip file to write.")] = None,
     output: Annotated[
-        Path | None, typer.Option("--output", "-o", help="The same, as an option.")
+        str | None, typer.Option("--output", "-o", help="The same, as an option.")
     ] = None,
     device: _DeviceKey = None,
     server: o.Server = None,
@@ -142,9 +142,10 @@ def export_records(
     json: o.Json = False,
 ) -> None:
     """Write the records that lookups may give, with their bundles, to one file."""
-    path = archive or output
-    if path is None or Destination.checked(path, several=False).is_folder:
+    name = archive or output
+    if not name or Destination.checked(name, several=False).is_folder:
         raise typer.BadParameter("name the file to write")
+    path = Path(name)
     path.parent.mkdir(parents=True, exist_ok=True)
     with _connect(context, server, db) as service:
         count = service.export_records(path, device)

@@ -7,7 +7,6 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
-from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
@@ -61,7 +60,8 @@ def tune(
     from warptune_service.cli.embedded import connect
 
     model = reading.extract(file, ModelOptions.parse(dtype, batch, dim, fuse, tensor_parallel))
-    workloads = list(model.counts) if model else list(dict.fromkeys(read_workloads(file)))
+    listed = list(model.counts) if model else read_workloads(file)
+    workloads = list(dict.fromkeys(listed))
     budget: dict[str, Any] = {
         "target": target,
         "trials": trials,
@@ -69,7 +69,9 @@ def tune(
         "seed": seed,
     }
     api.TaskRequest(workload=workloads[0], **budget)
-    destination = output and Destination.checked(output, several=bool(model) or len(workloads) > 1)
+    destination = (
+        Destination.checked(output, several=bool(model) or len(listed) > 1) if output else None
+    )
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     with connect(server, db, started_at) as service:
         if model:
@@ -146,7 +148,7 @@ def _print_tasks(tasks: list[api.Task], files: list[list[str]]) -> None:
             print(f"  wrote {name}")
 
 
-def _print_job(job: api.Job, output: Path | None) -> None:
+def _print_job(job: api.Job, output: str | None) -> None:
     stages = [name.replace("_", " ") for name in api.TimeSpent.model_fields]
     times = _times(job.total_us, job.default_total_us, job.disturbed)
     total = ["whole model", "", job.trials_done, *times, "", *_seconds(job.time_spent)]

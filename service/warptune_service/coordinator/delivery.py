@@ -12,6 +12,7 @@ from typing import Protocol
 from warptune_service.coordinator.capacity import Capacity
 from warptune_service.store import dispatch, fleet
 from warptune_service.store.database import Database, Row
+from warptune_service.store.leases import lease_s
 from warptune_workers.node.protocol import Unreachable
 
 _PING_S = 2.0
@@ -56,20 +57,20 @@ class Delivery:
 
     def recover(self, still_open: Sequence[Row]) -> None:
         """Take batches back from workers that have left or fallen silent."""
-        lease_s, clock = fleet.lease_s(), time.monotonic()
+        limit_s, clock = lease_s(), time.monotonic()
         running = [batch for batch in still_open if batch.state == "running"]
         self._late_since = {
             batch.id: self._late_since.get(batch.id, clock)
             for batch in running
-            if batch.now - batch.heartbeat_at > lease_s / 2
+            if batch.now - batch.heartbeat_at > limit_s / 2
         }
         for batch in running:
             # No heartbeat gets through while the service or the database is away, so part of the
             # silence must have passed while we were watching.
-            watched = clock - self._late_since.get(batch.id, clock) > _WATCHED_SHARE * lease_s
+            watched = clock - self._late_since.get(batch.id, clock) > _WATCHED_SHARE * limit_s
             if batch.worker_state == "gone":
                 self._take_back(batch, None)
-            elif watched and batch.now - batch.heartbeat_at > lease_s:
+            elif watched and batch.now - batch.heartbeat_at > limit_s:
                 self._take_back(batch, "its worker fell silent")
 
     def send(self, still_open: Sequence[Row], capacity: Capacity) -> None:
@@ -131,7 +132,7 @@ def _waiting(still_open: Sequence[Row], capacity: Capacity) -> Iterator[tuple[Ro
 
 
 def _is_overdue(batch: Row) -> bool:
-    wait_s = fleet.lease_s() / 2
+    wait_s = lease_s() / 2
     if batch.publications >= _PROMPT_PUBLICATIONS:
         wait_s *= _SLOWDOWN
     return bool(batch.now - batch.published_at > wait_s)

@@ -17,6 +17,7 @@ from warptune_service.coordinator.job_scheduler import JobScheduler
 from warptune_service.errors import DatabaseAway
 from warptune_service.store import dispatch, fleet, work
 from warptune_service.store.database import Database, Row
+from warptune_service.store.leases import lease_s
 from warptune_workers.devices import Device
 
 _ACTIVE_JOBS = 32  # on one device; later ones wait
@@ -129,7 +130,7 @@ class Coordinator:
                 self._place(job, devices)
 
     def _adopt(self, job: Row) -> bool:
-        if self._owner is not None or job.now - job.seen_at < fleet.lease_s():
+        if self._owner is not None or job.now - job.seen_at < lease_s():
             return False
         self._update(job, {"owner": None})
         return True

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import io
 import json
 import zipfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import IO, Annotated, Any, Literal
 
@@ -13,7 +14,9 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from warptune.api import Imported, LimitedBy, TimedFrom
 from warptune.errors import InputError
-from warptune.internal.bundle import Bundle
+from warptune.internal import zips
+from warptune.internal.bundle import MAX_BUNDLE_BYTES, Bundle
+from warptune.internal.files import MAX_JSON_BYTES
 from warptune.internal.normalize import first_problem
 from warptune.workloads import Workload, parse_workload
 from warptune_compiler.targets import parse_target
@@ -24,6 +27,7 @@ from warptune_service.store.tables import records as table
 from warptune_workers.devices import answering_keys
 
 FORMAT_VERSION = 2  # 1 does not say how a time was taken
+MAX_UNPACKED_BYTES = 16 << 30
 _INDEX = "records.json"
 
 _Amount = Annotated[float, Field(ge=0, le=1e11)]
@@ -85,17 +89,13 @@ def export_records(database: Database, file: IO[bytes], device: str | None = Non
     return len(rows)
 
 
-def import_records(
-    database: Database, file: IO[bytes], name: str, most_bytes: int | None = None
-) -> Imported:
-    """Add an archive's records, all or none. `most_bytes` bounds what it may unpack to."""
+def import_records(database: Database, file: IO[bytes], name: str) -> Imported:
+    """Add an archive's records, all or none."""
     with _explained(name):
         archive = zipfile.ZipFile(file)
-        unpacked = sum(each.file_size for each in archive.infolist())
-        if most_bytes is not None and unpacked > most_bytes:
-            raise ValueError(f"it unpacks to {unpacked} bytes, and the limit is {most_bytes}")
+        zips.require_within("it", zips.unpacked_bytes(archive), MAX_UNPACKED_BYTES)
         index = _read_index(archive)
-        workloads = [_checked_workload(archive, each) for each in index.records]
+        workloads = _checked_workloads(archive, index.records)
     # The slow checks are over, so other writers wait only for the inserts.
     with archive, database.writing(alone=True) as connection:
         for device in index.devices:
@@ -109,7 +109,9 @@ def import_records(
 def _explained(name: str) -> Iterator[None]:
     try:
         yield
-    except Exception as error:  # a damaged header can select any decompressor, with any error
+    except zips.TooLarge as error:
+        raise InputError(name, f"is too large, so nothing was imported: {error}") from None
+    except Exception as error:  # a damaged zip raises errors of many kinds
         cause = first_problem(error) if isinstance(error, ValidationError) else error
         raise InputError(
             name, f"is not a sound archive of records, so nothing was imported: {cause}"
@@ -117,7 +119,7 @@ def _explained(name: str) -> Iterator[None]:
 
 
 def _read_index(archive: zipfile.ZipFile) -> _Index:
-    data = json.loads(archive.read(_INDEX))
+    data = json.loads(zips.read_entry(archive, _INDEX, MAX_JSON_BYTES))
     version = data.get("format_version") if isinstance(data, dict) else None
     if isinstance(version, int) and version > FORMAT_VERSION:
         raise ValueError(f"its format version is {version}; upgrade warptune")
@@ -129,24 +131,40 @@ def _read_index(archive: zipfile.ZipFile) -> _Index:
     return index
 
 
-def _checked_workload(archive: zipfile.ZipFile, record: _Record) -> Workload:
-    data, workload = _bundle(archive, record), parse_workload(record.workload)
-    if bundles.name_of(data) != record.bundle or Bundle.read(data).manifest.workload != workload:
-        raise ValueError(
-            f"the bundle of {workload.describe()} is damaged, or is another workload's"
-        )
-    return workload
+def _checked_workloads(archive: zipfile.ZipFile, listed: Sequence[_Record]) -> list[Workload]:
+    """Each record's workload, once its bundle is known to be sound and made for that workload."""
+    names = sorted({record.bundle for record in listed})
+    size = sum(_unpacked_bundle_bytes(_bundle(archive, name)) for name in names)
+    zips.require_within("with its bundles, it", size, MAX_UNPACKED_BYTES)
+    made_for = {name: _workload_of_bundle(archive, name) for name in names}
+    workloads = [parse_workload(record.workload) for record in listed]
+    for record, workload in zip(listed, workloads, strict=True):
+        if made_for[record.bundle] != workload:
+            raise ValueError(f"the bundle of {workload.describe()} is another workload's")
+    return workloads
 
 
-def _bundle(archive: zipfile.ZipFile, record: _Record) -> bytes:
-    return archive.read(f"bundles/{record.bundle}.wtk")
+def _unpacked_bundle_bytes(data: bytes) -> int:
+    size = zips.unpacked_bytes(zipfile.ZipFile(io.BytesIO(data)))
+    zips.require_within("one of its bundles", size, MAX_BUNDLE_BYTES)
+    return size
+
+
+def _workload_of_bundle(archive: zipfile.ZipFile, name: str) -> Workload:
+    if bundles.name_of(data := _bundle(archive, name)) != name:
+        raise ValueError(f"the bundle {name[:12]} is damaged")
+    return Bundle.read(data).manifest.workload
+
+
+def _bundle(archive: zipfile.ZipFile, name: str) -> bytes:
+    return zips.read_entry(archive, f"bundles/{name}.wtk", MAX_BUNDLE_BYTES)
 
 
 def _add(
     connection: sa.Connection, archive: zipfile.ZipFile, record: _Record, workload: Workload
 ) -> bool:
     """A bundle that has been withdrawn here counts as present, so no import brings it back."""
-    data = _bundle(archive, record)
+    data = _bundle(archive, record.bundle)
     standing = (table.c.latency_us == record.latency_us) & ~table.c.superseded
     same = sa.select(table.c.id).where(
         table.c.lookup_key == keys.lookup_key(workload),

@@ -7,6 +7,8 @@ import sqlite3
 import time
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
+from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import sqlalchemy as sa
@@ -15,10 +17,12 @@ from sqlalchemy.ext.compiler import compiles
 from sqlalchemy.sql.expression import FunctionElement
 
 import warptune_migrations
+from warptune.api import UNFINISHED
 from warptune.errors import InputError
 from warptune_service.errors import DatabaseBroken, DatabaseDamaged
 from warptune_service.store import engines
 from warptune_service.store.failures import Failures
+from warptune_service.store.leases import lease_s
 
 Row = sa.Row[*tuple[Any, ...]]
 Query = sa.Select[*tuple[Any, ...]]
@@ -66,7 +70,9 @@ class Database:
     def __init__(self, location: str | None = None) -> None:
         self.url = engines.parse_location(location)
         self.is_sqlite = self.url.get_backend_name() == "sqlite"
-        self.engine = engines.open_engine(self.url)
+        self.is_read_only = engines.is_read_only(self.url)
+        self.engine = engines.open_engine(self.url, read_only=self.is_read_only)
+        self._copy: TemporaryDirectory[str] | None = None
         self._failures = Failures(str(self))
         self._guard: Callable[[sa.Connection], None] = lambda _: None
         try:
@@ -85,6 +91,8 @@ class Database:
 
     def close(self) -> None:
         self.engine.dispose()
+        if self._copy:
+            self._copy.cleanup()
 
     def guarded(self, guard: Callable[[sa.Connection], None]) -> Database:
         """The same database, but `guard` runs first in each transaction, and may raise."""
@@ -147,11 +155,38 @@ class Database:
             raise InputError(
                 "db", f"{self} is from a newer release (revision {found}): upgrade warptune"
             )
+        if self.is_read_only:
+            if found != known[-1]:
+                self._read_a_migrated_copy()
+            return
         if self.is_sqlite:
             self._use_wal()
         if found != known[-1]:
             with self.writing(alone=True, timeouts=False) as connection:
-                warptune_migrations.upgrade(connection)
+                if _revision(connection) != known[-1]:  # another process may have been quicker
+                    self._require_unused(connection)
+                    warptune_migrations.upgrade(connection)
+
+    def _require_unused(self, connection: sa.Connection) -> None:
+        """Refuse to migrate under an earlier release's process, which could not go on."""
+        if user := _current_user(connection):
+            advice = f"stop it, wait {lease_s():g} s if it was killed, and try again"
+            cause = f"is in use by {user} of an earlier release, so it cannot be upgraded"
+            raise InputError("db", f"{self} {cause}: {advice}; or use that release's commands")
+
+    def _read_a_migrated_copy(self) -> None:
+        self._copy = TemporaryDirectory(prefix="warptune-")
+        path = Path(self._copy.name, "warptune.db")
+        source = engines.connect_sqlite(Path(self.url.database or ""), read_only=True)
+        with self._failures.explained(), closing(source), closing(sqlite3.connect(path)) as target:
+            source.backup(target)
+        url = self.url.set(database=str(path))
+        self.engine.dispose()
+        self.engine = engines.open_engine(url)
+        with self.writing() as connection:
+            warptune_migrations.upgrade(connection)
+        self.engine.dispose()
+        self.engine = engines.open_engine(url, read_only=True)  # a write to it would be lost
 
     def _use_wal(self) -> None:
         """Switch SQLite to its write-ahead log. That does not wait for other openers by itself."""
@@ -177,3 +212,17 @@ def _revision(connection: sa.Connection) -> str | None:
     if "alembic_version" in tables:
         return connection.exec_driver_sql("SELECT version_num FROM alembic_version").scalar()
     return None
+
+
+def _current_user(connection: sa.Connection) -> str | None:
+    """What holds a lease, in a database of any revision that has leases."""
+    if "leader" not in (inspector := sa.inspect(connection)).get_table_names():
+        return None
+    is_fresh = sa.column("seen_at") > now() - lease_s()
+    if connection.execute(sa.select(1).select_from(sa.table("leader")).where(is_fresh)).first():
+        return "a running service"
+    if "seen_at" not in {column["name"] for column in inspector.get_columns("jobs")}:
+        return None
+    is_tuning = sa.column("owner").is_not(None) & sa.column("state").in_(UNFINISHED) & is_fresh
+    found = connection.execute(sa.select(1).select_from(sa.table("jobs")).where(is_tuning)).first()
+    return "a running `warptune tune`" if found else None

@@ -3,6 +3,10 @@
 from __future__ import annotations
 
 import json
+import os
+import re
+import sqlite3
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -24,11 +28,19 @@ _POSTGRESQL = {
     "prepare_threshold": None,  # behind a pooler, the next transaction may be in another session
 }
 
+# What no file's name is likely to be: `host=h ...`, `postgresql:/...` or `...user:password@...`.
+_CONNECTION_STRING = re.compile(r"[^/]*[=:]|(?!\.{0,2}/[^/]).*(:.*@|password\s*=)", re.I | re.S)
+
 
 def parse_location(location: str | None) -> sa.URL:
-    if not location or "://" not in location:
-        path = Path(location).expanduser() if location else home() / "warptune.db"
-        return sa.URL.create("sqlite", database=str(path.absolute()))
+    """The URL of a database, from a URL or an SQLite file's path. No error repeats a password."""
+    if not location:
+        return _sqlite_url(home() / "warptune.db")
+    if "://" not in location:
+        if _CONNECTION_STRING.match(location):
+            cause = "write postgresql://user:password@host/name, or put ./ before a file's name"
+            raise InputError("db", f"looks like a connection string, but is not a URL: {cause}")
+        return _sqlite_url(Path(location))
     try:
         url = sa.make_url(location)
     except (sa.exc.ArgumentError, ValueError):
@@ -43,7 +55,11 @@ def parse_location(location: str | None) -> sa.URL:
         )
     if url.database in (None, "", ":memory:"):
         raise InputError("db", "must be a file, since several processes share it")
-    return parse_location(url.database)
+    return _sqlite_url(Path(url.database or ""))
+
+
+def _sqlite_url(path: Path) -> sa.URL:
+    return sa.URL.create("sqlite", database=str(path.expanduser().absolute()))
 
 
 def describe(url: sa.URL) -> str:
@@ -51,29 +67,57 @@ def describe(url: sa.URL) -> str:
     return url.set(query={}).render_as_string(hide_password=True)
 
 
-def open_engine(url: sa.URL) -> sa.Engine:
-    """Its driver starts no transactions, so a read costs no round trips for one."""
-    return _sqlite_engine(url) if url.get_backend_name() == "sqlite" else _postgresql_engine(url)
+def is_read_only(url: sa.URL) -> bool:
+    """Whether it is an SQLite file that this process can only read, as in a container's image."""
+    path = Path(url.database or "")
+    if url.get_backend_name() != "sqlite" or not os.access(path, os.R_OK):
+        return False
+    return not (os.access(path, os.W_OK) and os.access(path.resolve().parent, os.W_OK))
 
 
-def _sqlite_engine(url: sa.URL) -> sa.Engine:
+def open_engine(url: sa.URL, *, read_only: bool = False) -> sa.Engine:
+    """An engine whose driver starts no transactions, so a read costs no round trips for one."""
+    if url.get_backend_name() != "sqlite":
+        return _postgresql_engine(url)
+    path = Path(url.database or "")
+    if not read_only:
+        _require_creatable(path)
+
     def read_json(text: str) -> Any:
         try:
             return json.loads(text)
         except (ValueError, TypeError):  # SQLite keeps no checksums of its own
             raise DatabaseDamaged(describe(url), "a stored value is not JSON") from None
 
-    try:
-        Path(url.database or "").parent.mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        cause = f"cannot make the folder of {describe(url)}: {error.strerror}"
-        raise InputError("db", cause) from None
-    options = {"timeout": SQLITE_BUSY_S, "isolation_level": None, "check_same_thread": False}
-    engine = sa.create_engine(
-        url, connect_args=options, max_overflow=-1, json_deserializer=read_json
+    connect = partial(connect_sqlite, path, read_only=read_only)
+    return sa.create_engine(url, creator=connect, max_overflow=-1, json_deserializer=read_json)
+
+
+def connect_sqlite(path: Path, *, read_only: bool) -> sqlite3.Connection:
+    query = ""
+    if read_only:
+        # A reader needs the write-ahead log's files, and cannot make them here. If there are
+        # none, nobody is writing and the main file has everything.
+        query = "?mode=ro" if Path(f"{path.resolve()}-wal").exists() else "?mode=ro&immutable=1"
+    connection = sqlite3.connect(
+        path.as_uri() + query,
+        SQLITE_BUSY_S,
+        isolation_level=None,
+        check_same_thread=False,
+        uri=True,
     )
-    sa.event.listen(engine, "connect", lambda raw, _: raw.execute("PRAGMA foreign_keys = ON"))
-    return engine
+    connection.execute("PRAGMA foreign_keys = ON")
+    return connection
+
+
+def _require_creatable(path: Path) -> None:
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        is_missing = not path.exists()
+    except OSError as error:
+        raise InputError("db", f"cannot make the folder of {path}: {error.strerror}") from None
+    if is_missing and not os.access(path.parent, os.W_OK):
+        raise InputError("db", f"{path} does not exist, and its folder is read-only")
 
 
 def _postgresql_engine(url: sa.URL) -> sa.Engine:

@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Mapping
 from typing import Any
 
 import sqlalchemy as sa
 
 from warptune import api
-from warptune.errors import InputError
 from warptune_service.store.database import Query, Row, now, upsert
+from warptune_service.store.leases import lease_s
 from warptune_service.store.paging import Paging, moment
 from warptune_service.store.tables import batches, devices, workers
 from warptune_workers.devices import Device
@@ -21,14 +20,6 @@ NOT_RECEIVING = (
     "give them the service's broker URL, with the same database number or virtual host"
 )
 _DELIVERY_S = 1.0  # more than a message takes to reach an idle worker
-
-
-def lease_s() -> float:
-    """How long a worker may be silent before its batches go to another."""
-    text = os.environ.get("WARPTUNE_LEASE_S", "10")
-    if not text.replace(".", "", 1).isdigit() or float(text) < 1:
-        raise InputError("WARPTUNE_LEASE_S", f"{text!r} is not a number of seconds from 1 up")
-    return float(text)
 
 
 def is_live() -> sa.ColumnElement[bool]:

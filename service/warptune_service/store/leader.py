@@ -10,14 +10,14 @@ import uuid
 import sqlalchemy as sa
 
 from warptune_service.errors import DatabaseAway
-from warptune_service.store import fleet
 from warptune_service.store.database import Database, Row, now, upsert
+from warptune_service.store.leases import lease_s
 from warptune_service.store.tables import leader
 
 
 def term_s() -> float:
     """How long the coordinator may be silent before another service takes over."""
-    return fleet.lease_s() / 2
+    return lease_s() / 2
 
 
 class Leadership:

@@ -13,6 +13,7 @@ from warptune.errors import InputError
 from warptune_service.errors import DatabaseAway
 from warptune_service.store import fleet, results, searching
 from warptune_service.store.database import Database, Row, now
+from warptune_service.store.leases import lease_s
 from warptune_service.store.tables import batches, workers
 from warptune_workers.devices import Device
 from warptune_workers.node import protocol as p
@@ -53,9 +54,7 @@ class SqlWorkQueue:
             worker_id = fleet.register_worker(
                 connection, registration, _device(registration), self._owner
             )
-        return p.RegisterResponse(
-            worker_id=worker_id, heartbeat_s=fleet.lease_s() / _BEATS_PER_LEASE
-        )
+        return p.RegisterResponse(worker_id=worker_id, heartbeat_s=lease_s() / _BEATS_PER_LEASE)
 
     def heartbeat(self, beat: p.Heartbeat) -> None:
         with self._writing() as connection:

@@ -29,18 +29,20 @@ __device__ __forceinline__ void keep(const f32* acc, u32* out) {
   f32 total = 0;
 #pragma unroll
   for (int i = 0; i < 64; ++i) total += acc[i];
-  if (total < 0) *out = 1;
+  if (total == 1e30f) *out = 1;
 }
 
 // Every thread holds 64 sums. A step adds one product to each, or on tensor cores 32 bytes of them.
+// `data` has OPERAND_BYTES of random numbers, since a card draws less power and runs faster on zeros.
 KERNEL(multiply) {
+  const u32* words = (const u32*)data;
   f32 acc[64];
 #pragma unroll
   for (int i = 0; i < 64; ++i) acc[i] = i * count;
 #if defined(WGMMA)
-  __shared__ u32 storage[(16384 + 1024) / 4];
-  u32* zeros = storage + (1024 - shared_address(storage) % 1024) % 1024 / 4;
-  for (int i = threadIdx.x; i < 16384 / 4; i += blockDim.x) zeros[i] = 0;
+  __shared__ u32 storage[(OPERAND_BYTES + 1024) / 4];
+  u32* tile = storage + (1024 - shared_address(storage) % 1024) % 1024 / 4;
+  for (int i = threadIdx.x; i < OPERAND_BYTES / 4; i += blockDim.x) tile[i] = words[i];
   proxy_fence();
   __syncthreads();
 #pragma unroll
@@ -48,23 +50,25 @@ KERNEL(multiply) {
   for (int step = 0; step < steps; step += 4) {
     wgmma_fence();
 #pragma unroll
-    for (int i = 0; i < 4; ++i) WGMMA(acc, zeros, 32 * i, zeros, 32 * i, 1);
+    for (int i = 0; i < 4; ++i) WGMMA(acc, tile, 32 * i, tile + 4096, 32 * i, 1);
     wgmma_commit();
     wgmma_wait_0();
   }
 #pragma unroll
   for (int i = 0; i < 64; ++i) pin_register(acc + i);
 #elif defined(MMA)
-  const u32 zero = count, operand[4] = {zero, zero, zero, zero};
+  const u32* own = words + 6 * threadIdx.x;
+  const u32 a[4] = {own[0], own[1], own[2], own[3]}, b[2] = {own[4], own[5]};
   for (int step = 0; step < steps; ++step)
 #pragma unroll
-    for (int i = 0; i < 64; i += 4) MMA(acc + i, operand, operand);
+    for (int i = 0; i < 64; i += 4) MMA(acc + i, a, b);
 #else
-  const f32 factor = count;
+  const f32* own = (const f32*)data + 2 * threadIdx.x;
+  const f32 factor = own[0], addend = own[1];
 #pragma unroll 4
   for (int step = 0; step < steps; ++step)
 #pragma unroll
-    for (int i = 0; i < 64; ++i) acc[i] = acc[i] * factor + 1;
+    for (int i = 0; i < 64; ++i) acc[i] = acc[i] * factor + addend;
 #endif
   keep(acc, out);
 }

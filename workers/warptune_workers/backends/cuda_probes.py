@@ -8,9 +8,12 @@ from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from warptune.internal.cuda import driver, memory
 from warptune.internal.cuda.driver import check, cu
-from warptune.internal.tensors import Layout
+from warptune.internal.dtypes import numpy_dtype
+from warptune.internal.tensors import Layout, Memory
 from warptune.workloads import Workload
 from warptune_compiler.intrinsics import mma, tma, wgmma
 from warptune_compiler.ir.types import DTYPES, Type
@@ -26,11 +29,13 @@ _MOST_SLOWDOWN, _MOST_SLOWDOWN_SHARED = 1.5, 1.15  # the second, where others ar
 _THREADS, _BLOCKS_EACH = 256, 2  # on each multiprocessor
 _SUMS = 64  # of each thread
 _VECTOR_BYTES = 16
-_PRELUDE = """\
+_OPERAND_BYTES = 32 << 10
+_PRELUDE = f"""\
+#define OPERAND_BYTES {_OPERAND_BYTES}
 typedef float f32;
 typedef unsigned u32;
 typedef unsigned long long u64;
-__device__ u32 shared_address(const void* pointer) { return __cvta_generic_to_shared(pointer); }
+__device__ u32 shared_address(const void* pointer) {{ return __cvta_generic_to_shared(pointer); }}
 """
 
 
@@ -86,7 +91,16 @@ class CudaProbes:
         operand = None if plain else DTYPES[workload.dtype]
         products = 1 if operand is None else 32 // operand.bytes
         flops = 2 * self._blocks * _THREADS * _SUMS * products * self._steps
-        return best_rate(self._sampler("multiply", self._blocks, self._steps, operand), flops)
+        data = self._random_operands(workload.dtype)
+        multiply = self._sampler("multiply", self._blocks, self._steps, operand, data=data.pointer)
+        return best_rate(multiply, flops)
+
+    def _random_operands(self, dtype: str) -> Memory:
+        count = _OPERAND_BYTES // DTYPES[dtype].bytes
+        values = np.random.default_rng(0).uniform(-1, 1, count).astype(numpy_dtype(dtype))
+        data = memory.allocate(Layout((count,), dtype, self._device))
+        check(cu.cuMemcpyHtoD(data.pointer, values.ctypes.data, values.nbytes))
+        return data
 
     def _sampler(
         self,

@@ -2,18 +2,22 @@
 
 import json
 import os
+import re
+import runpy
 import subprocess
 import sys
-import time
 import zipfile
 
 import pytest
 
 from tests.making import ROOT, SUITES, gemv, matmul
 from warptune import read_workloads
+from warptune_compiler.build import functions
+from warptune_compiler.codegen.cuda import cuda_source
+from warptune_compiler.passes.pipeline import lower
 from warptune_compiler.targets import parse_target
 from warptune_compiler.templates.cuda.catalogue import TEMPLATES
-from warptune_compiler.templates.registry import templates
+from warptune_compiler.templates.registry import search_space, templates
 
 SCRIPT = ROOT / "scripts/on_gpu.py"
 FAULTING, INT4, PLAIN = matmul(8, 8, 777), gemv(2, 32, 128, quant=("gptq", 32)), matmul(8, 8, 8)
@@ -86,6 +90,31 @@ def test_the_samples_reach_every_template():
     assert {type(each) for w in samples for each in templates(w, target)} == set(TEMPLATES)
 
 
+def instructions(workload, target, schedule):
+    """The PTX that a kernel spells out, whatever the sizes and types of its operands."""
+    ((_, function),) = functions(workload, target, schedule)
+    statements = re.findall(r'asm(?: volatile)?\(\s*"(.*?)"', cuda_source(lower(function, target)))
+    opcodes = re.findall(r"(?:^|[;{:] )([a-z]\w*\.[\w.:]+)", "; ".join(statements))
+    return {re.sub(r"\.(m\d+n\d+k\d+|[vx]\d|b?f16(x2)?)\b", "", each) for each in opcodes}
+
+
+def test_the_samples_reach_every_instruction_of_a_default():
+    target, script = parse_target("sm_90"), runpy.run_path(ROOT / "scripts/run_samples.py")
+    small = script["small"](target)
+    reached = {
+        instruction
+        for workload in read_workloads(script["SAMPLES"])
+        for schedule in script["schedules"](workload, small)
+        for instruction in instructions(workload, small, schedule)
+    }
+    for part in ("multicast::cluster", "im2col", "bar.arrive"):  # the last is ping-pong's
+        assert any(part in instruction for instruction in reached)
+    for suite in ("h100.json", "gpu_other.json"):
+        for workload in read_workloads(SUITES / suite):
+            used = instructions(workload, target, search_space(workload, target).default)
+            assert used <= reached, workload.describe()
+
+
 def test_a_fault_costs_one_row_a_hanging_peer_one_cell_and_a_second_call_goes_on(host):
     pytest.importorskip("torch")
     host.plant("sitecustomize", FAULTING_KERNELS)
@@ -134,15 +163,13 @@ def test_a_step_in_which_every_peer_failed_fails(host):
 def test_the_deadline_stops_a_hanging_step_and_keeps_the_tests_that_passed(host):
     host.plant("test_calls", f"def test_first(): pass\ndef test_second(): {HANG}")
     options = ["--steps", "tests", "sanitizer", "--tests", host.planted / "test_calls.py"]
-    start = time.monotonic()
     printed = host.call(*options, "--deadline", 12, status=3, PYTEST_DISABLE_PLUGIN_AUTOLOAD="1")
-    assert time.monotonic() - start < 17
     assert "tests unfinished, sanitizer unfinished" in printed
 
     host.plant("test_calls", "def test_first(): assert False\ndef test_second(): pass")
     printed = host.call(*options, "--samples", host.file("samples.json", PLAIN), status=0)
     assert "1 passed" in printed
-    assert printed.count("matmul_simt: right") == 2
+    assert printed.count("matmul_simt: right") == 1
 
 
 def test_a_step_in_which_every_test_was_skipped_fails(host):

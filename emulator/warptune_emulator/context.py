@@ -9,28 +9,16 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from warptune_emulator.errors import Code, CudaError, require
-from warptune_emulator.ptx import round_up
 
 MEMORY_BYTES = 16 << 30
-_GRANULE_BYTES = 256  # as in core/program.h
 Task = Callable[[], None]
-
-
-@dataclass(frozen=True)
-class KernelWork:
-    """A launch. Unlike other work, it may start before the launches ahead of it have ended."""
-
-    run: Callable[[int | None], int]  # takes and gives `Stream.oldest_running`
-
-
-Work = Task | KernelWork
 
 
 @dataclass(eq=False)
 class Capture:
     id: int
     strict: bool  # forbids unsafe calls, unless a thread has relaxed its own mode
-    work: list[Work] = field(default_factory=list)
+    work: list[Task] = field(default_factory=list)
     spoiled: bool = False
 
 
@@ -39,11 +27,10 @@ class Stream:
     context: Context
     blocking: bool = True  # is ordered with the legacy stream
     capture: Capture | None = None
-    queue: deque[Work] = field(default_factory=deque)
+    queue: deque[Task] = field(default_factory=deque)
     submitted: int = 0
-    oldest_running: int | None = None  # the serial number of a launch that may not have ended
 
-    def submit(self, work: Work) -> None:
+    def submit(self, work: Task) -> None:
         if self.capture is not None:
             require(
                 not self.capture.spoiled, "the capture has failed", Code.STREAM_CAPTURE_INVALIDATED
@@ -64,7 +51,7 @@ class Stream:
 
         def finish() -> None:
             while self.submitted - len(self.queue) < position:
-                self._run(self.queue.popleft())
+                self.queue.popleft()()
 
         return finish
 
@@ -79,14 +66,7 @@ class Stream:
             self.context.fault = fault
             raise
 
-    def _run(self, work: Work) -> None:
-        if isinstance(work, KernelWork):
-            self.oldest_running = work.run(self.oldest_running)
-        else:
-            self.oldest_running = None
-            work()
-
-    def _append(self, work: Work) -> None:
+    def _append(self, work: Task) -> None:
         self.queue.append(work)
         self.submitted += 1
 
@@ -108,7 +88,6 @@ class Context:
         self.device = device
         self.fault: CudaError | None = None  # sticky
         self.clock_us = 0.0
-        self.launches = 0
         self.streams = [Stream(self)]
         self.sizes: dict[int, int] = {}
         self._pages: dict[int, mmap.mmap] = {}
@@ -121,19 +100,12 @@ class Context:
         require(size, "cannot allocate 0 bytes")
         fits = size + sum(self.sizes.values()) <= MEMORY_BYTES
         require(fits, f"cannot allocate {size} bytes", Code.OUT_OF_MEMORY)
-        writers_bytes = 4 * (size // _GRANULE_BYTES + 1)
-        pages = mmap.mmap(
-            -1, size + 2 * mmap.PAGESIZE + writers_bytes, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS
-        )
+        pages = mmap.mmap(-1, size + mmap.PAGESIZE, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
         # 256-byte alignment and no more, as the driver promises, and a gap on either side.
         pointer = ctypes.addressof(ctypes.c_char.from_buffer(pages)) + 256
         ctypes.memset(pointer, 0xEE, min(size, 64 << 20))
         self.sizes[pointer], self._pages[pointer] = size, pages
         return pointer
-
-    def writers(self, pointer: int) -> int:
-        """Where the core notes which launch last wrote to each granule: after the allocation."""
-        return pointer + round_up(self.sizes[pointer], _GRANULE_BYTES) + mmap.PAGESIZE
 
     def free(self, pointer: int) -> None:
         require(pointer in self.sizes, f"{pointer:#x} is not an allocation")

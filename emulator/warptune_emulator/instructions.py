@@ -115,6 +115,7 @@ _RULES = (
     Rule(rf"mul\.hi\.{_INT}", "mul_hi"),
     Rule(rf"(and|or|xor|not)\.{_BITS}", r"bit_\1"),
     Rule(r"(shl|shr|bfi|prmt|lop3)\.[bsu](?:16|32|64)", r"\1"),
+    Rule(r"dp(?:4a|2a\.lo|2a\.hi)\.[su]32\.[su]32", "dot", _one_of({"lo": 1, "hi": 2})),
     Rule(r"shf\.[lr]\.(?:wrap|clamp)\.b32", "shf", lambda w: ("l" in w) | ("clamp" in w) << 1),
     Rule(rf"setp\.(?:{'|'.join(_COMPARISONS)})\.{_ANY}", "setp", _one_of(_COMPARISONS)),
     Rule(r"cvt\.rn\.b?f16x2\.f32", "cvt_pair"),
@@ -171,7 +172,6 @@ _RULES = (
         r"cluster_\1",
     ),
     Rule(r"griddepcontrol\.wait", "grid_wait"),
-    Rule(r"griddepcontrol\.launch_dependents", "launch_dependents"),
     Rule(r"shfl\.sync\.(?:idx|bfly|up|down)\.b32", "shfl", _one_of(_SHUFFLES), _with_predicate(5)),
     Rule(r"elect\.sync", "elect", arrange=_with_predicate(2)),
     Rule(
@@ -233,7 +233,7 @@ _RULES = (
     # Hints, and orderings that hold anyway where clusters run one at a time.
     Rule(
         r"setmaxnreg\.(?:inc|dec)\.sync\.aligned\.u32"
-        r"|prefetch\.tensormap|fence\.mbarrier_init\.release\.cluster",
+        r"|griddepcontrol\.launch_dependents|prefetch\.tensormap|fence\.mbarrier_init\.release\.cluster",
         "nop",
         arrange=lambda operands: [],
     ),

@@ -7,12 +7,10 @@ import math
 import re
 import zlib
 from collections import Counter
-from collections.abc import Iterator
 from ctypes import c_char, c_char_p, c_int32, c_uint32, c_uint64, c_void_p
 from dataclasses import dataclass, field
 from functools import cache, cached_property
 
-from warptune_emulator import tensor_maps
 from warptune_emulator.context import Context
 from warptune_emulator.decoding import Tables
 from warptune_emulator.errors import Code, CudaError
@@ -31,8 +29,6 @@ class _Allocation(ctypes.Structure):
     _fields_ = (
         ("base", c_uint64),
         ("size", c_uint64),
-        ("writers", c_void_p),
-        ("may_read_early", c_uint64),
         ("loaded", c_uint64 * len(_WIDTHS)),
     )
 
@@ -48,8 +44,7 @@ class _Launch(ctypes.Structure):
         ("grid", c_uint32 * 3),
         ("block", c_uint32 * 3),
         ("shape", c_uint32 * 6),
-        ("order", c_uint32 * 3),
-        ("triggered_early", c_uint32),
+        ("backwards", c_uint32),
         ("counts", c_uint64 * len(_COUNTS)),
         ("fault", c_char * 2048),
     )
@@ -107,17 +102,12 @@ class Launch:
     overlaps: bool
     shift_shared: bool
 
-    def run(self, context: Context, counts: Counts, running: int | None) -> int:
-        """Takes and returns the oldest of the stream's launches that may not have ended."""
-        context.launches += 1
+    def run(self, context: Context, counts: Counts) -> None:
         self.function.launches += 1
-        serial = context.launches
-        oldest = running if self.overlaps and running else serial
         table = self._allocations(context)
         launch = self._describe(table)
         # Blocks that meet through atomics must give the same result in whichever order they come.
-        backwards = self.function.tables.has_atomics and self.function.launches % 2 == 0
-        launch.order[:] = serial, oldest, backwards
+        launch.backwards = self.function.tables.has_atomics and self.function.launches % 2 == 0
         if code := _core().run_launch(ctypes.byref(launch)):
             raise CudaError(Code(code), self.function.quote(launch.fault.decode()))
         counts.totals.update(dict(zip(_COUNTS, launch.counts, strict=True)), launches=1)
@@ -125,7 +115,6 @@ class Launch:
             widths = zip(_WIDTHS, each.loaded, strict=True)
             counts.loaded.update({(each.size, width): size for width, size in widths if size})
         context.clock_us += self._duration_us(launch)
-        return oldest if launch.triggered_early else serial
 
     def _duration_us(self, launch: _Launch) -> float:
         """A figure to stand for its time. It is a function of the counts, and no more."""
@@ -134,20 +123,8 @@ class Launch:
         return float(2 - self.overlaps + cycles / min(math.prod(self.grid), 128) / 1500)
 
     def _allocations(self, context: Context) -> ctypes.Array[_Allocation]:
-        early = list(self._early_pointers())
-        rows = []
-        for base, size in sorted(context.sizes.items()):
-            may_read_early = any(base <= pointer < base + size for pointer in early)
-            rows.append(_Allocation(base, size, context.writers(base), may_read_early))
+        rows = [_Allocation(base, size) for base, size in sorted(context.sizes.items())]
         return (_Allocation * len(rows))(*rows)
-
-    def _early_pointers(self) -> Iterator[int]:
-        entry = self.function.entry
-        places = list(entry.parameters.places.values())
-        for offset, size in (places[i] for i in entry.early):
-            value = self.parameters[offset : offset + size]
-            is_map = size == tensor_maps.MAP_BYTES
-            yield tensor_maps.base_of(value) if is_map else int.from_bytes(value, "little")
 
     def _describe(self, table: ctypes.Array[_Allocation]) -> _Launch:
         function, entry, tables = self.function, self.function.entry, self.function.tables

@@ -19,7 +19,6 @@ _ENTRY = re.compile(r"\.entry\s+([\w$]+)\s*(?:\(([^)]*)\))?([^{]*)\{")
 _TOKEN = re.compile(r"\s*(?:([{}])|([\w$]+):(?!:)|([^;]*);)")
 _VARIABLE = re.compile(r"\.[bsuf](\d+)\s+(?:\.\w+\s+|\d+\s+)*([\w$]+)\s*(?:\[(\d*)\])?\s*$")
 _SHARED = re.compile(r"^\s*(?:\.\w+\s+)*?(\.shared\s[^;]*);", re.MULTILINE)
-_EARLY = re.compile(r"// ([\w$]+) may read early through parameters ([\d ]*)")
 _STATEMENT = re.compile(r"(?:@(!?)\s*(\S+)\s+)?(\S+)\s*(.*)", re.DOTALL)
 
 Scope = ChainMap[str, int]
@@ -64,7 +63,6 @@ class Entry:
     name: str
     attributes: str
     dynamic_shared: set[str]
-    early: list[int]  # the parameters whose memory it may read before griddepcontrol.wait
     parameters: Segment = field(default_factory=Segment)
     local: Segment = field(default_factory=Segment)
     shared: Segment = field(default_factory=Segment)
@@ -85,12 +83,11 @@ def target_of(text: str) -> str:
 
 
 def entries(text: str) -> Iterator[Entry]:
-    early = {name: list(map(int, places.split())) for name, places in _EARLY.findall(text)}
     text = _COMMENT.sub(lambda match: "\n" * match[0].count("\n"), text)
     declared = _SHARED.findall(text)
     dynamic = {m[2] for each in declared if (m := _VARIABLE.search(each)) and m[3] == ""}
     for match in _ENTRY.finditer(text):
-        entry = Entry(match[1], match[3], dynamic, early.get(match[1], []))
+        entry = Entry(match[1], match[3], dynamic)
         for parameter in filter(str.strip, (match[2] or "").split(",")):
             entry.parameters.declare(parameter)
         _read_body(entry, text, match.end())

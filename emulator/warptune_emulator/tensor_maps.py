@@ -26,10 +26,6 @@ class GlobalTensor:
     swizzle: int
 
 
-def base_of(encoded: bytes) -> int:
-    return int(_LAYOUT.unpack_from(encoded)[5])
-
-
 def tiled(tensor: GlobalTensor, box: Sequence[int]) -> bytes:
     require(all(0 < side <= 256 for side in box), "a box's side must be from 1 to 256")
     return _encode(tensor, box, (), (), ())

@@ -8,10 +8,11 @@ from tests.emulator import raw
 from tests.making import gemv
 from tests.workers.harness import in_emulator
 from warptune_compiler.intrinsics.eviction import prefetch_line
-from warptune_compiler.intrinsics.tma import bulk_load
+from warptune_compiler.intrinsics.tma import tma_load
 from warptune_compiler.ir import walk
 from warptune_compiler.ir.builder import Builder
 from warptune_compiler.ir.expr import const
+from warptune_compiler.ir.memory import TensorMap
 from warptune_compiler.ir.ring import Pipeline
 from warptune_compiler.ir.types import F32
 from warptune_compiler.passes.insert_barriers import insert_barriers
@@ -62,8 +63,6 @@ def split_gemv(reduction, splits=4, overlaps=False, packs=False, in_role=False, 
                 b.store(out.at(tile * TILE + 4 * i + j), value)
 
     options = {"cluster": splits if reduction == "cluster" else cluster, "overlaps": overlaps}
-    if overlaps:
-        options["early"] = (weights.buffer,)
     with b.launch("gemv", tiles * splits, TILE + 32 * in_role, **options) as (block, _):
         if in_role:
             with b.role("idle", 0, 32):
@@ -82,13 +81,21 @@ def gemv_arrays():
     return {"a": a, "b": b, "out": np.zeros(SIDE, np.float32)}, b @ a
 
 
+def map_of(tensor, box, im2col=None):
+    extents = tensor.shape[::-1]
+    strides = np.cumprod([extent.high for extent in extents[:-1]])
+    strides = tuple(const(int(stride)) for stride in strides)
+    return TensorMap(tensor.type, "map", tensor.buffer, extents, strides, box, 0, im2col)
+
+
 def ping_pong(tiles, steps, stages=3, blocks=2):
     """out[tile] is the sum of data[tile]'s rows. Two consumers take alternate tiles of a block."""
     b = Builder("ping_pong")
     data, out = b.tensor("data", F32, [tiles, steps, 32]), b.tensor("out", F32, [tiles, 32])
+    rows = map_of(data, (32, 1, 1))
     with b.launch("sums", blocks, 96) as (block, thread):
         pipe = Pipeline.of_boxes(b, stages, 128, 1, alternates=True)
-        slot = b.shared("slot", F32, [32], ring=pipe.ring)
+        slot = b.shared("slot", F32, [32], align=128, ring=pipe.ring)
         for consumer in range(2):
             with b.role(f"consumer_{consumer}", 32 * consumer, 32):
                 for tile in b.loop("tile", tiles, block + consumer * blocks, 2 * blocks):
@@ -103,8 +110,8 @@ def ping_pong(tiles, steps, stages=3, blocks=2):
             for tile in b.loop("tile", tiles, block, blocks):
                 for step in b.loop("step", steps):
                     with pipe.filling():
-                        load = bulk_load(128, "first")
-                        b.do(load(slot.at(const(0)), data.at(tile, step, 0), pipe.full_barrier))
+                        load = tma_load(3, 128, 128, evict="first")
+                        b.do(load(slot.at(const(0)), rows, pipe.full_barrier, 0, step, tile))
         pipe.drain()
     return b.finish()
 

@@ -3,16 +3,15 @@
 import numpy as np
 import pytest
 
-from tests.compiler.kernels import SM_80, SM_90, emulate, fault_of, passed
+from tests.compiler.kernels import SM_80, SM_90, emulate, fault_of, map_of, passed
 from warptune.internal.plan import Im2col
 from warptune_compiler.errors import VerifyError
 from warptune_compiler.intrinsics import tma, wgmma
 from warptune_compiler.intrinsics.async_copy import copy_async, copy_commit, copy_wait
 from warptune_compiler.intrinsics.eviction import load_once
-from warptune_compiler.intrinsics.scalar import funnel_shift, permute_bytes, tanh
+from warptune_compiler.intrinsics.scalar import permute_bytes, tanh
 from warptune_compiler.ir.builder import Builder
 from warptune_compiler.ir.expr import const, lanes_of
-from warptune_compiler.ir.memory import TensorMap
 from warptune_compiler.ir.ring import Pipeline
 from warptune_compiler.ir.types import F16, F32, U32
 from warptune_compiler.verify.verifier import verify
@@ -22,13 +21,6 @@ def run(b, target=SM_90, /, **arrays):
     program = passed(b.finish())
     verify(program, target)
     return emulate(program, arrays, target)
-
-
-def map_of(tensor, box, im2col=None):
-    extents = tensor.shape[::-1]
-    strides = np.cumprod([extent.high for extent in extents[:-1]])
-    strides = tuple(const(int(stride)) for stride in strides)
-    return TensorMap(tensor.type, "map", tensor.buffer, extents, strides, box, 0, im2col)
 
 
 def through_a_ring(b, block, thread, out, load, cluster=1):
@@ -109,11 +101,10 @@ def multicast(receivers, part_of=lambda rank, receivers: rank % receivers):
     source = map_of(data, (32, lines))
     with b.launch("share", 4, 64, cluster=4) as (block, thread):
         rank = b.group.rank
-        copy = tma.tma_load(2, lines * 128, 128, receivers, masked=True, evict="last")
+        copy = tma.tma_load(2, lines * 128, 128, receivers, masked=True, evict="first")
         mask = const((1 << receivers) - 1) << rank // receivers * receivers
 
         def load(slot, full):
-            b.do(tma.prefetch_box(2)(source, 0, rank * lines))
             to = slot.at(part_of(rank, receivers) * lines * 32)
             b.do(copy(to, source, full, 0, rank * lines, mask))
 
@@ -142,17 +133,16 @@ def streamed_words():
         b.do(copy_commit())
         b.do(copy_wait(0)())
         words = lanes_of(b.let("words", load_once(16)(data.at(0, i, 0))))
-        b.store(out.at(i, 0), funnel_shift(words[0], words[3], i))
+        b.store(out.at(i, 0), words[0] ^ words[3])
         b.store(out.at(i, 1), permute_bytes(load_once(4)(data.at(0, i, 1)), staged[i, 2], 0x7160))
     return b
 
 
-def test_hinted_loads_shifts_and_permutations():
+def test_hinted_loads_and_permutations():
     data = np.random.default_rng(0).integers(0, 2**32, (2, 32, 4), np.uint32)
     out = run(streamed_words(), SM_80, data=data, out=np.zeros((32, 2), np.uint32))
-    pairs = np.ascontiguousarray(data[0][:, [0, 3]]).view(np.uint64)[:, 0]
     octets = np.stack([data[0, :, 1], data[1, :, 2]], 1).view(np.uint8)
-    np.testing.assert_array_equal(out[:, 0], (pairs >> np.arange(32, dtype=np.uint64)) % 2**32)
+    np.testing.assert_array_equal(out[:, 0], data[0, :, 0] ^ data[0, :, 3])
     np.testing.assert_array_equal(out[:, 1:].copy().view(np.uint8), octets[:, [0, 6, 1, 7]])
 
 

@@ -68,16 +68,12 @@ def test_two_consumers_take_alternate_tiles(tiles, count):
     np.testing.assert_array_equal(emulate(program, arrays), expected)
 
 
-def test_the_wait_comes_after_the_early_reads_and_before_the_trigger():
+def test_the_wait_comes_after_the_prefetches_and_before_the_trigger():
     found = re.findall(
-        r"settled == 0|prefetch_line|\bb\[|grid_wait|launch_dependents|[^&]\ba\[",
+        r"prefetch_line|\bb\[|grid_wait|launch_dependents|[^&]\ba\[",
         text(passed(split_gemv("counters", overlaps=True))).partition("\n")[2],
     )
-    assert found == [
-        *("settled == 0", "grid_wait"),
-        *("prefetch_line", "b["),
-        *("grid_wait", "launch_dependents", " a["),
-    ]
+    assert found == ["prefetch_line", "grid_wait", "launch_dependents", "b[", " a["]
 
 
 @pytest.mark.parametrize(
@@ -129,16 +125,16 @@ ALTERNATING = ping_pong(7, 4), rows()[0]
 
 # The function and its arguments, the mutation, and what the verifier and the emulator say.
 FAULTS = {
-    "an activation read early": (
+    "weights read before the wait": (
         *OVERLAPPED,
         late_wait,
-        "a is read before the wait for the previous launch",
+        "b is read before the wait for the previous launch",
         "race with the previous launch.*ld.global",
     ),
     "no wait in one role": (
         *IN_ROLE,
         lambda p: mutated(mutated(p, calls(grid_wait), -1), calls(launch_dependents), -1),
-        "a is read before the wait",
+        "b is read before the wait",
         "race with the previous launch",
     ),
     "a share stored after arriving": (
@@ -244,12 +240,13 @@ def test_an_arrival_that_does_not_publish_the_shares_is_a_race(old, new):
     assert "race between blocks" in fault_of(with_protocol(old, new), gemv_arrays()[0])
 
 
-def unguarded(body):
-    return body[1:]
+def without_wait(body):
+    waits, triggers = calls(grid_wait), calls(launch_dependents)
+    return [stmt for stmt in body if not waits(stmt) and not triggers(stmt)]
 
 
 def trigger_first(body):
-    return body[0], s.Do(launch_dependents()), *body[1:]
+    return s.Do(launch_dependents()), *body
 
 
 def some_threads_arrive(body):
@@ -260,7 +257,7 @@ def some_threads_arrive(body):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (unguarded, "b is read before the wait"),
+        (without_wait, "b is read before the wait"),
         (trigger_first, "triggers the next launch before it waits"),
         (some_threads_arrive, "a barrier sits under the condition thread < 32"),
     ],

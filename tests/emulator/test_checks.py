@@ -136,9 +136,14 @@ def test_blocks_with_atomics_arrive_in_another_order_the_second_time():
     assert in_emulator("sm_90", last_blocks_of_two_launches) == [3, 0]
 
 
+def test_dot_products_of_bytes_and_halves():
+    operands = "const int x = 0x0203fe05 + g[0], y = 0x01ff0407 + g[0];"
+    sums = "t == 1 ? __dp4a(x, y, 9) : t == 2 ? __dp2a_lo(x, y, 9) : __dp2a_hi(1u * x, 1u * y, 9u)"
+    result, _ = in_emulator("sm_90", run, f"{operands} if (t) g[t] = {sums};")
+    assert list(result[1:4]) == [35 - 8 - 3 + 2 + 9, -507 * 7 + 515 * 4 + 9, 65029 * 255 + 515 + 9]
+
+
 WAIT = 'asm volatile("griddepcontrol.wait;" ::: "memory");'
-TRIGGER = 'asm volatile("griddepcontrol.launch_dependents;");'
-DECLARED = 'asm volatile("// k may read early through parameters 0");'
 
 
 def overlapping(*bodies):
@@ -154,12 +159,10 @@ def overlapping(*bodies):
     ("bodies", "report"),
     [
         ([f"s[t] = g[t]; {WAIT}"], "race with the previous launch: no griddepcontrol.wait"),
-        ([f"{DECLARED} g[t] = 0; {WAIT}"], "race with the previous launch.*st.global"),
+        ([f"g[t] = 0; {WAIT}"], "race with the previous launch.*st.global"),
         ([f"{WAIT} s[t] = __ldg(g + t);"], "a non-coherent load may be moved"),
-        ([f"{WAIT} g[t] = 1;", f"{DECLARED} s[t] = g[t];"], "earlier launch that writes"),
-        ([f"{WAIT} g[t] = 1;", TRIGGER + WAIT, f"{DECLARED} s[t] = g[t];"], "earlier launch"),
-        ([f"{WAIT} g[t] = 1;", WAIT + TRIGGER, f"{DECLARED} s[t] = g[t];"], "^$"),
+        ([f"{WAIT} g[t] = 1;", f"{WAIT} s[t] = g[t];"], "^$"),
     ],
 )
-def test_what_an_overlapping_launch_may_touch_early(bodies, report):
+def test_an_overlapping_launch_touches_nothing_before_its_wait(bodies, report):
     assert re.search(report, in_emulator("sm_90", raw.fault_of, overlapping, *bodies))

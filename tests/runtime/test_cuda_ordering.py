@@ -10,7 +10,7 @@ import warptune
 from tests.compiler.kernels import GEMV, SIDE, gemv_arrays, split_gemv
 from tests.emulator import raw
 from tests.runtime.exporting import Export, call, exported
-from tests.workers.harness import CUDA_TARGETS, GPU, in_emulator, target_of
+from tests.workers.harness import CUDA_TARGETS, GPU, target_of
 from warptune.internal.bundle import Bundle
 from warptune.internal.cuda.driver import check, cu
 from warptune.internal.tensors import Memory
@@ -113,12 +113,11 @@ def chained(data):
     x.assert_right(second, x.weights @ x.expected)
 
 
-def weights_from_the_call_before(data, binds=False):
+def weights_from_the_call_before(data):
     x, kernel = Operands(), warptune.load(data)
     out, weights = x.new_out(), raw.upload(x.weights)
-    second = kernel.bind(b=weights) if binds else lambda **rest: kernel(b=weights, **rest)
     kernel(a=x.a, b=x.b, out=Memory(weights.pointer, out.layout), stream=x.streams[0])
-    second(a=x.a, out=out, stream=x.streams[0])
+    kernel(a=x.a, b=weights, out=out, stream=x.streams[0])
     x.assert_right(out, np.vstack([x.expected, x.weights[1:]]) @ gemv_arrays()[0]["a"])
 
 
@@ -127,15 +126,6 @@ def weights_from_the_call_before(data, binds=False):
 @pytest.mark.parametrize("use", [chained, weights_from_the_call_before])
 def test_an_overlapping_call_sees_what_the_launch_before_it_wrote(use, packs, target):
     call(target, use, bundle_for(target, packs))
-
-
-def test_bound_weights_are_read_early_unless_overlap_is_taken_out():
-    """Changing bound weights is against the rules, and so it shows when they are read."""
-    data = bundle_for("emulator:sm_90")
-    report = in_emulator("sm_90", raw.fault_of, weights_from_the_call_before, data, True)
-    assert "race with an earlier launch that writes this memory" in report
-    serial = with_plan(data, lambda plan: plan.without_overlap())
-    in_emulator("sm_90", weights_from_the_call_before, serial, True)
 
 
 def repeated_from_c(path):
@@ -148,7 +138,7 @@ def repeated_from_c(path):
             x.assert_right(out)
 
 
-def rewritten_from_c(path, ready):
+def rewritten_from_c(path):
     """The launch before writes the weights again, with the values that they had."""
     x, kernel = Operands(), Export(path)
     same = np.vstack([x.expected, x.weights[1:]])
@@ -156,15 +146,13 @@ def rewritten_from_c(path, ready):
     own, other = (raw.upload(np.zeros(kernel.workspace_bytes, np.uint8)) for _ in range(2))
     kernel(x.a, weights, out, own)
     kernel(x.a, x.b, weights, other)
-    kernel(x.a, weights, out, own, ready=ready)
+    kernel(x.a, weights, out, own, ready=1)
     x.assert_right(out, same @ gemv_arrays()[0]["a"])
 
 
 @pytest.mark.parametrize("target", HOPPERS)
 @pytest.mark.parametrize("packs", [False, True])
-def test_an_export_reads_early_only_what_is_settled(target, packs, tmp_path):
+def test_an_export_waits_for_the_launch_before_it(target, packs, tmp_path):
     path = exported(target, bundle_for(target, packs), tmp_path)
     call(target, repeated_from_c, path)
-    call(target, rewritten_from_c, path, 1)
-    if target != "cuda":  # 2 promises that they were not written, and packed weights never are
-        assert ("race" in call(target, raw.fault_of, rewritten_from_c, path, 2)) != packs
+    call(target, rewritten_from_c, path)

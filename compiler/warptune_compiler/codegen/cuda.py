@@ -45,13 +45,6 @@ def needs_hopper(program: Program) -> bool:
     return any(intrinsic.hopper_only for body in bodies for intrinsic in walk.intrinsics(body))
 
 
-def _early_note(kernel: Kernel) -> str:
-    """A comment for the PTX, so that a checker can tell the early reads that are meant."""
-    early = {buffer.name for buffer in kernel.region.early}
-    places = [str(i) for i, each in enumerate(kernel.launch.arguments) if each.name in early]
-    return asm(f"// {kernel.name} may read early through parameters {' '.join(places)}")
-
-
 class _CudaPrinter(Printer):
     def __init__(self) -> None:
         super().__init__()
@@ -66,8 +59,6 @@ class _CudaPrinter(Printer):
         yield f"{kernel.name}({', '.join(parameters)}) {{"
         yield f"  const int {region.block.name} = blockIdx.x, {region.thread.name} = threadIdx.x;"
         yield f"  __builtin_assume({region.thread.name} < {region.threads});"
-        if region.early:
-            yield f"  {_early_note(kernel)}"
         yield from self.block(region.body)
         yield "}"
 

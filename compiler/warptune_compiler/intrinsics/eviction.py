@@ -9,7 +9,7 @@ from warptune_compiler.intrinsics.spelling import asm, device, registers, vector
 from warptune_compiler.ir.intrinsic import Effect, Intrinsic
 from warptune_compiler.ir.types import bits
 
-Eviction = Literal["normal", "first", "last"]
+Eviction = Literal["normal", "first"]
 
 
 def make_policy(evict: Eviction) -> str:

@@ -28,8 +28,6 @@ def _ternary(name: str, instruction: str, a: str, b: str, c: str) -> Intrinsic:
     return Intrinsic(name, device(signature, "u32 y;", statement, "return y;"), U32)
 
 
-# (low, high, bits): the 32 bits of the pair that start at bit `bits % 32`.
-funnel_shift = _ternary("funnel_shift", "shf.r.wrap.b32", "low", "high", "bits")
 # (low, high, selector): byte i of the result is the pair's byte that hex digit i names, 0 to 7.
 permute_bytes = _ternary("permute_bytes", "prmt.b32", "low", "high", "selector")
 

@@ -49,46 +49,16 @@ def tma_load(
         f"{multicast}{{hint}} [%0], [%1, {registers(3, rank)}], [%2]{tail}"
     )
     parameters = f"void* to, const TensorMap* map, u64* full, {parameters}"
-    return _load(*hinted(name, parameters, text, inputs, evict), size, align, cluster)
-
-
-@cache
-def bulk_load(size: int, evict: Eviction = "normal") -> Intrinsic:
-    """(to, from, ring's barriers): `size` contiguous bytes. All three are multiples of 16."""
-    name, definition = hinted(
-        f"bulk_load_{size}",
-        "void* to, const void* from, u64* full",
-        "cp.async.bulk.shared::cta.global.mbarrier::complete_tx::bytes{hint} "
-        f"[%0], [%1], {size}, [%2]",
-        [shared("to"), '"l"(from)', shared("full")],
-        evict,
-    )
-    return _load(name, definition, size, 16, 1)
-
-
-def _load(name: str, definition: str, size: int, align: int, blocks: int) -> Intrinsic:
+    name, definition = hinted(name, parameters, text, inputs, evict)
     return Intrinsic(
         name,
         definition,
         effects=(Effect(0, writes=True, bytes=size, align=align), Effect(1, reads=True)),
         issues=Queue.MBARRIER,
-        blocks=blocks,
+        blocks=cluster,
         async_proxy=True,
         hopper_only=True,
     )
-
-
-@cache
-def prefetch_box(rank: int) -> Intrinsic:
-    """(map, *coordinates): brings a tiled map's box into L2."""
-    name = f"prefetch_box_{rank}d"
-    parameters, coordinates = _coordinates(rank)
-    statement = asm(
-        f"cp.async.bulk.prefetch.tensor.{rank}d.L2.global [%0, {registers(1, rank)}];",
-        inputs=['"l"(map)', *coordinates],
-    )
-    definition = device(f"void {name}(const TensorMap* map, {parameters})", statement)
-    return Intrinsic(name, definition, hopper_only=True, prefetches=True)
 
 
 @cache

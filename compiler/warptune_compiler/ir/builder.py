@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from math import gcd
 from typing import Any
 
-from warptune.internal.plan import KeyArgument, SettledArgument
+from warptune.internal.plan import KeyArgument
 from warptune_compiler.ir import stmt as s
 from warptune_compiler.ir.expr import Const, Expr, ExprLike, Var, constant, wrap
 from warptune_compiler.ir.facts import Facts
@@ -40,7 +40,7 @@ class Builder:
         self._open: list[list[s.Stmt]] = [[]]
         self._groups: list[Group] = []
         self.launch_key = Var(U64, KeyArgument().name)
-        self._taken = {self.launch_key.name, SettledArgument(buffers=()).name}
+        self._taken = {self.launch_key.name}
 
     @property
     def group(self) -> Group:

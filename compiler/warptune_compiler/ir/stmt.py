@@ -144,6 +144,5 @@ class Region(Stmt):
     cluster: int = 1
     resident_blocks: int = 1  # per multiprocessor: caps the registers of a thread
     overlaps: bool = False  # may be started while the previous launch ends
-    early: tuple[Buffer, ...] = ()  # constants that it may read while the previous launch runs
     prepares: bool = False  # only packs or transforms inputs, so `bind` runs it once
     balanced: bool = False  # CPU workers take blocks as they come free, not in fixed shares

@@ -1,8 +1,8 @@
 """Places the waits and triggers of programmatic dependent launch.
 
 An overlapping kernel waits for the earlier launches right before it first touches device memory,
-apart from prefetches and reads of its `early` buffers. It triggers the next launch only after that
-wait, so that when a launch starts, all but the one before it have ended.
+apart from prefetches. It triggers the next launch only after that wait, so that when a launch
+starts, all but the one before it have ended.
 """
 
 from __future__ import annotations
@@ -10,15 +10,13 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import replace
 
-from warptune.internal.plan import SettledArgument
 from warptune_compiler.intrinsics.grid import grid_wait, launch_dependents
 from warptune_compiler.ir import walk
-from warptune_compiler.ir.expr import Expr, Var
+from warptune_compiler.ir.expr import Expr
 from warptune_compiler.ir.function import Kernel, Program
 from warptune_compiler.ir.intrinsic import Call
 from warptune_compiler.ir.memory import Buffer, Ref, Scope, TensorMap
 from warptune_compiler.ir.stmt import Block, Do, If, Region, Roles, Stmt
-from warptune_compiler.ir.types import I32
 
 
 def overlap_launches(program: Program) -> Program:
@@ -30,8 +28,7 @@ def overlap_launches(program: Program) -> Program:
 def _ordered(kernel: Kernel, successor: Kernel) -> Kernel:
     region = kernel.region
     if region.overlaps:
-        kernel = _with_body(kernel, _Placement(region).block(region.body))
-        return _guard_early_reads(kernel) if region.early else kernel
+        return _with_body(kernel, _Placement(region).block(region.body))
     if successor.region.overlaps:
         return _with_body(kernel, (Do(launch_dependents()), *region.body))
     return kernel
@@ -39,16 +36,6 @@ def _ordered(kernel: Kernel, successor: Kernel) -> Kernel:
 
 def _with_body(kernel: Kernel, body: Block) -> Kernel:
     return replace(kernel, region=replace(kernel.region, body=body))
-
-
-def _guard_early_reads(kernel: Kernel) -> Kernel:
-    """Only the launcher knows whether the buffers are bound. If not, the kernel waits at once."""
-    argument = SettledArgument(buffers=tuple(buffer.name for buffer in kernel.region.early))
-    settled = Var(I32, argument.name)
-    guard = If(settled.eq(0), (Do(grid_wait()),))
-    launch = kernel.launch.model_copy(update={"arguments": (*kernel.launch.arguments, argument)})
-    kernel = replace(kernel, parameters=(*kernel.parameters, settled), launch=launch)
-    return _with_body(kernel, (guard, *kernel.region.body))
 
 
 def _wait() -> Block:
@@ -62,14 +49,14 @@ class _Placement:
     def block(self, block: Block) -> Block:
         """The block with a wait in it, whichever way a thread goes."""
         for i, stmt in enumerate(block):
-            if any(buffer not in self._region.early for buffer in _touched((stmt,))):
+            if any(_touched((stmt,))):
                 return (*block[:i], *self._around(stmt), *block[i + 1 :])
         return (*block, *_wait())
 
     def _around(self, stmt: Stmt) -> Block:
-        """For the first statement that needs the wait. A branch may do its early work first."""
+        """For the first statement that needs the wait. A branch may prefetch first."""
         divides = isinstance(stmt, If | Roles) and not any(_buffers(*walk.operands(stmt)))
-        if not divides or not self._has_early_work((stmt,)):
+        if not divides or not _prefetches((stmt,)):
             return (*_wait(), stmt)
         if isinstance(stmt, If) and not stmt.otherwise:
             # In an else, a leader's idle lanes could hold its warp up.
@@ -80,12 +67,11 @@ class _Placement:
         return (inside,)
 
     def _branch(self, block: Block) -> Block:
-        return self.block(block) if self._has_early_work(block) else (*_wait(), *block)
+        return self.block(block) if _prefetches(block) else (*_wait(), *block)
 
-    def _has_early_work(self, block: Block) -> bool:
-        if any(intrinsic.prefetches for intrinsic in walk.intrinsics(block)):
-            return True
-        return any(buffer in self._region.early for buffer in _touched(block))
+
+def _prefetches(block: Block) -> bool:
+    return any(intrinsic.prefetches for intrinsic in walk.intrinsics(block))
 
 
 def _touched(block: Block) -> Iterator[Buffer]:

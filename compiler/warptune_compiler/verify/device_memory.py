@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from warptune.internal.plan import SettledArgument
 from warptune_compiler.errors import VerifyError
 from warptune_compiler.intrinsics.grid import grid_wait, launch_dependents
 from warptune_compiler.ir import stmt as s
@@ -23,32 +22,19 @@ def _calls(stmt: s.Stmt, intrinsic: Intrinsic) -> bool:
 
 
 def check_overlap(kernel: Kernel) -> None:
-    """Before its wait, an overlapping kernel only reads what the launcher says is settled."""
+    """Before its wait, an overlapping kernel touches no device memory."""
     region = kernel.region
     if kernel.launch.overlaps != region.overlaps:
         raise VerifyError("it and its launch disagree on whether it overlaps the one before")
     if not region.overlaps:
         return
-    if region.prepares and region.early:
-        raise VerifyError("a launch that prepares inputs runs once, and reads nothing early")
-    if not _Waits(region.threads, _settled(kernel)).block(region.body):
+    if not _Waits(region.threads).block(region.body):
         raise VerifyError("some threads end with no wait for the previous launch")
 
 
-def _settled(kernel: Kernel) -> tuple[str, ...]:
-    """The buffers for which the kernel's first statement waits, unless they are settled."""
-    first = kernel.region.body[0]
-    for parameter, argument in zip(kernel.parameters, kernel.launch.arguments, strict=True):
-        if isinstance(argument, SettledArgument) and isinstance(parameter, Var):
-            guards = isinstance(first, s.If) and first.condition == parameter.eq(0)
-            if guards and any(_calls(stmt, grid_wait) for stmt in walk.blocks(first)[0]):
-                return argument.buffers
-    return ()
-
-
 class _Waits:
-    def __init__(self, threads: int, settled: tuple[str, ...]) -> None:
-        self._threads, self._settled = threads, settled
+    def __init__(self, threads: int) -> None:
+        self._threads = threads
 
     def block(self, block: s.Block) -> bool:
         """Checks up to the wait. Returns whether every thread that runs the block has waited."""
@@ -56,11 +42,10 @@ class _Waits:
             if _calls(stmt, launch_dependents):
                 raise VerifyError("it triggers the next launch before it waits for the previous")
             for use in _uses(stmt):
-                if use.writes or use.ref.buffer.name not in self._settled:
-                    raise VerifyError(
-                        f"{use.ref.buffer.name} is {'written' if use.writes else 'read'} "
-                        "before the wait for the previous launch"
-                    )
+                raise VerifyError(
+                    f"{use.ref.buffer.name} is {'written' if use.writes else 'read'} "
+                    "before the wait for the previous launch"
+                )
             if _calls(stmt, grid_wait) or self._waits_inside(stmt):
                 return True
         return False

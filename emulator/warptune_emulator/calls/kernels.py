@@ -10,7 +10,7 @@ from functools import partial
 
 from warptune_emulator import ptx, tensor_maps
 from warptune_emulator.calls.devices import SHARED_LIMITS
-from warptune_emulator.context import Context, KernelWork
+from warptune_emulator.context import Context
 from warptune_emulator.errors import Code, require
 from warptune_emulator.interpreter import Function, Launch, Triple
 from warptune_emulator.state import Int, State, put, words
@@ -134,7 +134,7 @@ class KernelCalls(State):
         launch = Launch(
             loaded.function, grid, block, shared, parameters, overlaps, self.shift_shared
         )
-        self.stream(stream).submit(KernelWork(partial(launch.run, context, self.counts)))
+        self.stream(stream).submit(partial(launch.run, context, self.counts))
 
 
 def _check_shape(function: Function, grid: Triple, block: Triple, shared: int) -> None:

@@ -127,6 +127,16 @@ inline u64 funnel_shift(const Step& step) {
   return step.is.mode & 1 ? both << count >> 32 : both >> count;
 }
 
+// Mode: 0 for four bytes of each, or 1 or 2 for two halves times the low or the high two bytes.
+inline u64 dot_product(const Step& step) {
+  const int count = step.is.mode ? 2 : 4, first = step.is.mode == 2 ? 2 : 0;
+  const Type left = {step.is.type.kind, u8(32 / count)}, right = {step.is.source.kind, 8};
+  u64 total = step[3];
+  for (int i = 0; i < count; ++i)
+    total += narrowed(left, step[1] >> left.bits * i) * narrowed(right, step[2] >> 8 * (first + i));
+  return total;
+}
+
 inline u64 divide(const Step& step, bool remainder) {
   const i64 a = step.integer(1), b = step.integer(2);
   if (!b) return ~0ull;
@@ -196,6 +206,8 @@ inline u64 high_product(const Step& step) {
       return permute_bytes(step);
     case Op::lop3:
       return truth_table(step);
+    case Op::dot:
+      return dot_product(step);
     case Op::setp:
       return (compare(step) & is.mode) != 0;
     case Op::cvt:

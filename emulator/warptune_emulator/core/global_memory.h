@@ -41,17 +41,6 @@ inline bool is_acquired(const Step& step, const Claim& claim) {
   });
 }
 
-// Before its wait, a launch may read only what it has declared, and no running launch writes.
-inline void check_early(const Step& step, const Allocation& allocation, u64 start, bool writes) {
-  const char* const what = step.thread.awaited_grid
-                               ? "a non-coherent load may be moved before griddepcontrol.wait"
-                               : "no griddepcontrol.wait came first";
-  if (writes || !allocation.may_read_early)
-    fail(step, LAUNCH_FAILED, "race with the previous launch: ", what);
-  if (allocation.writers[start / GRANULE_BYTES] >= step.machine.launch.oldest_running)
-    fail(step, LAUNCH_FAILED, "race with an earlier launch that writes this memory: ", what);
-}
-
 enum Intent { READS = 0, WRITES = 1, ATOMICALLY = 2, INCOHERENTLY = 4 };
 
 // `width` says which of the allocation's counts a read goes to.
@@ -63,11 +52,10 @@ inline u8* touch_global(const Step& step, u64 address, u64 size, int intent, int
   Allocation& allocation = machine.launch.allocations[index];
   const u64 start = address - allocation.base;
   if (machine.launch.overlaps && (!thread.awaited_grid || intent & INCOHERENTLY))
-    check_early(step, allocation, start, writes);
-  if (writes)
-    allocation.writers[start / GRANULE_BYTES] = machine.launch.serial;
-  else
-    allocation.loaded[width] += size;
+    fail(step, LAUNCH_FAILED, "race with the previous launch: ",
+         thread.awaited_grid ? "a non-coherent load may be moved before griddepcontrol.wait"
+                             : "no griddepcontrol.wait came first");
+  if (!writes) allocation.loaded[width] += size;
   auto& claims = machine.claims[index];
   if (!claims) claims = zeroed_claims(step, allocation.size / 2 + 1);
   const u32 block = thread.block->index;

@@ -17,11 +17,12 @@ using i64 = int64_t;
 #define OPERATIONS(X)                                                                              \
   X(nop) X(mov) X(pack) X(unpack) X(selp) X(add) X(sub) X(mul) X(mul_hi) X(mad) X(div) X(rem)      \
   X(abs) X(neg) X(min) X(max) X(bit_and) X(bit_or) X(bit_xor) X(bit_not) X(shl) X(shr) X(shf)      \
-  X(bfe) X(bfi) X(prmt) X(lop3) X(setp) X(cvt) X(cvt_pair) X(fadd) X(fsub) X(fmul) X(fma) X(fdiv)  \
+  X(bfe) X(bfi) X(prmt) X(lop3) X(dot) X(setp) X(cvt) X(cvt_pair)                                  \
+  X(fadd) X(fsub) X(fmul) X(fma) X(fdiv)                                                           \
   X(fneg) X(fabs) X(fmin) X(fmax) X(ex2) X(rcp) X(tanh) X(to_generic) X(from_generic) X(mapa)      \
   X(bra) X(ld) X(st) X(prefetch) X(ret) X(trap)                                                    \
   X(atomic_ld) X(atomic_st) X(atomic_add) X(atomic_cas) X(fence)                                   \
-  X(barrier) X(cluster_arrive) X(cluster_wait) X(grid_wait) X(launch_dependents)                   \
+  X(barrier) X(cluster_arrive) X(cluster_wait) X(grid_wait)                                        \
   X(copy) X(copy_commit) X(copy_wait) X(proxy_fence)                                               \
   X(mbarrier_init) X(mbarrier_inval) X(mbarrier_arrive) X(mbarrier_wait)                           \
   X(tma_load) X(tma_prefetch) X(bulk_load) X(tma_store) X(store_commit) X(store_wait)              \
@@ -50,12 +51,8 @@ struct Instruction {
   i64 offsets[3];  // of the address operands, in order
 };
 
-constexpr u64 GRANULE_BYTES = 256;
-
 struct Allocation {
   u64 base, size;
-  u32* writers;  // for each granule, the serial number of the launch that last wrote to it
-  u64 may_read_early;
   u64 loaded[6];  // bytes, by accesses of 1, 2, 4, 8 and 16 bytes, and by TMA
 };
 
@@ -86,9 +83,7 @@ struct Launch {
   i32 constant_count, registers, parameter_bytes, allocation_count;
   u32 grid[3], block[3];
   u32 cluster, overlaps, local_bytes, static_bytes, dynamic_base, dynamic_bytes;
-  u32 serial, oldest_running;  // launches are numbered from 1, in the order in which they run
-  u32 backwards;               // the last cluster runs first
-  u32 triggered_early;         // a result: the next launch may start before the previous has ended
+  u32 backwards;  // the last cluster runs first
   Counts counts;
   char fault[2048];
 };

@@ -115,9 +115,6 @@ void exit_thread(const Step& step) {
     case Op::grid_wait:
       thread.awaited_grid = true;
       break;
-    case Op::launch_dependents:
-      step.machine.launch.triggered_early |= !thread.awaited_grid;
-      break;
     case Op::copy:
       copy_async(step);
       break;

@@ -206,7 +206,7 @@ def test_one_thread_never_enters_openmp(workload):
     for family in search_space(workload, SIX_CORES).families:
         assert family.knobs[-1].values == (1, 2, 4, 6)
         assert "#pragma omp" not in source_of(workload, Schedule(family.name, {"threads": 1}))
-        assert "num_threads(4)" in source_of(workload, Schedule(family.name, {"threads": 4}))
+        assert "#pragma omp" in source_of(workload, Schedule(family.name, {"threads": 4}))
 
 
 @pytest.mark.parametrize(

@@ -2,6 +2,7 @@ import ctypes
 import os
 import shutil
 import subprocess
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -68,9 +69,11 @@ def test_cpu_exports_link_together_and_run(tmp_path, flags):
     assert_close(np.frombuffer(done.stdout, np.float32), expected, workload)
 
 
-def call_export(path, workload, sizes, on_device):
+def call_export(path, workload, sizes, on_device, first_group=None):
     """The entry point's result code, what it computed, and what it should have."""
     library, (inputs, expected) = ctypes.CDLL(path), problem(workload, **sizes)
+    if first_group is not None:
+        inputs["g_idx"][inputs["g_idx"].argmin()] = first_group
     library.warptune_k_workspace_bytes.restype = ctypes.c_size_t
     size = library.warptune_k_workspace_bytes(*sizes.values())
     tensors = [
@@ -174,3 +177,21 @@ def test_fused_layers_run_from_a_cuda_export(tmp_path, workload, sizes):
     code, result, expected = in_emulator("sm_90", call_export, library, workload, sizes, True)
     assert code == 0
     assert_close(result, expected, workload)
+
+
+@pytest.mark.parametrize("target", ["cpu", "sm_90"])
+def test_an_export_checks_g_idx(tmp_path, target):
+    workload = matmul(2, 16, 80, "float16", quant=REORDERED)  # its last group is short
+    bundle = bundle_of(workload, target)
+    if target == "cpu":
+        library, call = str(tmp_path / "k.so"), call_export
+        subprocess.run(
+            ["cc", "-shared", "-fPIC", write(tmp_path, bundle, "k"), "-o", library], check=True
+        )
+    else:
+        library, call = (
+            link_for_the_emulator(tmp_path, bundle),
+            partial(in_emulator, target, call_export),
+        )
+    codes = [call(library, workload, {}, target != "cpu", group)[0] for group in (0, 1, 2, 3, -1)]
+    assert codes == [0, -5, -5, -5, -5]

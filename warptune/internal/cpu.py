@@ -6,18 +6,23 @@ import ctypes
 import itertools
 import os
 import struct
+import sys
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cache
-from typing import Any
+from typing import Any, ParamSpec, TypeVar
 
 from warptune.errors import BundleError, InputError
 from warptune.internal.bundle import Code
+from warptune.internal.fixed_threads import capped, has_fixed_threads
 from warptune.internal.host import BF16, can_run, host_cpu
 from warptune.internal.large_pages import weight_memory
 from warptune.internal.plan import Launch
 from warptune.internal.route import Caller, Picker, Route, Step
 from warptune.internal.tensors import HOST, Layout, Memory, host_memory
+
+P = ParamSpec("P")
+R = TypeVar("R")
 
 
 class _Workspace(threading.local):
@@ -45,6 +50,9 @@ class CpuLauncher:
             raise BundleError(f"the bundle needs {isa}, and this CPU ({have.model}) has {have.isa}")
         plans = code.plans
         self._libraries = {p.module: load_library(code.files[f"{p.module}.so"]) for p in plans}
+        self.fixed_threads = {
+            plan.module for plan in plans if has_fixed_threads(self._libraries[plan.module], plan)
+        }
 
     def device_for(self, layouts: Mapping[str, Layout]) -> int:
         for name, layout in layouts.items():
@@ -61,10 +69,14 @@ class CpuLauncher:
         """None if the module's code has no such thing."""
         return getattr(self._libraries[module], name, None)
 
+    def on_allowed_threads(self, module: str, run: Callable[P, R]) -> Callable[P, R]:
+        """`run`, which calls the module's kernels, held to the threads that the host allows."""
+        return capped(self._libraries[module], run) if module in self.fixed_threads else run
+
     def step(
         self, device: int, module: str, launch: Launch, sizes: Mapping[str, int], pick: Picker
     ) -> Step:
-        function = self.function(module, launch)
+        function = self.on_allowed_threads(module, self.function(module, launch))
         pack = struct.Struct(f"{len(launch.arguments)}q").pack
         return lambda words, stream: function(pack(*pick(words)))
 
@@ -80,9 +92,13 @@ class CpuLauncher:
         route.run([], workspace, 0)
 
     def caller(self, route: Route, layouts: Sequence[Layout], like: object) -> Caller:
+        torch = sys.modules.get("torch")
+
         def call(pointers: list[int], stream: int | None, workspace: int | None) -> None:
             if stream is not None:
                 raise InputError("stream", "a CPU kernel takes none")
+            if torch:  # asking makes PyTorch apply `set_num_threads` to this thread's OpenMP
+                torch.get_num_threads()
             route.run(pointers, workspace or thread_workspace.at_least(route.workspace_bytes), 0)
 
         return call

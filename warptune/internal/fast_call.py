@@ -56,6 +56,7 @@ def fast_call(
     # The table has the addresses of these, so the function keeps them alive.
     kept = bound, list(tensors), [array.dtype for array in tensors.values()]
     call = _new_function(address_of_function(entry), struct.pack(f"{len(words)}q", *words), kept)
+    call = launcher.on_allowed_threads(bound.plan.module, call)
 
     def with_workspace(inputs: dict[str, Any], out: Any) -> bool:
         start = thread_workspace.at_least(workspace_bytes)

@@ -86,6 +86,12 @@ def _cpu_info() -> dict[str, str]:
 
 
 def _threads() -> int:
+    """How many threads a kernel may use in this process."""
+    asked = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip()  # the outermost level
+    return min(int(asked) or _cores(), _cores()) if asked.isdecimal() else _cores()
+
+
+def _cores() -> int:
     """The cores that this process may use, which a container's quota can make fewer."""
     cores = len(os.sched_getaffinity(0))
     for names in (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]):

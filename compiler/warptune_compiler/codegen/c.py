@@ -19,16 +19,21 @@ from warptune_compiler.ir.types import F16, F32, I32, U32, Type
 from warptune_compiler.targets import CpuTarget
 
 _AVX = ("avx2", "avx512")
+_ENTRY = "(const i64* arguments, const struct wt_pool* wt_host)"
 
 
 def c_source(program: Program, target: CpuTarget) -> str:
     return _CPrinter(target).program(program)
 
 
-@cache
 def python_entry() -> str:
     """The C that goes after the kernels in a bundle's library, and not into exported code."""
-    return Path(__file__).with_name("python_entry.c").read_text()
+    return _fixed_source("python_entry.c")
+
+
+@cache
+def _fixed_source(name: str) -> str:
+    return Path(__file__).with_name(name).read_text()
 
 
 def needs_bf16(program: Program) -> bool:
@@ -71,42 +76,18 @@ def _portable_half_conversion(widens: bool, lanes: int, result: str) -> list[str
     return ["union { u16 bits; _Float16 half; } u;", f"{result} y;", loop, "return y;"]
 
 
-def _each_block(region: s.Region, call: str) -> list[str]:
-    """Makes `call` for each block. A thread's share of them is the same in every launch."""
-    block, thread, threads = region.block.name, region.thread.name, region.threads
-    loop = f"for (i64 {block} = 0; {block} < wt_blocks; ++{block}) {{"
-    if threads == 1 or constant(region.blocks) == 1:
-        return [loop, f"  const i64 {thread} = 0;", f"  {call}", "}"]
-    whoami = f"  const i64 {thread} = omp_get_thread_num();"
-    if not region.balanced:
-        pragma = f"#pragma omp parallel for schedule(static) num_threads({threads})"
-        return [pragma, loop, whoami, f"  {call}", "}"]
-    take = "__atomic_fetch_add(wt_taken, 1, __ATOMIC_RELAXED)"
-    # Work stealing. Unlike OpenMP's dynamic schedule, it finds a share's data in its own cache.
-    return [
-        f"struct {{ _Alignas(128) i64 taken; }} wt_shares[{threads}] = {{0}};",
-        f"#pragma omp parallel num_threads({threads})",
-        f"for (i64 wt_i = 0; wt_i < {threads}; ++wt_i) {{",
-        whoami,
-        f"  const i64 wt_owner = ({thread} + wt_i) % {threads};",
-        f"  const i64 wt_first = wt_blocks * wt_owner / {threads};",
-        f"  const i64 wt_end = wt_blocks * (wt_owner + 1) / {threads};",
-        "  i64* const wt_taken = &wt_shares[wt_owner].taken;",
-        f"  for (i64 {block}; ({block} = wt_first + {take}) < wt_end;)",
-        f"    {call}",
-        "}",
-    ]
-
-
 class _CPrinter(Printer):
     def __init__(self, target: CpuTarget) -> None:
         super().__init__()
         self._target = target
         self.helper("bool", "#include <stdbool.h>")
-        self.helper("omp_get_thread_num", "int omp_get_thread_num(void);")
+        self.helper("wt_pool", "struct wt_pool;")
 
     def kernel(self, kernel: Kernel) -> Lines:
-        """A function for one block, where `restrict` holds, and the entry that runs them all."""
+        """A function for one block, where `restrict` holds, and two entries that run them all.
+
+        `name(arguments)` uses OpenMP's threads, and `name_on(arguments, pool)` a host's.
+        """
         region = kernel.region
         block, thread = region.block.name, region.thread.name
         types = [self._parameter_type(parameter) for parameter in kernel.parameters]
@@ -119,12 +100,37 @@ class _CPrinter(Printer):
         header = f"static __attribute__((noinline)) void {kernel.name}_block({signature})"
         yield from self.braced(header, region.body)
         yield ""
-        yield f"void {kernel.name}(const i64* arguments) {{"
-        for i, (type, name) in enumerate(zip(types, names, strict=True)):
-            yield f"  {type} const {name} = ({type})arguments[{i}];"
-        yield f"  const i64 wt_blocks = {self.expr(region.blocks)};"
+        unpack = [
+            f"  {type} const {name} = ({type})arguments[{i}];"
+            for i, (type, name) in enumerate(zip(types, names, strict=True))
+        ]
         call = f"{kernel.name}_block({', '.join([*names, block, thread])});"
-        yield from (f"  {line}" for line in _each_block(region, call))
+        is_serial = region.threads == 1 or constant(region.blocks) == 1
+        yield from (self._serial_entry if is_serial else self._parallel_entry)(kernel, unpack, call)
+        yield ""
+        yield f"void {kernel.name}(const i64* arguments) {{ {kernel.name}_on(arguments, 0); }}"
+
+    def _serial_entry(self, kernel: Kernel, unpack: list[str], call: str) -> Lines:
+        region, block = kernel.region, kernel.region.block.name
+        yield f"void {kernel.name}_on{_ENTRY} {{"
+        yield from unpack
+        yield f"  const i64 wt_blocks = {self.expr(region.blocks)}, {region.thread.name} = 0;"
+        yield f"  for (i64 {block} = 0; {block} < wt_blocks; ++{block}) {call}"
+        yield "}"
+
+    def _parallel_entry(self, kernel: Kernel, unpack: list[str], call: str) -> Lines:
+        self.helper("wt_run", _fixed_source("threads.c").strip())
+        name, region, block = kernel.name, kernel.region, kernel.region.block.name
+        span = f"i64 wt_first, i64 wt_end, i64 {region.thread.name}"
+        yield f"static void {name}_blocks(const i64* arguments, {span}) {{"
+        yield from unpack
+        yield f"  for (i64 {block} = wt_first; {block} < wt_end; ++{block}) {call}"
+        yield from ("}", "", f"void {name}_on{_ENTRY} {{")
+        pairs = zip(unpack, kernel.parameters, strict=True)
+        yield from (line for line, parameter in pairs if not isinstance(parameter, Buffer))
+        counters = f"(wt_counter[{region.threads}]){{{{0}}}}" if region.balanced else "0"
+        fields = f"{name}_blocks, arguments, {self.expr(region.blocks)}, {region.threads}"
+        yield f"  wt_run((wt_launch){{{fields}, {counters}}}, wt_host);"
         yield "}"
 
     def type(self, type: Type) -> str:

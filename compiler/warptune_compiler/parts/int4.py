@@ -44,7 +44,7 @@ class Checkpoint:
     def sort_rows(self, b: Builder) -> Checkpoint:
         """The same weights, after a launch that sorts their rows by group if they need it.
 
-        Whatever `g_idx` holds, every position names some row, since exported C does not check it.
+        Whatever `g_idx` holds, every position names some row, since it may change after its check.
         """
         if not self.quant.act_order:
             return self

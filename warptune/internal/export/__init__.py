@@ -11,7 +11,7 @@ import jinja2
 
 from warptune.internal.bundle import Bundle
 from warptune.internal.dtypes import ITEM_BYTES
-from warptune.internal.plan import KeyArgument, Plan, SettledArgument, Size
+from warptune.internal.plan import KeyArgument, Plan, Size
 from warptune.internal.route import WORKSPACE_ALIGN
 
 _C_OPERATORS = {"//": "/", "and": "&&", "or": "||"}
@@ -20,6 +20,7 @@ _CPU_FEATURES = {
     "avx2": ["avx2", "fma", "f16c"],
 }
 _BYTES_A_LINE = 32
+_FIXED_THREADS = re.compile(r"num_threads\((\d+)\)")  # in bundles stored by earlier releases
 
 
 def export_c(bundle: Bundle, name: str) -> dict[str, str]:
@@ -45,9 +46,8 @@ def export_c(bundle: Bundle, name: str) -> dict[str, str]:
         "align": WORKSPACE_ALIGN,
         "item_bytes": ITEM_BYTES,
         "features": _cpu_features(manifest.target),
-        "kernels": "" if is_cuda else "\n\n".join(dict.fromkeys(_cpu_pieces(bundle))),
+        "kernels": "" if is_cuda else "\n\n".join(dict.fromkeys(_cpu_definitions(bundle))),
         "constant_launches": lambda plan: _constant_launches(plan, manifest.signature.constants),
-        "settled": lambda plan, argument: _settled(plan, argument, manifest.signature.constants),
         "has_keys": any(
             KeyArgument() in launch.arguments for plan in manifest.plans for launch in plan.launches
         ),
@@ -91,26 +91,16 @@ def _constant_launches(plan: Plan, constants: tuple[str, ...]) -> set[str]:
     return found
 
 
-def _settled(plan: Plan, argument: SettledArgument, constants: tuple[str, ...]) -> str:
-    """The flag, as C. What an earlier call packed is complete, but the caller's own constants may
-    have been written again since, with the same values."""
-    skipped = _constant_launches(plan, constants)
-    packed = {name for each in plan.launches if each.kernel in skipped for name in each.written}
-    rest = tuple(each for each in plan.launches if each.kernel not in skipped)
-    later_call = plan.model_copy(update={"launches": rest})
-    if later_call.is_settled(argument, packed):
-        return "constants_ready != 0"
-    return "constants_ready == 2" if later_call.is_settled(argument, {*packed, *constants}) else "0"
-
-
-def _cpu_pieces(bundle: Bundle) -> Iterator[str]:
+def _cpu_definitions(bundle: Bundle) -> Iterator[str]:
     """Every plan's source, a definition at a time. Kernels get their plan's name."""
     for plan in bundle.manifest.plans:
         source = bundle.files[f"{plan.module}.c"].decode().partition("\n")[2]
+        source = _FIXED_THREADS.sub(r"num_threads(wt_threads_up_to(\1))", source)
         yield from _renamed(source, plan).strip().split("\n\n")
 
 
 def _renamed(source: str, plan: Plan) -> str:
     names = "|".join(launch.kernel for launch in plan.launches)
-    source = re.sub(rf"\b((?:{names})(?:_block)?)\(", rf"wt_{plan.module}_\1(", source)
+    functions = rf"\b(?:{names})(?:_blocks\b|(?:_block|_on)?\()"
+    source = re.sub(functions, rf"wt_{plan.module}_\g<0>", source)
     return re.sub(r"^void wt_", "static void wt_", source, flags=re.MULTILINE)

@@ -1,6 +1,5 @@
 """The coordinator and the work queue, with the test as the worker. On SQLite and on PostgreSQL."""
 
-import time
 from collections import Counter
 
 import pytest
@@ -10,7 +9,7 @@ from tests.waiting import until
 from warptune import __version__, api, parse_workload
 from warptune_service.coordinator.loop import Coordinator
 from warptune_service.errors import DatabaseAway
-from warptune_service.store import leader
+from warptune_service.store import leader, searching
 from warptune_service.store.database import now
 from warptune_service.store.leases import lease_s
 from warptune_service.store.tables import batches, workers
@@ -121,7 +120,8 @@ def test_a_silent_workers_batch_goes_on_without_it_and_nothing_counts_twice(scen
 
 def test_silence_during_an_outage_does_not_cost_a_worker_its_batch(scene):
     _, batch = scene.submit(), scene.claim()
-    time.sleep(1.2)  # more than a lease, in which the coordinator does not run either
+    with scene.service.database.writing() as connection:  # the coordinator did not run either
+        connection.execute(batches.update().values(heartbeat_at=now() - 100))
     scene.step()
     assert scene.report(batch, 0)
 
@@ -175,7 +175,12 @@ def test_a_batch_is_tried_a_bounded_number_of_times(scene):
 
 def test_cancelling_keeps_what_was_measured_and_stops_the_worker(scene):
     task, batch = scene.submit(), scene.claim()
+    beat = p.Heartbeat(worker_id=scene.worker, state="on", leases=[batch.lease], busy_s=0)
+    with scene.service.database.writing() as connection:
+        searching.stop_batches(connection, [batch.lease.batch_id])  # as a time limit does
+    assert scene.work_queue.heartbeat(beat).revoked == []
     assert scene.service.cancel_task(task).state == "cancelled"
+    assert scene.work_queue.heartbeat(beat).revoked == [batch.lease]
     assert not scene.report(batch, 0)
     assert scene.service.task(task).best.latency_us == 1.0
 

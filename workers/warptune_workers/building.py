@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
+from contextvars import copy_context
 from queue import LifoQueue
 from typing import Any, NamedTuple, TypeVar
 
@@ -90,7 +91,7 @@ class BuildPool:
 
     def _submit(self, work: Callable[[], _Result]) -> Future[_Result]:
         try:
-            return self._threads.submit(work)
+            return self._threads.submit(copy_context().run, work)  # so that a cancel reaches it
         except RuntimeError as error:
             raise Interrupted("the build pool has been closed") from error
 

@@ -17,9 +17,11 @@ import struct
 import subprocess
 import sys
 import tempfile
+import threading
 import traceback
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 from multiprocessing.connection import Connection
 from typing import Any, TypeVar
 
@@ -37,6 +39,7 @@ _Result = TypeVar("_Result")
 log = logging.getLogger(__name__)
 
 _parent: Connection | None = None
+_cancelled: ContextVar[threading.Event | None] = ContextVar("cancelled", default=None)
 
 
 class ChildError(WarptuneError):
@@ -52,7 +55,7 @@ class ChildHung(ChildError):
 
 
 class Interrupted(WarptuneError):
-    """The owner shut the child down. That says nothing about the call."""
+    """The owner shut the child down, or cancelled the call. That says nothing about the call."""
 
 
 class Child:
@@ -77,6 +80,7 @@ class Child:
 
         The child is killed after `limit_s` of silence, except within a `deadline` of its own.
         """
+        _require_wanted()
         if not self.running:
             self.close()
         self._require_open()
@@ -156,6 +160,7 @@ class _Process:
                 message: dict[str, Any] = decode(self._channel.recv_bytes())
                 if "deadline" not in message:
                     return message
+                _require_wanted()
                 deadline_s = message["deadline"]
         except (EOFError, OSError, ValueError) as error:
             raise ChildDied(self._last_words()) from error
@@ -184,6 +189,7 @@ class _Process:
         # Counting polls, not the clock, forgives a machine that was suspended meanwhile.
         waited = 0.0
         while not self._channel.poll(_POLL_S):
+            _require_wanted()
             waited += _POLL_S
             if limit is not None and waited >= limit:
                 raise ChildHung(f"still running after {limit:.3g} s")
@@ -197,6 +203,21 @@ class _Process:
         size = os.fstat(self._log.fileno()).st_size
         tail = os.pread(self._log.fileno(), _LOG_TAIL_BYTES, max(0, size - _LOG_TAIL_BYTES))
         return f"the process ended with {how}\n{tail.decode(errors='replace')}".strip()
+
+
+@contextmanager
+def cancelled_by(event: threading.Event) -> Iterator[None]:
+    """Once `event` is set, the block's calls kill the child that they wait for, and raise."""
+    token = _cancelled.set(event)
+    try:
+        yield
+    finally:
+        _cancelled.reset(token)
+
+
+def _require_wanted() -> None:
+    if (event := _cancelled.get()) and event.is_set():
+        raise Interrupted("the work was cancelled")
 
 
 @contextmanager

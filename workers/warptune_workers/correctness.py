@@ -105,7 +105,8 @@ class CorrectnessCheck:
         )
         integers = make_cases(self._workload, sizes, "integer", seed)
         if self._workload.is_exact_on_integers:
-            integers = [self._rounded(case) for case in integers]
+            for case in integers:
+                self._round(case.answer)
         self._integer = self._place(sizes, integers, skewed=True)
         self._pools = _pooled(self._real)
         missing = POOLED_ELEMENTS - sum(case.answer.size for case in self._real)
@@ -120,6 +121,10 @@ class CorrectnessCheck:
             for case in self._integer:
                 self._check_integers(kernel, case)
         return max(self._check_reals(kernel, pool) for pool in self._pools)
+
+    def workspace_bytes(self, kernel: Kernel) -> int:
+        """The largest workspace that the kernel asks for at any checked size."""
+        return max(_workspace_bytes(kernel, self._workload, case.size) for case in self._real)
 
     def samplers(self, kernel: Kernel) -> list[Sampler]:
         """One for each timed size, with the workload's constants bound."""
@@ -138,10 +143,9 @@ class CorrectnessCheck:
     def _at(self, size: Sizes) -> Workload:
         return self._workload.with_sizes(size)
 
-    def _rounded(self, case: CheckCase) -> CheckCase:
-        """Through float32, as a kernel rounds."""
-        rounded = case.answer.astype(np.float32).astype(numpy_dtype(self._workload.output.dtype))
-        return CheckCase(case.inputs, rounded.astype(np.float64))
+    def _round(self, answer: Exact) -> None:
+        """Round in place to the result's type, by way of float32, as a kernel does."""
+        answer[...] = answer.astype(np.float32).astype(numpy_dtype(self._workload.output.dtype))
 
     def _place(
         self, sizes: Sequence[Sizes], cases: Sequence[CheckCase], *, skewed: bool

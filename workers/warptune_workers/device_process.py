@@ -12,6 +12,7 @@ from typing import TypeVar
 from warptune.errors import DeviceError
 from warptune.workloads import Workload
 from warptune_workers import measuring
+from warptune_workers.capacity import TooLargeError
 from warptune_workers.child import Child, ChildError, ChildHung
 from warptune_workers.devices import Device
 from warptune_workers.disturbance import Patience
@@ -115,11 +116,14 @@ class DeviceProcess:
         self._open()
         start = time.perf_counter()
         try:
-            self._child.call(measuring.prepare, subject, timed, limit_s=_limit_s(subject.workload))
+            limit_s = _limit_s(subject.workload)
+            shortage = self._child.call(measuring.prepare, subject, timed, limit_s=limit_s)
         except ChildError as error:
             self._child.close()
             key, name = self._setup.device.key, subject.workload.describe()
             raise DeviceError(f"{key} could not be set up for {name}: {error}") from error
+        if shortage:
+            raise TooLargeError("workload", shortage)
         return time.perf_counter() - start
 
     def _run(

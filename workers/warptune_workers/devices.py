@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import os
 import re
 from collections.abc import Mapping
-from contextlib import closing, suppress
+from contextlib import closing
 from dataclasses import asdict, dataclass
 from functools import cache
 from pathlib import Path
@@ -15,6 +14,7 @@ from warptune.errors import InputError
 from warptune.internal.host import host_cpu
 from warptune_compiler.targets import Target, parse_target
 from warptune_workers.child import Child, ChildError
+from warptune_workers.host_memory import host_memory_bytes
 
 if TYPE_CHECKING:
     from warptune_workers.probe import Gpu
@@ -23,7 +23,6 @@ EMULATORS = ("emulator:sm_80", "emulator:sm_90")
 
 _PROBE_S = 60.0
 _GPU_FILES = ("/dev/nvidiactl", "/dev/dxg")  # the second is WSL's
-_MEMORY_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
 
 @dataclass(frozen=True)
@@ -36,6 +35,10 @@ class Device:
     driver: str
     memory_bytes: int
     index: int = 0
+
+    @property
+    def uses_host_memory(self) -> bool:
+        return self.kind == "cpu" or self.emulated
 
     def to_json(self) -> dict[str, Any]:
         return {**asdict(self), "target": self.target.to_json()}
@@ -94,15 +97,6 @@ def emulated_device(key: str) -> Device:
 
 def slug(name: str) -> str:
     return "-".join(re.findall(r"[a-z0-9]+", re.sub(r"\((r|tm)\)", "", name.lower())))
-
-
-@cache
-def host_memory_bytes() -> int:
-    limits = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
-    for path in _MEMORY_LIMITS:
-        with suppress(OSError, ValueError):  # absent, or "max"
-            limits.append(int(Path(path).read_text()))
-    return min(limits)
 
 
 @cache

@@ -15,7 +15,7 @@ from warptune.workloads import Workload, parse_workload
 from warptune_compiler.buckets import buckets
 from warptune_compiler.space import Schedule
 from warptune_workers.building import BuildPool, Candidate, Choice, choice_to_json
-from warptune_workers.capacity import require_fits
+from warptune_workers.capacity import footprint, require_fits
 from warptune_workers.device_process import DeviceBroken, DeviceProcess
 from warptune_workers.devices import Device
 from warptune_workers.limits import Limits
@@ -107,7 +107,7 @@ class Evaluator:
             source_hash=manifest.provenance["source_hash"],
             toolchain=manifest.provenance["toolchain"],
         )
-        return self._check(workload, Candidate(outcome, bundle), _TRIAL_SEED).outcome
+        return self._check(workload, Candidate(outcome, bundle), None).outcome
 
     def assemble(self, workload: Workload, schedules: Sequence[Schedule | None]) -> Candidate:
         """Join a schedule for each bucket, None for its default, in one bundle, and check that."""
@@ -127,7 +127,8 @@ class Evaluator:
     ) -> list[Candidate]:
         """Check these again on fresh data, and time them at length in interleaved rounds.
 
-        All are checked. The timing is cut short to end within `allowed_s`.
+        All are checked. The timing is cut short to end within `allowed_s`. Those that memory
+        cannot hold together are timed one group after another.
         """
         start = time.perf_counter()
         futures = [self._recall_or_submit(workload, each) for each in schedules]
@@ -137,7 +138,14 @@ class Evaluator:
             allowed_s = max(allowed_s - (time.perf_counter() - start), 0.0)
         subject = Subject(workload=workload, index=0, seed=_FINAL_SEED)
         passed = [each for each in checked if each.outcome.ok]
-        timed = iter(self._time(subject, passed, final=True, allowed_s=allowed_s))
+        together = footprint(subject.bucket, self.device).timed_together
+        groups = [passed[i : i + together] for i in range(0, len(passed), together)]
+        each_s = allowed_s and allowed_s / max(len(groups), 1)
+        timed = (
+            candidate
+            for group in groups
+            for candidate in self._time(subject, group, final=True, allowed_s=each_s)
+        )
         return [next(timed) if each.outcome.ok else each for each in checked]
 
     def limits(self, workload: Workload, *, again: bool = False) -> Limits | None:
@@ -189,7 +197,7 @@ class Evaluator:
             for future in futures:
                 future.cancel()
 
-    def _check(self, workload: Workload, built: Candidate, seed: int) -> Candidate:
+    def _check(self, workload: Workload, built: Candidate, seed: int | None) -> Candidate:
         outcome = built.outcome.as_built(self.device.driver)
         if built.bundle is None:
             return Candidate(outcome, None)

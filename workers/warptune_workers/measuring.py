@@ -5,21 +5,26 @@ from __future__ import annotations
 import math
 import time
 from collections import OrderedDict
+from contextlib import suppress
 from functools import cached_property
+from pathlib import Path
+from typing import NamedTuple
 
 import warptune
 from warptune.api import TimedFrom
 from warptune.errors import DeviceError
 from warptune.internal.bundle import Bundle
+from warptune.internal.integers import byte_size
 from warptune.workloads import Workload
 from warptune_compiler.buckets import Bucket, buckets
 from warptune_compiler.space import Schedule
 from warptune_compiler.templates.registry import is_exact
 from warptune_workers.backends.opening import open_backend
-from warptune_workers.capacity import needed_bytes, require_memory
+from warptune_workers.capacity import TooLargeError, footprint, require_memory
 from warptune_workers.correctness import CorrectnessCheck, WrongResult
-from warptune_workers.devices import Device, host_memory_bytes
+from warptune_workers.devices import Device
 from warptune_workers.disturbance import Timing, time_quietly
+from warptune_workers.host_memory import free_host_bytes, host_memory_bytes
 from warptune_workers.limits import Limits
 from warptune_workers.messages import Message
 from warptune_workers.outcome import Status, joint_timed_from
@@ -34,11 +39,11 @@ class Setup(Message):
 
 
 class Subject(Message):
-    """One bucket of a workload, with the seed of its inputs."""
+    """One bucket of a workload, with the seed of its inputs. With no seed, any inputs will do."""
 
     workload: Workload
     index: int
-    seed: int
+    seed: int | None
 
     @cached_property
     def bucket(self) -> Bucket:
@@ -74,32 +79,46 @@ class Timed(Message):
     seconds: float
 
 
+class _Prepared(NamedTuple):
+    correctness: CorrectnessCheck
+    seed: int
+    held_bytes: int
+
+
 class _DeviceSession:
     """A device, and the correctness checks of the tasks that have lately used it."""
 
     def __init__(self, setup: Setup) -> None:
         self.device, self._hang_s = setup.device, setup.hang_s
         self.backend = open_backend(setup.device)
-        self._checks: OrderedDict[tuple[str, int], tuple[CorrectnessCheck, int]] = OrderedDict()
+        self._checks: OrderedDict[str, _Prepared] = OrderedDict()  # by workload, oldest first
 
     def correctness(self, subject: Subject) -> CorrectnessCheck:
-        bucket = subject.bucket
-        key = (bucket.workload.key, subject.seed)
+        """Raises `TooLargeError`. A bucket's inputs of a new seed replace those of the last."""
+        key = subject.bucket.workload.key
+        if key in self._checks and subject.seed not in (None, self._checks[key].seed):
+            del self._checks[key]
         if key not in self._checks:
-            require_memory(bucket.workload, host_memory_bytes(), "the worker's host")
-            needed = needed_bytes(bucket)
-            self._make_room(needed)
-            with self.backend.checking():
-                made = CorrectnessCheck(self.backend, bucket, subject.seed, self._hang_s)
-            self._checks[key] = (made, needed)
+            self._checks[key] = self._prepare(subject.bucket, subject.seed or 0)
         self._checks.move_to_end(key)
-        return self._checks[key][0]
+        return self._checks[key].correctness
 
-    def _make_room(self, needed: int) -> None:
-        room = _KEPT_SHARE * min(self.device.memory_bytes, host_memory_bytes()) - needed
+    def _prepare(self, bucket: Bucket, seed: int) -> _Prepared:
+        size = footprint(bucket, self.device)
+        running = size.running if self.device.uses_host_memory else 0
+        on_host = size.held + max(size.preparing, running)
+        self._make_room(size.held, on_host)
+        require_memory(on_host, free_host_bytes(), "the worker's host has only")
+        with self.backend.checking():
+            made = CorrectnessCheck(self.backend, bucket, seed, self._hang_s)
+        return _Prepared(made, seed, size.held)
+
+    def _make_room(self, held: int, on_host: int) -> None:
+        room = _KEPT_SHARE * min(self.device.memory_bytes, host_memory_bytes()) - held
         while self._checks and (
             len(self._checks) >= _MOST_CHECKS
-            or sum(size for _, size in self._checks.values()) > room
+            or sum(each.held_bytes for each in self._checks.values()) > room
+            or free_host_bytes() < on_host
         ):
             self._checks.popitem(last=False)
 
@@ -110,15 +129,24 @@ _session: _DeviceSession
 def open_device(setup: Setup) -> None:
     """The first call in a new process."""
     global _session
+    with suppress(OSError):  # if memory runs out after all, Linux should end this process first
+        Path("/proc/self/oom_score_adj").write_text("1000")
     _session = _DeviceSession(setup)
 
 
-def prepare(subject: Subject, timed: bool) -> None:
-    """Make the reference and the known kernels, so that no candidate fails for them."""
-    _session.correctness(subject)
+def prepare(subject: Subject, timed: bool) -> str | None:
+    """Make the reference and the known kernels, so that no candidate fails for them.
+
+    If there is too little memory for the workload, this gives the reason instead.
+    """
+    try:
+        _session.correctness(subject)
+    except TooLargeError as error:
+        return error.cause
     if timed:
         with _session.backend.checking():
             _session.backend.sensor()
+    return None
 
 
 def check(subject: Subject, bundle: bytes) -> Checked | Failure:
@@ -126,7 +154,10 @@ def check(subject: Subject, bundle: bytes) -> Checked | Failure:
     with _session.backend.checking():
         start = time.perf_counter()
         try:
-            error = correctness.check(warptune.load(bundle), exact)
+            kernel = warptune.load(bundle)
+            if cause := _why_no_room(correctness.workspace_bytes(kernel)):
+                return Failure(status="invalid", message=cause, damaged=False)
+            error = correctness.check(kernel, exact)
         except WrongResult as wrong:
             return Failure(
                 status="wrong_result",
@@ -167,6 +198,13 @@ def measure_limits(subject: Subject) -> Limits | None:
         meanwhile = backend.sensor().watch()
         limits = backend.limits(subject.workload)
         return None if meanwhile() or backend.sensor().probe() else limits
+
+
+def _why_no_room(workspace_bytes: int) -> str | None:
+    """A workspace depends on the schedule, so no estimate for the workload can cover them all."""
+    if not _session.device.uses_host_memory or workspace_bytes <= (free := free_host_bytes()) / 2:
+        return None
+    return f"its workspace takes {byte_size(workspace_bytes)}, and {byte_size(free)} are free"
 
 
 def _is_exact(subject: Subject, bundle: bytes) -> bool:

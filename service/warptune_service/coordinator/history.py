@@ -11,9 +11,10 @@ from typing import NamedTuple
 from warptune_compiler.space import Schedule
 from warptune_service.store.database import Row
 from warptune_tuner.search import Observation
+from warptune_workers.capacity import MOST_FINALISTS
 
-_FINALISTS = 5
 _DISTURBED_FINALISTS = 2  # beside quiet ones; a disturbed time says only that it is no slower
+_FINALISTS = MOST_FINALISTS - _DISTURBED_FINALISTS - 1  # the default comes too
 _CLOSE_ENOUGH = 1.15
 _RECENT = 32  # trials, from which costs are estimated
 

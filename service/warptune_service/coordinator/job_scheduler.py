@@ -38,11 +38,16 @@ class JobScheduler:
             still_open = defaultdict(list)
             for batch in searching.open_batches(connection, job.id):
                 still_open[batch.task_id, batch.bucket].append(batch)
-            for task in searching.tasks_of(connection, job.id):
+            listed = searching.tasks_of(connection, job.id)
+            for task in listed:
                 self._by_task[task.id] = self._searches_of(task, shares_the_cpu)
             self._searches = [each for own in self._by_task.values() for each in own]
             for search in self._searches:
                 search.resume(connection, still_open[search.key])
+        for task in listed:
+            if task.state == "queued":
+                with self._failing(task.id):
+                    require_fits(records.workload_of(task), device)
 
     @property
     def open_batches(self) -> int:
@@ -109,8 +114,6 @@ class JobScheduler:
     def _propose(self, wanting: Mapping[BucketSearch, int], most_batches: int) -> None:
         for search in self._next_searches(list(wanting)):
             with self._failing(search.task_id):
-                if not search.spent:
-                    require_fits(search.workload, self.device)
                 allowed_s = self._limit.for_trials_s
                 search.propose(wanting[search], cdiv(most_batches, len(wanting)), allowed_s)
 

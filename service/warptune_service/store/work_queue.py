@@ -9,12 +9,13 @@ from contextlib import contextmanager
 import sqlalchemy as sa
 
 from warptune import __version__
+from warptune.api import UNFINISHED
 from warptune.errors import InputError
 from warptune_service.errors import DatabaseAway
 from warptune_service.store import fleet, results, searching
 from warptune_service.store.database import Database, Row, now
 from warptune_service.store.leases import lease_s
-from warptune_service.store.tables import batches, workers
+from warptune_service.store.tables import batches, tasks, workers
 from warptune_workers.devices import Device
 from warptune_workers.node import protocol as p
 
@@ -56,16 +57,14 @@ class SqlWorkQueue:
             )
         return p.RegisterResponse(worker_id=worker_id, heartbeat_s=lease_s() / _BEATS_PER_LEASE)
 
-    def heartbeat(self, beat: p.Heartbeat) -> None:
+    def heartbeat(self, beat: p.Heartbeat) -> p.HeartbeatResponse:
         with self._writing() as connection:
             seen = workers.update().where(workers.c.id == beat.worker_id)
             news = {"state": beat.state, "reason": beat.reason or None, "busy_s": beat.busy_s}
             connection.execute(seen.values(**news, seen_at=now()))
-            for lease in sorted(beat.leases, key=lambda lease: lease.batch_id):
-                held = batches.update().where(
-                    batches.c.id == lease.batch_id, batches.c.attempt == lease.attempt
-                )
-                connection.execute(held.values(heartbeat_at=now()))
+            leases = sorted(beat.leases, key=lambda lease: lease.batch_id)
+            revoked = [lease for lease in leases if not _renew(connection, lease)]
+        return p.HeartbeatResponse(revoked=revoked)
 
     def claim(self, claim: p.Claim) -> p.Batch | None:
         with self._writing() as connection:
@@ -129,6 +128,20 @@ def take_back(connection: sa.Connection, batch: Row, failure: str | None) -> Non
             batch,
             f"its batch was given up after {lost_attempts} attempts; the last: {failure}"[:1000],
         )
+
+
+def _renew(connection: sa.Connection, lease: p.Lease) -> bool:
+    """Whether the batch is still wanted. One that a time limit stops may finish its trial."""
+    held = batches.update().where(
+        batches.c.id == lease.batch_id,
+        batches.c.attempt == lease.attempt,
+        batches.c.state == "running",
+    )
+    renewal = held.values(heartbeat_at=now()).returning(batches.c.task_id, batches.c.stopping)
+    for task_id, is_stopping in connection.execute(renewal).all():
+        state = sa.select(tasks.c.state).where(tasks.c.id == task_id)
+        return not is_stopping or connection.scalar(state) in UNFINISHED
+    return False
 
 
 def _leased(connection: sa.Connection, lease: p.Lease) -> Row | None:

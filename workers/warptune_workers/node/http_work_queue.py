@@ -24,8 +24,8 @@ class HttpWorkQueue:
     def register(self, registration: p.Registration) -> p.RegisterResponse:
         return p.RegisterResponse.model_validate(self._call("register", registration))
 
-    def heartbeat(self, beat: p.Heartbeat) -> None:
-        self._call("heartbeat", beat)
+    def heartbeat(self, beat: p.Heartbeat) -> p.HeartbeatResponse:
+        return p.HeartbeatResponse.model_validate(self._call("heartbeat", beat))
 
     def claim(self, claim: p.Claim) -> p.Batch | None:
         batch = self._call("claim", claim)

@@ -72,6 +72,10 @@ class Heartbeat(_Data):
     reason: Message = ""  # why it is set aside
 
 
+class HeartbeatResponse(_Data):
+    revoked: list[Lease]  # their tasks have ended, or their batches have been taken back
+
+
 class Claim(_Data):
     worker_id: Id
     batch_id: Id
@@ -127,7 +131,7 @@ class WorkQueue(Protocol):
 
     def register(self, registration: Registration) -> RegisterResponse: ...
 
-    def heartbeat(self, beat: Heartbeat) -> None: ...
+    def heartbeat(self, beat: Heartbeat) -> HeartbeatResponse: ...
 
     def claim(self, claim: Claim) -> Batch | None:
         """None if the batch is taken or no longer wanted."""

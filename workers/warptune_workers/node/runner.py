@@ -16,6 +16,7 @@ from typing import TypeVar
 from warptune import __version__
 from warptune.errors import InputError, WarptuneError
 from warptune_compiler.templates.registry import served_operators
+from warptune_workers.child import cancelled_by
 from warptune_workers.evaluator import Evaluator
 from warptune_workers.node.batches import DeviceBroken, require_health, run_batch
 from warptune_workers.node.protocol import (
@@ -56,7 +57,7 @@ class Runner:
         self.refusal: Refused | None = None
         self._work_queue = work_queue
         self._evaluator = evaluator
-        self._leases: set[Lease] = set()
+        self._leases: dict[Lease, threading.Event] = {}  # each is set if its lease is revoked
         self._busy_s, self._counted_at = 0.0, time.monotonic()
         self._counting = threading.Lock()
         self._stopped = threading.Event()
@@ -103,9 +104,9 @@ class Runner:
 
     def _attempt(self, batch: Batch) -> BatchResult:
         try:
-            return run_batch(
-                batch, self._evaluator, partial(self._retrying, self._work_queue.report)
-            )
+            with cancelled_by(self._leases[batch.lease]):
+                deliver = partial(self._retrying, self._work_queue.report)
+                return run_batch(batch, self._evaluator, deliver)
         except InputError as error:
             return BatchResult(lease=batch.lease, verdict="failed", message=shorten(str(error)))
         except DeviceBroken as error:
@@ -116,8 +117,8 @@ class Runner:
             return self._explain(batch.lease, error)
 
     def _explain(self, lease: Lease, error: Exception) -> BatchResult:
-        """Put an error down to the shutdown, else the device, else the batch."""
-        if self._stopped.is_set():
+        """Put an error down to a shutdown or a cancel, else the device, else the batch."""
+        if self._stopped.is_set() or self._leases[lease].is_set():
             return BatchResult(lease=lease, verdict="released")
         log.error("batch %d: %s", lease.batch_id, error, exc_info=log.isEnabledFor(logging.INFO))
         if not self._healthy():
@@ -169,12 +170,12 @@ class Runner:
     @contextmanager
     def _holding(self, lease: Lease) -> Iterator[None]:
         self._count_busy_time()
-        self._leases.add(lease)
+        self._leases[lease] = threading.Event()
         try:
             yield
         finally:
             self._count_busy_time()
-            self._leases.discard(lease)
+            del self._leases[lease]
 
     def _count_busy_time(self) -> float:
         with self._counting:
@@ -196,7 +197,9 @@ class Runner:
             reason=self._why_set_aside if self.state == "set_aside" else "",
         )
         try:
-            self._work_queue.heartbeat(beat)
+            for lease in self._work_queue.heartbeat(beat).revoked:
+                if revoked := self._leases.get(lease):
+                    revoked.set()
             if self.state != "set_aside" and (path := os.environ.get("WARPTUNE_HEALTH_FILE")):
                 with suppress(OSError):  # the health check will say so
                     Path(path).touch()

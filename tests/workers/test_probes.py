@@ -8,13 +8,15 @@ from uuid import UUID
 
 import pytest
 
-from tests.making import gemv, matmul
+from tests.making import bundle_of, conv, gemv, matmul
 from tests.workers.harness import in_emulator
 from warptune.internal.host import host_cpu
 from warptune_workers.backends import graphs
 from warptune_workers.backends.cpu_probes import CpuProbes
 from warptune_workers.child import Child
 from warptune_workers.limits import Limits
+from warptune_workers.node import batches
+from warptune_workers.outcome import Outcome
 
 H100_L2 = 50 << 20
 
@@ -115,3 +117,15 @@ def test_nvml_names_throttling_and_counts_other_processes(tmp_path):
         assert child.call(ask_nvml, library, 7, heat, 1950, 1) == [None, 0]
         assert child.call(ask_nvml, library, 7, power_cap, 1400, 1) == [None, 0]
         assert child.call(ask_nvml, library, 8, heat, 900, 3) == [None, 0]
+
+
+@pytest.mark.parametrize(
+    ("target", "template"), [("cpu", "cpu_winograd"), ("sm_80", "winograd_simt")]
+)
+@pytest.mark.parametrize(("tile", "saving"), [(2, 2.25), (4, 4)])
+def test_a_winners_limit_counts_the_operations_that_winograd_does(target, template, tile, saving):
+    workload = conv(16, 32, 32, "float32", padding=1, algorithm="winograd")
+    bundle = bundle_of(workload, target, template, tile=tile).to_bytes()
+    outcome = Outcome(schedule={}, status="ok", latency_us=1.0, error=0.0)
+    winner = batches._winner(outcome, bundle, Limits(bytes_per_s=1e15, flops_per_s=1e6))
+    assert winner.limit_us == pytest.approx(workload.flops / saving)

@@ -118,9 +118,9 @@ class Evaluator:
             if bundle is None:
                 return Candidate(outcome, None)
             parts.append(bundle)
-        whole = self._builders.combine(workload, parts).result()
-        outcome = self.check(workload, whole)
-        return Candidate(outcome, whole if outcome.ok else None)
+        joined = self._builders.combine(workload, parts).result()
+        outcome = self.check(workload, joined)
+        return Candidate(outcome, joined if outcome.ok else None)
 
     def finalists(
         self, workload: Workload, schedules: Sequence[Schedule], allowed_s: float | None = None

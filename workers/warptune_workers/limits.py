@@ -16,12 +16,19 @@ class Limits(Message):
     bytes_per_s: float
     flops_per_s: float
 
-    def least_us(self, workload: Workload) -> float:
-        return 1e6 * max(workload.bytes_moved / self.bytes_per_s, workload.flops / self.flops_per_s)
+    def least_us(self, workload: Workload, flops: int | None = None) -> float:
+        """`flops` is what a kernel really does, where that is not the direct algorithm's count."""
+        return 1e6 * max(self._seconds(workload, flops).values())
 
-    def limited_by(self, workload: Workload) -> LimitedBy:
-        reading_s = workload.bytes_moved / self.bytes_per_s
-        return "bandwidth" if reading_s > workload.flops / self.flops_per_s else "arithmetic"
+    def limited_by(self, workload: Workload, flops: int | None = None) -> LimitedBy:
+        seconds = self._seconds(workload, flops)
+        return max(seconds, key=seconds.__getitem__)
+
+    def _seconds(self, workload: Workload, flops: int | None) -> dict[LimitedBy, float]:
+        return {
+            "arithmetic": (flops or workload.flops) / self.flops_per_s,
+            "bandwidth": workload.bytes_moved / self.bytes_per_s,
+        }
 
     def highest(self, other: Limits) -> Limits:
         return Limits(

@@ -7,10 +7,12 @@ import time
 from collections.abc import Callable
 from contextlib import closing
 
-from warptune.internal.bundle import Bundle
+from warptune.internal.bundle import Bundle, Manifest
 from warptune.workloads import Workload, parse_workload
 from warptune_compiler.buckets import buckets
 from warptune_compiler.space import Schedule
+from warptune_compiler.targets import parse_target
+from warptune_compiler.templates.registry import template_of
 from warptune_workers.device_process import DeviceBroken
 from warptune_workers.evaluator import Evaluator
 from warptune_workers.limits import Limits
@@ -117,15 +119,15 @@ def _assemble(batch: Batch, workload: Workload, evaluator: Evaluator) -> _Decisi
         if default and not default.ok:
             return [default], None
         outcomes.append(default)
-    whole, bundle = evaluator.assemble(workload, chosen)
+    joined, bundle = evaluator.assemble(workload, chosen)
     if bundle is None:
-        return [whole], None
+        return [joined], None
     timed = [each for each in outcomes if each]
-    whole = whole.amended(
+    joined = joined.amended(
         disturbed=any(each.disturbed for each in timed),
         timed_from=joint_timed_from(each.timed_from for each in timed),
     )
-    return outcomes, _winner(whole, bundle, None)
+    return outcomes, _winner(joined, bundle, None)
 
 
 def _rank(outcome: Outcome) -> tuple[bool, float]:
@@ -135,11 +137,19 @@ def _rank(outcome: Outcome) -> tuple[bool, float]:
 def _winner(outcome: Outcome, bundle: bytes, limits: Limits | None) -> Winner:
     checked = Bundle.read(bundle).with_error(outcome.error)
     workload, traits = checked.manifest.offer
+    flops = _flops_of(checked.manifest) if limits else None
     return Winner(
         outcome=outcome,
         algorithm=traits.algorithm,
         tf32=traits.tf32,
         bundle=checked.to_bytes(),
-        limit_us=limits.least_us(workload) if limits else None,
-        limited_by=limits.limited_by(workload) if limits else None,
+        limit_us=limits.least_us(workload, flops) if limits else None,
+        limited_by=limits.limited_by(workload, flops) if limits else None,
     )
+
+
+def _flops_of(manifest: Manifest) -> int:
+    """The operations that a fixed workload's kernel really does. Winograd does fewer."""
+    schedule = Schedule.from_json(manifest.schedules[0])
+    template = template_of(manifest.workload, parse_target(manifest.target), schedule.template)
+    return template.flops(schedule.knobs)

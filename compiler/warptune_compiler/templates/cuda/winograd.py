@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping
 from functools import cached_property
 from typing import ClassVar
@@ -76,6 +77,9 @@ class _Winograd(Template[Conv2d, CudaTarget]):
         moved = points * tiles * (k * loop.product.a.type.bytes + 4 * n) + self.workload.bytes_moved
         launches_us = 2 * (cost.LAUNCH_US / (1 + bool(config["overlap"])) + cost.LATENCY_US)
         return loop.features(config, launches_us + cost.streaming_us(self.target, moved))
+
+    def flops(self, config: Config) -> int:
+        return 2 * math.prod(self._loops[int(config["tile"])].product.largest)
 
     def emit(self, b: Builder, arguments: Arguments, config: Config) -> None:
         stages = Stages(b, winograd.Tiling(self.workload, int(config["tile"])), arguments)

@@ -182,7 +182,7 @@ class TestOptions:
     ):
         found = read(config(quantization_config=quantization), **options)
         assert any(what == "down_proj" and reason in why for what, why in found.skipped)
-        assert 0 < found.coverage < 0.8
+        assert 0 < found.covered < 0.8 * found.multiply_adds
 
     def test_a_folder_may_keep_its_quantization_beside_the_config(self, config):
         folder = config().parent

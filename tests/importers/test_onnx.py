@@ -3,8 +3,8 @@ from pathlib import Path
 
 import numpy as np
 import onnx
+import onnxruntime
 import pytest
-from onnx import numpy_helper
 
 from tests.importers.reading import CASES, read
 from tests.making import conv, gemv, matmul, span
@@ -12,6 +12,10 @@ from warptune import InputError
 from warptune_compiler.build import build
 from warptune_compiler.targets import parse_target
 from warptune_compiler.templates.registry import search_space
+from warptune_service.importers.onnx_model.axes import choose_axes
+from warptune_service.importers.onnx_model.graph import Graph
+from warptune_service.importers.onnx_model.loading import load
+from warptune_service.importers.options import ModelOptions
 
 RESNET = next(Path(onnx.__file__).parent.glob("**/light_resnet50.onnx"))
 
@@ -22,24 +26,6 @@ def image_layer(side, sources, results, **fields):
 
 def linear(m, n, k, **fields):
     return gemv(m, n, k, "float32", **{"layout": "nn", **fields})
-
-
-@pytest.fixture
-def graph(tmp_path):
-    """Saves a model, in ONNX's text form. A weight is given as its shape, or as an array."""
-
-    def save(inputs, body, outputs="y", **weights):
-        results = ", ".join(f"float[] {name}" for name in outputs.split())
-        header = '<ir_version: 9, opset_import: ["" : 20, "com.microsoft" : 1]>'
-        model = onnx.parser.parse_model(f"{header} g ({inputs}) => ({results}) {{ {body} }}")
-        for name, value in weights.items():
-            array = np.ones(value, np.float32) if isinstance(value, tuple) else np.asarray(value)
-            array = array.astype(np.float32) if array.dtype == np.float64 else array
-            model.graph.initializer.append(numpy_helper.from_array(array, name))
-        onnx.save(model, tmp_path / "model.onnx")
-        return tmp_path / "model.onnx"
-
-    return save
 
 
 def only(path, **options):
@@ -71,12 +57,28 @@ def test_every_resnet50_workload_builds_and_verifies(arch):
     assert "winograd_mma" in templates
 
 
-def test_minilm_works_as_it_is():
+def saved_by_a_session(path, folder, level="ORT_ENABLE_EXTENDED"):
+    options = onnxruntime.SessionOptions()
+    options.graph_optimization_level = getattr(onnxruntime.GraphOptimizationLevel, level)
+    options.optimized_model_filepath, options.log_severity_level = str(folder / "saved.onnx"), 3
+    onnxruntime.InferenceSession(path, options)
+    return folder / "saved.onnx"
+
+
+def operators_in(path):
+    return {node.op_type for node in onnx.load(path).graph.node}
+
+
+@pytest.mark.parametrize("is_saved", [False, True])
+def test_minilm_as_exported_and_as_a_session_saves_it(is_saved, tmp_path):
     hub = pytest.importorskip("huggingface_hub")
     try:
         path = Path(hub.hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx"))
     except OSError as error:
         pytest.skip(f"needs the model from Hugging Face: {error}")
+    if is_saved:
+        path = saved_by_a_session(path, tmp_path, "ORT_ENABLE_ALL")
+        assert {"FusedMatMul", "BiasGelu"} <= operators_in(path)
     with pytest.raises(InputError, match="leaves sequence_length open"):
         read(path)
     found, rows = read(path, dim=["sequence_length=1..512"]), span(1, 512)
@@ -85,6 +87,7 @@ def test_minilm_works_as_it_is():
         return matmul(rows, n, k, layout="nn", bias=True, constants=["b", "bias"], **fields)
 
     alpha = 1 / float(np.float32(math.sqrt(32)))
+    alpha = float(np.float32(alpha)) if is_saved else alpha
     assert found.counts == {
         layer(384, 384): 18,
         layer(384, 384, residual="after_activation"): 6,
@@ -119,7 +122,7 @@ def test_axes_and_padding(name, options, expected):
         ({"dim": ["seq"]}, "is not NAME=N"),
         ({"dim": ["seq=9..2"]}, "is not a size"),
         ({"dim": ["seq=1", "seq=2"]}, "seq is given twice"),
-        ({"fuse": True}, "fuse: applies only to a config"),
+        ({"tensor_parallel": 2}, "tensor-parallel: applies only to a config"),
     ],
 )
 def test_a_bad_option_is_refused_by_name(options, message):
@@ -174,41 +177,6 @@ def test_a_one_dimensional_convolution_is_an_image_of_one_row(graph):
     assert layer.describe() == "conv2d 1x1x50 4->6 1x3 s1,2 p0,2,0,0 nchw float32 +bias"
 
 
-NUMBERS = {"zero": 0.0, "half": 0.5, "one": 1.0, "three": 3.0, "six": 6.0, "root2": math.sqrt(2)}
-NUMBERS |= {"cubic": 0.044715, "scale": math.sqrt(2 / math.pi), "quick": 1.702}
-TANH_GELU = """c = Pow(p, three) d = Mul(c, cubic) e = Add(p, d) f = Mul(e, scale) t = Tanh(f)
-    u = Add(t, one) h = Mul(p, half) y = Mul(h, u)"""
-
-
-@pytest.mark.parametrize(
-    ("after", "fields"),
-    [
-        ("y = Relu(p)", {"activation": "relu"}),
-        ("y = Clip(p, zero, six)", {"activation": "relu6"}),
-        ("y = Clip(p, zero, three)", {}),
-        ("s = Sigmoid(p) y = Mul(s, p)", {"activation": "silu"}),
-        ("q = Mul(p, quick) s = Sigmoid(q) y = Mul(s, p)", {}),
-        ("y = HardSwish(p)", {"activation": "hardswish"}),
-        ("s = HardSigmoid<alpha = 0.16666667>(p) y = Mul(p, s)", {"activation": "hardswish"}),
-        ("y = Gelu(p)", {"activation": "gelu_erf"}),
-        ('y = Gelu<approximate = "tanh">(p)', {"activation": "gelu"}),
-        ("y = com.microsoft.FastGelu(p)", {"activation": "gelu"}),
-        (TANH_GELU, {"activation": "gelu"}),
-        ("q = Mul(p, half) y = Add(b, q)", {"alpha": 0.5, "bias": True}),
-        ("y = Add(p, column)", {}),
-        ("y = BatchNormalization(p, b, b, b, b)", {"bias": True}),
-        ("q = Add(p, r) y = Relu(q)", {"activation": "relu", "residual": "before_activation"}),
-        ("q = Relu(p) y = Add(r, q)", {"activation": "relu", "residual": "after_activation"}),
-        ("q = Relu(p) y = Add(q, b)", {"activation": "relu"}),
-        ("q = Relu(p) y = Concat<axis = 0>(q, p)", {}),
-    ],
-)
-def test_what_follows_a_product_is_folded_only_if_a_kernel_computes_it(graph, after, fields):
-    weights = {"w": (8, 4), "b": (4,), "column": (4, 1), **NUMBERS}
-    path = graph("float[4,8] x, float[4,4] r", f"p = MatMul(x, w) {after}", **weights)
-    assert only(path) == linear(4, 4, 8, **fields)
-
-
 def test_a_value_that_the_caller_gets_is_not_fused_away(graph):
     path = graph("float[4,8] x", "p = MatMul(x, w) y = Relu(p)", outputs="p y", w=(8, 4))
     assert only(path) == linear(4, 4, 8)
@@ -248,3 +216,116 @@ def test_weights_in_another_file_are_not_needed(graph):
     onnx.save(onnx.load(path), path, save_as_external_data=True, location="weights")
     path.with_name("weights").unlink()
     assert only(path.parent) == linear(4, 400, 8)
+
+
+def test_a_floor_is_no_relu():
+    found = read(CASES / "floor_then_log.onnx")
+    assert found.counts == {linear(8, 16, 16): 1}
+    assert {what for what, _ in found.skipped} == {"Clip", "Log"}
+
+
+def test_onnx_runtimes_own_operators():
+    found = read(CASES / "contrib_ops.onnx")
+    first = linear(4, 32, 16, alpha=0.5, bias=True, activation="gelu_erf")
+    assert (found.counts, found.coverage) == ({first: 1, linear(4, 16, 32): 1}, 1)
+
+
+def test_a_sessions_fused_operators_give_the_workloads_of_the_original(graph, tmp_path):
+    body = """c = Conv<pads = [1, 1, 1, 1]>(x, w, b) d = Clip(c, zero, six)
+        e = Conv(d, one_tap, b) f = Relu(e) flat = Flatten(f)
+        g = Gemm<transB = 1>(flat, v, b) h = Relu(g)
+        i = MatMul(h, u) s = Sigmoid(i) j = Mul(i, s)
+        t = Transpose(j) k = MatMul(t, h) y = Mul(k, half)"""
+    weights = {"w": (4, 3, 3, 3), "one_tap": (4, 4, 1, 1), "b": (4,), "v": (4, 100), "u": (4, 6)}
+    path = graph("float[2,3,5,5] x", body, **weights, zero=0.0, six=6.0, half=0.5)
+    saved = saved_by_a_session(path, tmp_path)
+    assert {"FusedConv", "FusedGemm", "FusedMatMul", "QuickGelu"} <= operators_in(saved)
+    *layers, transposed = read(saved).counts
+    assert layers == list(read(path).counts)[:-1]
+    assert [each.activation for each in layers] == ["relu6", "relu", "relu", "silu"]
+    assert transposed == matmul(6, 4, 2, layout="tn", alpha=0.5)
+
+
+def test_convolutions_that_were_reordered_for_one_cpu_are_refused(graph, tmp_path):
+    path = graph("float[1,16,8,8] x", "y = Conv(x, w)", w=(16, 16, 3, 3))
+    saved = saved_by_a_session(path, tmp_path, "ORT_ENABLE_ALL")
+    if "ReorderOutput" not in operators_in(saved):
+        pytest.skip("ONNX Runtime has no blocked layout for this CPU")
+    with pytest.raises(InputError, match="reordered its weights for one CPU"):
+        read(saved)
+
+
+@pytest.mark.parametrize(
+    "node",
+    [
+        "Attention<num_heads = 2>(x, qkv, qkv_bias)",
+        "Attention<num_heads = 2, qkv_hidden_sizes = [8, 8, 32]>(x, qkv, qkv_bias)",
+        "MultiHeadAttention<num_heads = 2>(x, memory, values)",
+        "GroupQueryAttention<num_heads = 2, kv_num_heads = 1>(x, half, half, , , last, length)",
+        "GroupQueryAttention<num_heads = 2, kv_num_heads = 1>(wide, , , , , last, length)",
+        "SkipLayerNormalization(x, x, gain)",
+        "EmbedLayerNormalization(ids, , words, words, , gain, gain)",
+        "FusedMatMul<transA = 1>(x, x)",
+        "FusedMatMul<transBatchA = 1, transBatchB = 1, transB = 1>(x, x)",
+    ],
+)
+def test_the_shapes_of_onnx_runtimes_operators_are_those_that_it_gives(graph, node):
+    images = {"half": (1, 3, 8), "wide": (1, 3, 32), "memory": (1, 5, 16), "values": (1, 5, 4)}
+    weights = {"qkv": (16, 48), "qkv_bias": (48,), "gain": (16,), "words": (9, 16), **images}
+    indices = {"last": np.int32([2]), "length": np.int32(3), "ids": np.int32([[1, 2]])}
+    results = "y, keys, kept" if node.startswith("Group") else "y, mask" * node.startswith("Embed")
+    body = f"{results or 'y'} = com.microsoft.{node}"
+    model = load(graph("float[1,3,16] x", body, **weights, **indices))
+    session = onnxruntime.InferenceSession(model.proto.SerializeToString())
+    (y,) = session.run(["y"], {"x": np.ones((1, 3, 16), np.float32)})
+    shape = Graph(model, choose_axes(model, ModelOptions())).shape("y")
+    assert tuple(each.size for each in shape) == y.shape
+
+
+def test_both_branches_of_an_if_are_read():
+    found = read(CASES / "inside_if.onnx")
+    assert (found.counts, found.coverage) == ({linear(4, 16, 16): 2}, 1)
+
+
+BRANCHES = """q = If(flag) <
+    then_branch = first () => (float[] a) { p = MatMul(x, w) a = Relu(p) },
+    else_branch = second () => (float[] a) { r = MatMul(x, wide) p = MatMul(r, back) a = Neg(p) }>
+    y = MatMul(q, back)"""
+
+
+def test_branches_may_share_names_and_are_never_joined(graph):
+    body = BRANCHES.replace("a = Relu(p)", "a = Neg(p)").replace("(q, back)", "(q, w)")
+    path = graph("float[4,8] x, bool flag", body, w=(8, 8), wide=(8, 20), back=(20, 8))
+    expected = {linear(4, 8, 8): 2, linear(4, 20, 8): 1, linear(4, 8, 20): 1}
+    assert read(path, fuse=True).counts == expected
+
+
+def test_a_branch_that_is_never_taken_is_left_out(graph):
+    path = graph("float[4,8] x", BRANCHES, w=(8, 20), wide=(8, 20), back=(20, 8), flag=True)
+    assert read(path).counts == {linear(4, 20, 8, activation="relu"): 1, linear(4, 8, 20): 1}
+
+
+@pytest.mark.parametrize(
+    ("rest", "uncounted"),
+    [
+        ("r = own.Resample(p) y = MatMul(r, w)", "MatMul"),
+        ('y = Einsum<equation = "ij,jk->ik">(p, w)', "Einsum"),
+        ("y = own.MatMul(p, w)", "MatMul"),
+        (
+            "y = Loop(three, , p) <body = step (int64 i, bool c, float[4,8] s)"
+            " => (bool d, float[4,8] t) { d = Identity(c) t = MatMul(s, w) }>",
+            "Loop",
+        ),
+    ],
+)
+def test_no_share_leaves_products_out(graph, rest, uncounted):
+    found = read(graph("float[4,8] x", f"p = MatMul(x, w) {rest}", w=(8, 8), three=3))
+    assert (found.counts, found.to_json()["coverage"]) == ({linear(4, 8, 8): 1}, None)
+    assert found.notes()[-1].endswith(f"those of {uncounted} cannot be counted")
+    assert "%" not in "".join(found.notes())
+
+
+@pytest.mark.parametrize("body", ["y = MatMul(x)", "p = MatMul(x, w) y = BatchNormalization(p)"])
+def test_a_malformed_node_is_a_clear_error(graph, body):
+    with pytest.raises(InputError, match="is malformed"):
+        read(graph("float[4,8] x", body, w=(8, 8)))

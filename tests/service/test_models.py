@@ -29,7 +29,7 @@ def test_a_checkpoint_is_tuned_as_one_job(cli, tmp_path):
     options = ("--batch", 2, "--fuse", "--target", "cpu", "--trials", 8, "-o", "kernels")
     done = cli("tune", tmp_path, *options)
     assert "skipped 2 x attention" in done.stderr
-    assert "covers 100.0%" in done.stderr
+    assert "those of attention cannot be counted" in done.stderr
     assert "whole model" in done.stdout
     assert "build s" in done.stdout
     assert len(list(Path("kernels").glob("*.wtk"))) == 4

@@ -13,10 +13,10 @@ import numpy as np
 
 from warptune.fusion.formulas import Formula, NoFormula, X, call, clamp
 from warptune.fusion.graph import Node
+from warptune.internal.dtypes import WORKLOAD_TYPES, numpy_dtype
 from warptune.operators.fused import Activation
 
 _MOST_NODES = 32  # that are followed from one result. The longest spelling has ten.
-_UNIT_ROUNDOFF = {"float32": 2.0**-24, "float16": 2.0**-11, "bfloat16": 2.0**-8}
 _ROUNDINGS = 3  # a coefficient may be the product of this many rounded constants
 
 
@@ -65,6 +65,8 @@ class Match(NamedTuple):
 
 def find_activation(source: Node) -> Match | None:
     """The most nodes that compute an activation of `source`, if no other node needs them."""
+    if source.dtype is None or source.dtype not in WORKLOAD_TYPES:
+        return None
     formulas = _formulas_from(source)
     for last in reversed(formulas):
         if name := _name_of(formulas[last], source.dtype):
@@ -98,7 +100,7 @@ def _between(source: Node, last: Node, ordered: list[Node]) -> list[Node]:
     return [each for each in ordered if each in needed]
 
 
-def _name_of(formula: Formula, dtype: str | None) -> Activation | None:
+def _name_of(formula: Formula, dtype: str) -> Activation | None:
     for name, known in _SPELLINGS:
         if formula.structure == known.structure:
             pairs = zip(formula.constants(), known.constants(), strict=True)
@@ -107,8 +109,9 @@ def _name_of(formula: Formula, dtype: str | None) -> Activation | None:
     return None
 
 
-def _is_same_constant(found: float, ours: float, dtype: str | None) -> bool:
+def _is_same_constant(found: float, ours: float, dtype: str) -> bool:
     """0, 1/2 and 6 must be exact. 1/6 and √2 may be rounded, as the tensor's type rounds them."""
     if float(np.float16(ours)) == ours:
         return found == ours
-    return math.isclose(found, ours, rel_tol=_ROUNDINGS * _UNIT_ROUNDOFF.get(dtype or "", 0))
+    unit_roundoff = float(np.spacing(numpy_dtype(dtype).type(1))) / 2
+    return math.isclose(found, ours, rel_tol=_ROUNDINGS * unit_roundoff)

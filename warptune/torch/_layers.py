@@ -10,7 +10,7 @@ import torch
 from torch.fx import Node
 
 from warptune.fusion.graph import Unsupported as Unsupported
-from warptune.operators.gemv import MAX_GEMV_ROWS
+from warptune.operators.product import product_workload
 from warptune.torch._weights import Call, WeightExpression, joined
 from warptune.workloads import Range, Workload, parse_workload
 
@@ -80,18 +80,11 @@ class Layer:
     def workload(self, size: int | Range, pack_once: bool = False) -> Workload:
         """Raises `InputError` for a type or a size that warptune has not."""
         common = {"dtype": str(self.input.dtype), "bias": self.has_bias, "pack_once": pack_once}
-        own = self._convolution() if self.first.is_convolution else self._product(size, pack_once)
-        return parse_workload({**common, **own, **self.fields, self.size_field: size})
-
-    def _product(self, rows: int | Range, pack_once: bool) -> dict[str, Any]:
+        fields = {**common, **self.fields, self.size_field: size}
+        if self.first.is_convolution:
+            return parse_workload(fields | self._convolution())
         n = self.first.channels if self.is_gated else sum(each.channels for each in self.branches)
-        is_gemv = isinstance(rows, int) and rows <= MAX_GEMV_ROWS and not pack_once
-        return {
-            "op": "gemv" if is_gemv else "batch_matmul",
-            "n": n,
-            "k": hint(self.input.shape[1]),
-            "constants": ["b", "bias"] if self.has_bias else ["b"],
-        }
+        return product_workload(fields | {"n": n, "k": hint(self.input.shape[1])})
 
     def _convolution(self) -> dict[str, Any]:
         _, weight, _, stride, padding, dilation, _, _, groups = self.first.product.args

@@ -2,17 +2,11 @@
 
 from __future__ import annotations
 
-from collections import Counter
-from collections.abc import Mapping
+from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 from typing import Any
 
-from warptune.errors import InputError
-from warptune.workloads import Workload, parse_workload
-
-
-class Unsupported(Exception):
-    """Says why a layer or a node has no workload."""
+from warptune.workloads import Workload
 
 
 @dataclass
@@ -20,34 +14,40 @@ class Extraction:
     counts: Counter[Workload] = field(default_factory=Counter)
     skipped: Counter[tuple[str, str]] = field(default_factory=Counter)  # by name and reason
     folded: Counter[str] = field(default_factory=Counter)  # into workloads, or into constants
-    multiply_adds: float = 0  # of the whole model at its largest sizes, where they are known
-    uncounted: set[str] = field(default_factory=set)  # what has multiply-adds that are not known
-
-    def add(self, what: str, fields: Mapping[str, Any], count: int = 1) -> bool:
-        """Whether the fields are a workload's. If not, it is skipped with the cause."""
-        try:
-            self.counts[parse_workload(fields)] += count
-        except InputError as error:
-            self.skip(what, str(error), count)
-            return False
-        return True
+    multiply_adds: float = 0  # of the whole model at its largest sizes, less `uncounted`
+    uncounted: set[str] = field(default_factory=set)  # the parts whose multiply-adds are not known
 
     def skip(self, what: str, reason: str, count: int = 1) -> None:
         self.skipped[what, reason] += count
 
     @property
-    def coverage(self) -> float:
-        """The share of the known multiply-adds that the workloads make up."""
-        covered = sum(each.flops / 2 * count for each, count in self.counts.items())
-        return covered / max(self.multiply_adds, covered, 1)
+    def covered(self) -> int:
+        """The multiply-adds of the workloads, at their largest sizes."""
+        return sum(each.flops // 2 * count for each, count in self.counts.items())
+
+    @property
+    def coverage(self) -> float | None:
+        """The workloads' share of the model's multiply-adds, if all of those can be counted."""
+        if self.uncounted:
+            return None
+        return self.covered / max(self.multiply_adds, self.covered, 1)
+
+    def skipped_notes(self) -> list[str]:
+        """One line for each reason."""
+        by_reason = defaultdict(list)
+        for (what, why), count in self.skipped.items():
+            by_reason[why].append(f"{count} x {what}")
+        return [f"skipped {', '.join(parts)}: {why}" for why, parts in by_reason.items()]
 
     def notes(self) -> list[str]:
-        """What every listing ends with."""
-        lines = [f"skipped {n} x {what}: {why}" for (what, why), n in self.skipped.items()]
+        """The lines that every listing ends with."""
+        lines = self.skipped_notes()
         if self.folded:
             lines.append(f"folded {', '.join(f'{n} x {op}' for op, n in self.folded.items())}")
-        aside = f", not counting {', '.join(sorted(self.uncounted))}" if self.uncounted else ""
-        return [*lines, f"covers {self.coverage:.1%} of the model's multiply-adds{aside}"]
+        if self.coverage is not None:
+            return [*lines, f"covers {self.coverage:.1%} of the model's multiply-adds"]
+        unknown = f"those of {', '.join(sorted(self.uncounted))} cannot be counted"
+        return [*lines, f"covers an unknown share of the model's multiply-adds: {unknown}"]
 
     def to_json(self) -> dict[str, Any]:
         items = [{"workload": each.to_json(), "count": n} for each, n in self.counts.items()]

@@ -29,7 +29,7 @@ def extract(path: Path, options: ModelOptions) -> Extraction | None:
     """None if the file is no model. A model without a workload is an error."""
     found = _read(_model_in(path) if path.is_dir() else path, options)
     if found is not None and not found.counts:
-        raise InputError(str(path), "; ".join(["has no workload", *found.notes()[:-1]]))
+        raise InputError(str(path), "; ".join(["has no workload", *found.skipped_notes()]))
     return found
 
 
@@ -45,7 +45,9 @@ def _model_in(folder: Path) -> Path:
 
 def _read(path: Path, options: ModelOptions) -> Extraction | None:
     if path.suffix.lower() == ".onnx":
-        options.refuse_all_but("dtype", "batch", "dim", because="applies only to a config.json")
+        options.refuse_all_but(
+            "dtype", "batch", "dim", "fuse", because="applies only to a config.json"
+        )
         return _read_onnx(path, options)
     data = read_json(path)
     is_object = isinstance(data, dict) and "op" not in data

@@ -10,7 +10,7 @@ from typing import Any
 from warptune.errors import InputError
 from warptune.internal.files import read_json
 from warptune.operators.fields import ends
-from warptune.operators.gemv import MAX_GEMV_ROWS
+from warptune.operators.product import product_workload
 from warptune.workloads import Range
 from warptune_service.importers.extraction import Extraction
 from warptune_service.importers.huggingface import llama_family, serving
@@ -36,7 +36,7 @@ def extract_checkpoint(path: Path, config: Config, options: ModelOptions) -> Ext
         if layer.why_not:
             found.skip(layer.leaf, layer.why_not)
         else:
-            found.add(layer.leaf, _fields(layer, rows, dtype))
+            _add(found, layer, rows, dtype)
     reason = "its sizes depend on the cache's length; submit it as a gemv with a range"
     for name, why in [("attention", reason)] * model.attentions + model.unread:
         found.skip(name, why)
@@ -74,17 +74,10 @@ def _stated(config: Config, *names: str) -> Any:
     return next((place[name] for place in places for name in names if place.get(name)), None)
 
 
-def _fields(layer: Layer, rows: Size, dtype: str) -> dict[str, Any]:
-    fields: dict[str, Any] = {
-        "m": rows,
-        "n": layer.n,
-        "k": layer.k,
-        "layout": layer.layout,
-        "dtype": dtype,
-    }
-    fields |= {"bias": layer.bias, "quant": layer.quant}
-    if ends(rows)[1] <= MAX_GEMV_ROWS:
-        return {"op": "gemv", **fields}
-    if layer.quant is None:  # batch_matmul takes only 4-bit weights to be constants by default
-        fields["constants"] = ["b", "bias"] if layer.bias else ["b"]
-    return {"op": "batch_matmul", **fields}
+def _add(found: Extraction, layer: Layer, rows: Size, dtype: str) -> None:
+    sizes = {"m": rows, "n": layer.n, "k": layer.k}
+    stored = {"layout": layer.layout, "dtype": dtype, "bias": layer.bias, "quant": layer.quant}
+    try:
+        found.counts[product_workload(sizes | stored)] += 1
+    except InputError as error:
+        found.skip(layer.leaf, str(error))

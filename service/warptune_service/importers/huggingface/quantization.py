@@ -9,8 +9,8 @@ from typing import Any
 from pydantic import AliasChoices, BaseModel, Field, ValidationError
 
 from warptune.errors import InputError
+from warptune.fusion.graph import Unsupported
 from warptune.internal.normalize import first_problem
-from warptune_service.importers.extraction import Unsupported
 from warptune_service.importers.huggingface.layers import Layer
 
 _EXCLUSIONS = ("modules_to_not_convert", "ignore", "ignored_layers", "llm_int8_skip_modules")

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from warptune.errors import InputError
-from warptune_service.importers.onnx_model.loading import Model
+from warptune_service.importers.onnx_model.loading import Model, graphs_in
 from warptune_service.importers.options import ModelOptions, Size
 
 FIXED_BATCH = "<batch>"
@@ -24,9 +24,11 @@ class Axes:
     sizes: Mapping[str, Size]
     exported_batch: int | None = None  # where `--batch` changes a fixed one
 
-    @property
-    def unset(self) -> list[str]:
-        return [name for name in _names(self.shapes) if name not in self.sizes]
+    def require_all_set(self) -> None:
+        if unset := [name for name in _names(self.shapes) if name not in self.sizes]:
+            example = f"--dim {unset[0]}=128, or --dim {unset[0]}=1..512"
+            cause = f"the model leaves {', '.join(unset)} open; set each, as in {example}"
+            raise InputError("dim", cause) from None
 
 
 def choose_axes(model: Model, options: ModelOptions) -> Axes:
@@ -47,8 +49,9 @@ def weight_inputs(model: Model) -> set[str]:
     """Inputs that the caller gives, and that are used as weights."""
     ranks = {each.name: len(each.type.tensor_type.shape.dim) for each in model.inputs}
     weights: set[str] = set()
-    for node in reversed(model.proto.graph.node):
-        is_linear = node.op_type == "MatMul" and ranks.get(node.input[1], 2) == 2
+    nodes = [node for graph in graphs_in(model.proto.graph) for node in graph.node if node.input]
+    for node in reversed(nodes):
+        is_linear = node.op_type in ("MatMul", "FusedMatMul") and ranks.get(node.input[-1], 2) == 2
         if node.op_type in _HAVE_WEIGHTS or is_linear:
             weights.update(node.input[1:])
         elif node.op_type == "Gather" or (

@@ -2,19 +2,22 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
+from warptune.errors import InputError
+from warptune.fusion.graph import Unsupported
+from warptune.internal.dtypes import DATA_TYPES, WORKLOAD_TYPES
+from warptune.operators.fields import ends
 from warptune.workloads import Range
-from warptune_service.importers.extraction import Unsupported
-from warptune_service.importers.onnx_model.axes import weight_inputs
-from warptune_service.importers.onnx_model.inference import Inferred
-from warptune_service.importers.onnx_model.loading import Model
+from warptune_service.importers.onnx_model.axes import Axes, weight_inputs
+from warptune_service.importers.onnx_model.inference import UNKNOWN, Inferred, infer, is_random
+from warptune_service.importers.onnx_model.loading import Model, operator, subgraphs, values_read
 from warptune_service.importers.options import Size
 
-_DTYPES = {1: "float32", 10: "float16", 16: "bfloat16"}
+_DTYPES = {DATA_TYPES[name].onnx: name for name in WORKLOAD_TYPES}
 
 
 class UnknownShape(Unsupported):
@@ -47,68 +50,84 @@ def volume(extents: Iterable[Extent]) -> Extent:
 
 
 class Graph:
-    def __init__(
-        self, model: Model, low: Mapping[str, Inferred], high: Mapping[str, Inferred]
-    ) -> None:
-        self.nodes: list[Any] = list(model.proto.graph.node)
-        self.opsets = {each.domain: each.version for each in model.proto.opset_import}
+    """What it says of shapes and numbers holds at the sizes of `axes`, and may not at others."""
+
+    def __init__(self, model: Model, axes: Axes) -> None:
+        self.model, self.axes = model, axes
+        low, high = ({name: ends(size)[end] for name, size in axes.sizes.items()} for end in (0, 1))
+        with malformed_as_error("its shapes cannot be inferred"):
+            self._low = infer(model, axes, low)
+            self._high = self._low if low == high else infer(model, axes, high)
+        self.nodes: list[Any] = []
+        """In the order in which they run. An If follows the nodes of its branches."""
+        self._branches: dict[int, object] = {}
+        self._add_nodes(model.proto.graph, None)
         self.producers = {name: node for node in self.nodes for name in node.output}
-        self._low, self._high = low, high
-        self._outputs = {each.name for each in model.proto.graph.output}
-        self._consumers: dict[str, dict[int, Any]] = defaultdict(dict)
-        self._constants = {"", *model.constants}
         self._weights = weight_inputs(model)
+        self._constants = set(model.initializers)
         for node in self.nodes:
-            for name in _inputs_of(node):
-                self._consumers[name][id(node)] = node
-            if self._constants.issuperset(_inputs_of(node)):
+            if self._constants.issuperset(values_read(node)) and not is_random(node):
                 self._constants.update(node.output)
 
     def shape(self, name: str) -> Shape:
-        low, high = (each[name].shape if name in each else None for each in (self._low, self._high))
+        low, high = (_at(each, name).shape for each in (self._low, self._high))
         if low is None or high is None or len(low) != len(high) or min(low + high, default=1) < 1:
             raise UnknownShape
         return tuple(map(Extent, low, high))
 
-    def element_type(self, name: str) -> int | None:
-        return self._high[name].element_type
+    def element_type(self, name: str) -> int:
+        return _at(self._high, name).element_type
 
-    def dtype(self, name: str) -> str:
-        if (element_type := self.element_type(name)) not in _DTYPES:
-            raise Unsupported("its type is not float32, float16 or bfloat16")
-        return _DTYPES[element_type]
+    def dtype(self, name: str) -> str | None:
+        """Its element type, if a workload can have that."""
+        return _DTYPES.get(self.element_type(name))
+
+    def branch(self, node: Any) -> object:
+        """What the nodes of one branch of an If have in common. Outside any If it is None."""
+        return self._branches[id(node)]
 
     def is_constant(self, name: str) -> bool:
         return name in self._constants
 
     def is_parameter(self, name: str) -> bool:
-        """A constant, or an input of the model that is used as a weight."""
+        """Whether it is a constant, or an input of the model that is used as a weight."""
         return name in self._constants or name in self._weights
 
     def is_folded(self, node: Any) -> bool:
         """Whether its results follow from constants and shapes alone."""
-        return all(self.is_constant(name) or self._value(name) is not None for name in node.output)
+        return all(
+            self.is_constant(name) or _at(self._high, name).constant is not None
+            for name in node.output
+        )
 
     def scalar(self, name: str) -> float | None:
-        """Its value, if it is one number that is the same at every size."""
-        value, at_low = self._value(name), self._low[name].constant if name in self._low else None
-        if value is None or at_low is None or value.size != 1 or value != at_low:
+        """Its value, if it is one real number that is the same at every size."""
+        low, high = (_at(each, name).constant for each in (self._low, self._high))
+        if low is None or high is None or low.size != 1 or high.size != 1:
             return None
-        return float(value.item())
+        is_number = isinstance(low.item(), int | float)
+        return float(low.item()) if is_number and low.item() == high.item() else None
 
-    def consumers(self, name: str) -> list[Any] | None:
-        """The nodes that read a value; None if the model's caller does too."""
-        return None if name in self._outputs else list(self._consumers[name].values())
-
-    def _value(self, name: str) -> Any:
-        return self._high[name].constant if name in self._high else None
-
-
-def subgraphs(node: Any) -> list[Any]:
-    return [each.g for each in node.attribute if each.HasField("g")]
+    def _add_nodes(self, graph: Any, branch: object) -> None:
+        for node in graph.node:
+            if operator(node) == "If":
+                for each in subgraphs(node):
+                    self._add_nodes(each, object())
+            if any(name and (name in self._low or name in self._high) for name in node.output):
+                self.nodes.append(node)
+                self._branches[id(node)] = branch
 
 
-def _inputs_of(node: Any) -> list[str]:
-    """With those that its subgraphs read."""
-    inner = (name for graph in subgraphs(node) for each in graph.node for name in _inputs_of(each))
-    return [*node.input, *inner]
+@contextmanager
+def malformed_as_error(what: str) -> Iterator[None]:
+    """A node that lacks an input or an attribute raises one of Python's own errors when read."""
+    try:
+        yield
+    except InputError:
+        raise
+    except (ArithmeticError, LookupError, TypeError, ValueError) as error:
+        raise InputError("model", f"{what}: {type(error).__name__}: {error}") from error
+
+
+def _at(values: Mapping[str, Inferred], name: str) -> Inferred:
+    return values.get(name, UNKNOWN)

@@ -133,6 +133,31 @@ def test_gpt2s_transposed_layers_and_berts_encoder(transformers, config):
     }
 
 
+def epilogues(found):
+    return {each.describe().partition("x16x")[2]: count for each, count in found.counts.items()}
+
+
+def test_epilogues_are_those_that_the_fuser_finds_in_the_traced_model(transformers, config):
+    spared = GPTQ | {"modules_to_not_convert": ["q_proj"]}
+    found = read(config("mistral", quantization_config=spared), batch="16", epilogues=True)
+    assert epilogues(found) == {
+        "256x256 nt float16": 2,  # q, k and v are not stored alike, so they stay apart
+        "64x256 nt gptq/64 float16": 4,
+        "256x256 nt gptq/64 float16 +residual": 2,
+        "512x256 nt gptq/64 float16 +silu gate": 2,
+        "256x512 nt gptq/64 float16 +residual": 2,
+        "1001x256 nt float16": 1,
+    }
+    assert found.covered == found.multiply_adds
+    with pytest.raises(InputError, match="epilogues: cannot go with --tensor-parallel"):
+        read(config(), epilogues=True, tensor_parallel=2)
+
+
+def test_a_mixtures_experts_stay_as_they_are_listed(transformers, config):
+    found = epilogues(read(config("mixtral"), batch="16", epilogues=True))
+    assert (found["384x256 nt float16"], found["512x256 nt float16"]) == (2, 8)
+
+
 @pytest.mark.usefixtures("without_transformers")
 class TestOptions:
     def test_the_example_gives_its_decoding_gemvs(self):
@@ -174,6 +199,9 @@ class TestOptions:
             (GPTQ | {"desc_act": True}, {"tensor_parallel": 2}, "with desc_act, a shard's rows"),
             (GPTQ | {"group_size": 128}, {"tensor_parallel": 8}, "whole groups of 128"),
             ({"quant_method": "awq", "version": "GEMV"}, {}, "stored as AWQ's gemv"),
+            ({"quant_method": "awq", "format": "gemm", "version": "gemv"}, {}, "AWQ's gemv"),
+            (GPTQ | {"is_marlin_format": True}, {}, "stored as marlin"),
+            (GPTQ | {"pack_dtype": "int16"}, {}, "packed into int16"),
             ({"quant_method": "fp8"}, {}, "quantized by fp8"),
         ],
     )
@@ -188,3 +216,40 @@ class TestOptions:
         folder = config().parent
         (folder / "quantize_config.json").write_text('{"bits": 4, "group_size": 64}')
         assert layers(read(folder))["512x256q"] == 4
+
+    @pytest.mark.parametrize(
+        ("name", "reason"),
+        [
+            ("older_key", "quantized by compressed-tensors (see compression_config)"),
+            ("modelopt", "quantized by modelopt (see hf_quant_config.json)"),
+            ("llm_awq", "stored as AWQ's llm-awq"),
+        ],
+    )
+    def test_quantized_layers_are_never_listed_as_dense(self, name, reason):
+        found = read(CASES / name)
+        assert layers(found) == {"1000x256": 1}
+        assert sum(n for (_, why), n in found.skipped.items() if reason in why) == 14
+
+    @pytest.mark.parametrize(
+        ("fields", "file"),
+        [
+            ({"quantization": {"bits": 4, "group_size": 64}}, "notes.json"),
+            ({"quantization_config": {"quant_method": "compressed-tensors"}}, "notes.json"),
+            ({"quantize": "w8a8_dynamic"}, "notes.json"),
+            ({}, "quanto_qmap.json"),
+        ],
+    )
+    def test_a_method_that_may_take_the_head_too_leaves_no_workload(self, config, fields, file):
+        folder = config(**fields).parent
+        (folder / file).write_text("{}")
+        with pytest.raises(InputError, match=r"has no workload; .* 1 x lm_head: it is quantized"):
+            read(folder)
+
+    def test_no_share_leaves_the_attention_out(self, config):
+        found = read(config())
+        assert found.coverage is None
+        assert found.notes()[-1].endswith("those of attention cannot be counted")
+
+    def test_epilogues_are_not_guessed(self, config):
+        with pytest.raises(InputError, match="epilogues: needs transformers"):
+            read(config(), epilogues=True)

@@ -8,7 +8,7 @@ from itertools import accumulate
 import torch
 from torch.fx import Node
 
-from warptune.torch._graph import VIEWS
+from warptune.fusion.aten import VIEWS
 from warptune.torch._layers import Branch, Layer, hint, value_of
 from warptune.torch._lowering import LAYER
 

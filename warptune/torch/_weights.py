@@ -5,7 +5,6 @@ A prompt's graph and a decoding step's have equal expressions, and so share the 
 
 from __future__ import annotations
 
-import operator
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -37,27 +36,14 @@ class Call:
 WeightExpression = Parameter | Call
 
 
-def weight_expressions(
-    graph: torch.fx.Graph, parameters: Sequence[int]
-) -> dict[Node, WeightExpression]:
-    """The expression of each node that follows from the inputs at these positions alone."""
-    inputs = graph.find_nodes(op="placeholder")
-    found: dict[Node, WeightExpression] = {inputs[i]: Parameter(i) for i in parameters}
-    for node in graph.nodes:
-        if _is_pure(node) and all(each in found for each in node.all_input_nodes):
-            arguments, keywords = torch.fx.map_arg((node.args, node.kwargs), found.__getitem__)
-            found[node] = Call(node.target, arguments, keywords)
-    return found
-
-
-def _is_pure(node: Node) -> bool:
-    """Whether equal inputs give equal results. A model's own operator may keep state."""
-    if node.target is operator.getitem:
-        return True
-    if getattr(node.target, "namespace", None) not in ("aten", "prims"):
-        return False
-    is_random = torch.Tag.nondeterministic_seeded in node.target.tags
-    return not is_random and not node.target._schema.is_mutable
+def expression_of(node: Node, inputs: Mapping[Node, int]) -> WeightExpression:
+    """Of a node that needs only parameters. `inputs` has the position of each graph input."""
+    if node in inputs:
+        return Parameter(inputs[node])
+    arguments, keywords = torch.fx.map_arg(
+        (node.args, node.kwargs), lambda each: expression_of(each, inputs)
+    )
+    return Call(node.target, arguments, keywords)
 
 
 def compute(expression: Any, inputs: Sequence[Any]) -> Any:

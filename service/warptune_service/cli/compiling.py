@@ -42,6 +42,7 @@ def build(
     dim: o.Dim = None,
     fuse: o.Fuse = False,
     tensor_parallel: o.TensorParallel = None,
+    epilogues: o.Epilogues = False,
     json: o.Json = False,
 ) -> None:
     """Build a kernel without tuning: the default schedule, a given one, or a random one."""
@@ -49,7 +50,7 @@ def build(
 
     if schedule is not None and sample is not None:
         raise InputError("schedule", "cannot be given together with --sample")
-    model_options = ModelOptions.parse(dtype, batch, dim, fuse, tensor_parallel)
+    model_options = ModelOptions.parse(dtype, batch, dim, fuse, tensor_parallel, epilogues)
     (workloads, is_model), described = o.workloads_in(file, model_options), _target(target)
     destination = Destination.checked(output, is_model or len(workloads) > 1, format)
     dump = _dumper() if dump_ir else None
@@ -87,12 +88,13 @@ def check(
     dim: o.Dim = None,
     fuse: o.Fuse = False,
     tensor_parallel: o.TensorParallel = None,
+    epilogues: o.Epilogues = False,
     json: o.Json = False,
 ) -> None:
     """Build, verify and run schedules, CUDA ones on the emulator; print each kernel's launch."""
     from warptune_workers.sampling import Checker, sample_choices
 
-    model_options = ModelOptions.parse(dtype, batch, dim, fuse, tensor_parallel)
+    model_options = ModelOptions.parse(dtype, batch, dim, fuse, tensor_parallel, epilogues)
     (workloads, _), described = o.workloads_in(file, model_options), _target(target)
     results = []
     with Checker(described) as checker:

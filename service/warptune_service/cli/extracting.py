@@ -23,10 +23,13 @@ def extract(
     dim: o.Dim = None,
     fuse: o.Fuse = False,
     tensor_parallel: o.TensorParallel = None,
+    epilogues: o.Epilogues = False,
     json: o.Json = False,
 ) -> None:
     """Print a model's workloads, how often each occurs, and how much of the model they cover."""
-    found = reading.extract(model, ModelOptions.parse(dtype, batch, dim, fuse, tensor_parallel))
+    found = reading.extract(
+        model, ModelOptions.parse(dtype, batch, dim, fuse, tensor_parallel, epilogues)
+    )
     if found is None:
         raise InputError(str(model), "is not an ONNX model or a Hugging Face config")
     if json:

@@ -26,6 +26,7 @@ def best(
     dim: o.Dim = None,
     fuse: o.Fuse = False,
     tensor_parallel: o.TensorParallel = None,
+    epilogues: o.Epilogues = False,
     server: o.Server = None,
     db: o.Db = None,
     json: o.Json = False,
@@ -33,7 +34,7 @@ def best(
     """Look up the best kernel for each workload, and write it."""
     from warptune_service.cli.embedded import connect
 
-    model_options = ModelOptions.parse(dtype, batch, dim, fuse, tensor_parallel)
+    model_options = ModelOptions.parse(dtype, batch, dim, fuse, tensor_parallel, epilogues)
     workloads, is_model = o.workloads_in(file, model_options)
     destination = (
         Destination.checked(output, is_model or len(workloads) > 1, format) if output else None

@@ -56,7 +56,10 @@ Batch = Annotated[
 Dim = Annotated[
     list[str] | None, option("dim", "For an ONNX model: a named axis, as NAME=128 or NAME=1..512.")
 ]
-Fuse = Annotated[bool, option("fuse", "For a config: join q, k and v, and gate and up.")]
+Fuse = Annotated[bool, option("fuse", "For a model: join q, k and v, and gate and up.")]
+Epilogues = Annotated[
+    bool, option("epilogues", "For a config: fuse the layers as warptune.torch.optimize does.")
+]
 TensorParallel = Annotated[
     int | None, option("tensor-parallel", "For a config: one of this many shards.", min=1)
 ]

@@ -51,12 +51,13 @@ def records(
     dim: o.Dim = None,
     fuse: o.Fuse = False,
     tensor_parallel: o.TensorParallel = None,
+    epilogues: o.Epilogues = False,
     server: o.Server = None,
     db: o.Db = None,
     json: o.Json = False,
 ) -> None:
     """List records. A * marks each that a lookup of its workload gives."""
-    options = ModelOptions.parse(dtype, batch, dim, fuse, tensor_parallel)
+    options = ModelOptions.parse(dtype, batch, dim, fuse, tensor_parallel, epilogues)
     wanted: Sequence[Workload | None] = o.workloads_in(file, options)[0] if file else [None]
     with _connect(context, server, db) as service:
         found = {

@@ -51,6 +51,7 @@ def tune(
     dim: o.Dim = None,
     fuse: o.Fuse = False,
     tensor_parallel: o.TensorParallel = None,
+    epilogues: o.Epilogues = False,
     server: o.Server = None,
     db: o.Db = None,
     json: o.Json = False,
@@ -59,7 +60,9 @@ def tune(
     started_at = time.monotonic()  # reading a model can take seconds of its time limit
     from warptune_service.cli.embedded import connect
 
-    model = reading.extract(file, ModelOptions.parse(dtype, batch, dim, fuse, tensor_parallel))
+    model = reading.extract(
+        file, ModelOptions.parse(dtype, batch, dim, fuse, tensor_parallel, epilogues)
+    )
     listed = list(model.counts) if model else read_workloads(file)
     workloads = list(dict.fromkeys(listed))
     budget: dict[str, Any] = {

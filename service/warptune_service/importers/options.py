@@ -20,6 +20,7 @@ class ModelOptions:
     dim: Mapping[str, Size] = field(default_factory=dict)
     fuse: bool = False
     tensor_parallel: int | None = None
+    epilogues: bool = False
 
     @staticmethod
     def parse(
@@ -28,6 +29,7 @@ class ModelOptions:
         dim: Sequence[str] | None = None,
         fuse: bool = False,
         tensor_parallel: int | None = None,
+        epilogues: bool = False,
     ) -> ModelOptions:
         """From the command line's words."""
         return ModelOptions(
@@ -36,6 +38,7 @@ class ModelOptions:
             _dimensions(dim or ()),
             fuse,
             tensor_parallel,
+            epilogues,
         )
 
     def refuse_all_but(self, *allowed: str, because: str) -> None:

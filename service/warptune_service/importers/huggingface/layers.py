@@ -4,13 +4,22 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 Config = Mapping[str, Any]
 
 
+def stated(config: Config, *names: str) -> Any:
+    """The first of these fields that the config, or its language model's, has."""
+    inner = config.get("text_config")
+    places = (config, inner) if isinstance(inner, dict) else (config,)
+    return next((place[name] for place in places for name in names if place.get(name)), None)
+
+
 @dataclass(frozen=True)
 class Layer:
+    """A linear layer, or several that have been joined."""
+
     name: str  # such as model.layers.0.mlp.down_proj
     n: int
     k: int
@@ -19,6 +28,7 @@ class Layer:
     layout: Literal["nt", "nn"] = "nt"
     quant: Mapping[str, Any] | None = None
     why_not: str | None = None  # why it has no workload
+    epilogue: Mapping[str, Any] = field(default_factory=dict)  # more fields of its workload
 
     @property
     def parent(self) -> str:
@@ -27,6 +37,13 @@ class Layer:
     @property
     def leaf(self) -> str:
         return self.name.rpartition(".")[2]
+
+
+class Fusion(NamedTuple):
+    """The layers that one kernel computes, and the fields of its epilogue."""
+
+    names: tuple[str, ...]
+    epilogue: dict[str, Any]
 
 
 @dataclass
@@ -38,6 +55,7 @@ class Architecture:
     head_size: int | None = None
     attentions: int = 0
     unread: list[tuple[str, str]] = field(default_factory=list)  # each part's name, and why
+    fusions: list[Fusion] = field(default_factory=list)  # if the model was traced
 
 
 # What the families call their projections.

@@ -13,17 +13,18 @@ from warptune.operators.fields import MAX_DIMENSION
 from warptune_service.importers.huggingface.layers import Architecture, Config, Layer
 
 MODEL_TYPES = ("llama", "mistral", "mixtral", "qwen2", "qwen3")
-_EXTRA = "needs transformers: pip install 'warptune[transformers]'"
+NEEDS_TRANSFORMERS = "needs transformers: pip install 'warptune[transformers]'"
 
 
 def read_architecture(config: Config) -> Architecture:
     if (family := config["model_type"]) not in MODEL_TYPES:
         raise InputError(
-            "model_type", f"{family} is not one of {', '.join(MODEL_TYPES)}, so it {_EXTRA}"
+            "model_type",
+            f"{family} is not one of {', '.join(MODEL_TYPES)}, so it {NEEDS_TRANSFORMERS}",
         )
     for name in config.get("architectures") or ():
         if not str(name).endswith("ForCausalLM"):
-            raise InputError("architectures", f"{name} {_EXTRA}")
+            raise InputError("architectures", f"{name} {NEEDS_TRANSFORMERS}")
     hidden, heads = _size(config, "hidden_size"), _size(config, "num_attention_heads")
     head_size = _size(config, "head_dim", None if family == "qwen3" else hidden // heads)
     found = Architecture([], heads, head_size, _size(config, "num_hidden_layers"))
@@ -59,7 +60,7 @@ def _feed_forward(config: Config, name: str) -> Iterator[Layer]:
 def _size(config: Config, name: str, default: int | None = None) -> int:
     value = default if config.get(name) is None else config[name]
     if value is None:
-        raise InputError(name, f"is required, since its default {_EXTRA}")
+        raise InputError(name, f"is required, since its default {NEEDS_TRANSFORMERS}")
     try:
         return whole(value, 1, MAX_DIMENSION)
     except ValueError as error:

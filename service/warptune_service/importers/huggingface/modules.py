@@ -12,6 +12,7 @@ import torch
 from transformers.pytorch_utils import Conv1D
 
 from warptune_service.importers.huggingface.layers import Architecture, Layer
+from warptune_service.importers.huggingface.tracing import find_fusions
 
 _ROUTERS = ("gate", "router", "shared_expert_gate")
 _EXPERT_WEIGHTS = ("gate_up_proj", "gate_proj", "up_proj", "down_proj")
@@ -19,7 +20,7 @@ _NO_PRODUCT = re.compile(r"bias|embed|token|A_log|norm", re.IGNORECASE)  # param
 _LISTED_EXPERT = re.compile(r"(.*)\.experts\.(?:expert_)?(\d+)(?:\.|$)")
 
 
-def read_architecture(model: Any) -> Architecture:
+def read_architecture(model: Any, trace: bool = False) -> Architecture:
     config = model.config.get_text_config(decoder=True)
     heads, hidden = (_number(config, name) for name in ("num_attention_heads", "hidden_size"))
     head_size = _number(config, "head_dim") or (hidden // heads if hidden and heads else None)
@@ -35,6 +36,8 @@ def read_architecture(model: Any) -> Architecture:
         replace(each, kind="head") if head is not None and modules.get(each.name) is head else each
         for each in found.layers
     ]
+    if trace:
+        found.fusions = find_fusions(model, modules)
     return found
 
 

@@ -1,25 +1,70 @@
-"""Follows a checkpoint's `quantization_config`, layer by layer."""
+"""Finds how a checkpoint is quantized, and follows that layer by layer."""
 
 from __future__ import annotations
 
 import re
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 from pydantic import AliasChoices, BaseModel, Field, ValidationError
 
 from warptune.errors import InputError
 from warptune.fusion.graph import Unsupported
+from warptune.internal.files import read_json
 from warptune.internal.normalize import first_problem
-from warptune_service.importers.huggingface.layers import Layer
+from warptune_service.importers.huggingface.layers import Config, Layer, stated
 
-_EXCLUSIONS = ("modules_to_not_convert", "ignore", "ignored_layers", "llm_int8_skip_modules")
+_EXCLUSIONS = (
+    "modules_to_not_convert", "ignore", "ignored_layers", "llm_int8_skip_modules",
+    "exclude_modules",
+)  # fmt: skip
+_UNNAMED = "an unnamed method"
+# These may quantize any layer that they do not exclude. The others keep to the blocks.
+_UNLIMITED_METHODS = ("compressed-tensors", "modelopt", _UNNAMED)
+
+# Where quantizers leave their settings, and the method that each place implies.
+_FIELDS = {
+    "quantization_config": _UNNAMED,
+    "quantization": _UNNAMED,
+    "quant_config": _UNNAMED,
+    "compression_config": "compressed-tensors",
+}
+_FILES = {
+    "quantize_config.json": "gptq",
+    "quant_config.json": "awq",
+    "hf_quant_config.json": "modelopt",
+    "quantization_config.json": _UNNAMED,
+}
+# What else shows that the weights are quantized, without saying how.
+_OTHER_FIELDS = ("quantize", "quantization_bit", "load_in_4bit", "load_in_8bit")
+_OTHER_FILES = re.compile(r"quant(_|o_|iz)")  # the starts of their names
+
+
+def find_quantization(path: Path, config: Config) -> Quantization | None:
+    """From the config, or else from a file beside it. None means that the weights are dense."""
+    for name, method in _FIELDS.items():
+        if settings := stated(config, name):
+            return Quantization.read(name, settings, method)
+    beside = {each.name for each in path.parent.glob("*.json")} if _is_main(path) else set()
+    for name, method in _FILES.items():
+        if name in beside:
+            return Quantization.read(name, read_json(path.with_name(name)), method)
+    signs = [name for name in _OTHER_FIELDS if stated(config, name)]
+    signs += filter(_OTHER_FILES.match, sorted(beside))
+    return Quantization(place=signs[0]) if signs else None
+
+
+def _is_main(path: Path) -> bool:
+    """Whether it is its folder's config, which the folder's other files are then about."""
+    return path.name.lower() == "config.json"
 
 
 class Quantization(BaseModel):
     """The fields of GPTQ and AWQ. Of another method, only the name and the exclusions are read."""
 
-    quant_method: str = "an unnamed method"
+    place: str  # the field or the file that states it
+    quant_method: str = _UNNAMED
     bits: Any = Field(4, validation_alias=AliasChoices("bits", "w_bit"))
     group_size: Any = Field(128, validation_alias=AliasChoices("group_size", "q_group_size"))
     desc_act: bool | None = False
@@ -27,21 +72,29 @@ class Quantization(BaseModel):
     stored_as: str | None = Field(
         None, validation_alias=AliasChoices("checkpoint_format", "format")
     )
-    version: Any = "gemm"
+    version: Any = None
+    backend: Any = None
+    is_marlin_format: bool | None = False
+    pack_dtype: str | None = None
     lm_head: bool | None = False
     excluded: list[str] | None = Field(None, validation_alias=AliasChoices(*_EXCLUSIONS))
     modules_in_block_to_quantize: list[list[str]] | None = None
     dynamic: dict[str, dict[str, Any] | None] | None = None
 
     @staticmethod
-    def read(data: object) -> Quantization:
+    def read(place: str, data: object, usual_method: str) -> Quantization:
+        """Some quantizers wrap their settings in one more object."""
         if not isinstance(data, dict):
-            raise InputError("quantization_config", "must be an object")
+            raise InputError(place, "must be an object")
+        inner = stated(data, "quantization_config", "quantization")
+        settings = data | inner if isinstance(inner, dict) else data
         try:
-            return Quantization.model_validate(data)
+            return Quantization.model_validate(
+                {"quant_method": usual_method, **settings, "place": place}
+            )
         except ValidationError as error:
             problem = first_problem(error)
-            raise InputError(f"quantization_config.{problem.field}", problem.cause) from None
+            raise InputError(f"{place}.{problem.field}", problem.cause) from None
 
     def apply(self, layer: Layer) -> Layer:
         if not self._covers(layer):
@@ -52,11 +105,13 @@ class Quantization(BaseModel):
             return replace(layer, why_not=str(reason))
 
     def _covers(self, layer: Layer) -> bool:
-        """Quantizers take the layers inside the blocks, and leave a mixture's router."""
+        """Most quantizers take the layers inside the blocks, and leave a mixture's router."""
         if any(_names_part_of(each, layer.name) for each in self.excluded or ()):
             return False
         if any(rule.startswith("-:") for rule in self._rules_for(layer)):
             return False
+        if self.quant_method.lower() in _UNLIMITED_METHODS:
+            return True
         if layer.kind == "head":
             return bool(self.lm_head)
         if (chosen := self.modules_in_block_to_quantize) is not None:
@@ -79,13 +134,17 @@ class Quantization(BaseModel):
     def _quant(self, k: int) -> dict[str, Any]:
         method = self.quant_method.lower()
         if method not in ("gptq", "awq"):
-            raise Unsupported(f"it is quantized by {method}, and warptune runs gptq and awq")
+            how = f"it is quantized by {method} (see {self.place})"
+            raise Unsupported(f"{how}, and warptune runs gptq and awq")
         if self.bits != 4:
             raise Unsupported(f"its weights have {self.bits} bits, and warptune runs 4")
+        if (words := (self.pack_dtype or "int32").removeprefix("torch.")) != "int32":
+            raise Unsupported(f"its weights are packed into {words}, and warptune reads int32")
         if method == "awq":
             self._check_awq()
             return {"format": "awq", "group_size": self.group_size}
-        if (stored := (self.stored_as or "gptq").lower()) not in ("gptq", "gptq_v2"):
+        stored = "marlin" if self.is_marlin_format else (self.stored_as or "gptq").lower()
+        if stored not in ("gptq", "gptq_v2"):
             raise Unsupported(f"it is stored as {stored}, and warptune reads gptq and gptq_v2")
         # One group cannot be reordered.
         is_grouped = isinstance(self.group_size, int) and 0 < self.group_size < k
@@ -93,8 +152,13 @@ class Quantization(BaseModel):
         return {"format": stored, "group_size": self.group_size, "act_order": act_order}
 
     def _check_awq(self) -> None:
-        if (stored := str(self.stored_as or self.version).lower()) != "gemm":
-            raise Unsupported(f"it is stored as AWQ's {stored}, and warptune reads gemm")
+        """Any other backend only names a kernel, but llm-awq has a layout of its own."""
+        backend = self.backend if str(self.backend).lower() == "llm-awq" else None
+        for stored in (
+            str(each).lower() for each in (backend, self.version, self.stored_as) if each
+        ):
+            if stored != "gemm":
+                raise Unsupported(f"it is stored as AWQ's {stored}, and warptune reads gemm")
         if not self.zero_point:
             raise Unsupported("it has no zero points, which AWQ's gemm format needs")
 

@@ -14,6 +14,7 @@ from warptune_service.importers.huggingface.layers import (
     KEYS_AND_VALUES,
     QUERIES,
     Architecture,
+    Fusion,
     Layer,
 )
 
@@ -32,7 +33,7 @@ _CROSS_ATTENTION = re.compile(r"cross_?att|encoder_attn|EncDecAttention")
 
 
 def shard(layer: Layer, model: Architecture, shards: int) -> Layer:
-    """As Megatron-LM cuts it: a block's first products by columns, and its last by rows."""
+    """One shard, as in Megatron-LM: a block's first products by columns, its last by rows."""
     is_in_block = re.search(r"\.\d+\.", layer.name)
     if layer.kind == "head":
         return replace(layer, n=cdiv(layer.n, shards))
@@ -62,12 +63,30 @@ def join(layers: list[Layer]) -> list[Layer]:
     seen: dict[str, int] = defaultdict(int)
     for layer in layers:
         seen[layer.name] += 1  # a layer that runs several times is listed as often
-        alike = layer.k, layer.layout, json.dumps(layer.quant), layer.why_not
-        groups[layer.parent, _input_of(layer), seen[layer.name], alike].append(layer)
-    return [
-        replace(group[0], n=sum(each.n for each in group), bias=any(each.bias for each in group))
-        for group in groups.values()
-    ]
+        groups[layer.parent, _input_of(layer), seen[layer.name], _storage(layer)].append(layer)
+    return list(map(_joined, groups.values()))
+
+
+def apply_fusions(layers: list[Layer], fusions: list[Fusion]) -> list[Layer]:
+    """The layers as they are fused. Those of a fusion that are not stored alike stay apart."""
+    left: dict[str, list[Layer]] = defaultdict(list)
+    for layer in layers:
+        left[layer.name].append(layer)
+    fused = []
+    for names, epilogue in fusions:
+        group = [left[name][0] for name in dict.fromkeys(names) if left[name]]
+        if len(group) == len(names) and len(set(map(_storage, group))) == 1:
+            fused.append(replace(_joined([left[name].pop() for name in names]), epilogue=epilogue))
+    return [*fused, *(layer for each in left.values() for layer in each)]
+
+
+def _storage(layer: Layer) -> tuple[object, ...]:
+    """It is the same for layers whose weights can be joined."""
+    return layer.k, layer.layout, json.dumps(layer.quant), layer.why_not
+
+
+def _joined(group: list[Layer]) -> Layer:
+    return replace(group[0], n=sum(each.n for each in group), bias=any(each.bias for each in group))
 
 
 def _input_of(layer: Layer) -> str:

@@ -1,22 +1,27 @@
-"""Shows a functional ATen graph to the fuser."""
+"""The adapter for PyTorch: shows a functional ATen graph to the fuser."""
 
 from __future__ import annotations
 
 import math
 import operator
-from collections.abc import Callable, Collection, Hashable
+import re
+from collections.abc import Callable, Collection, Hashable, Iterable, Mapping
 from typing import Any
 
 import torch
 from torch import fx
 
+from warptune.fusion.fusing import fuse
 from warptune.fusion.graph import Node, Product
+from warptune.fusion.layers import Layer
 
 aten = torch.ops.aten
 
 VIEWS = (aten.view.default, aten._unsafe_view.default)
 _COPIES = (aten.clone.default, aten.alias.default, aten.detach.default)  # dropout leaves one
 _BATCH_NORM = aten._native_batch_norm_legit_no_training.default
+_MULTIPLIES = re.compile(r"(^|_)(b?mm|addmm|baddbmm|mv|addmv|linear|convolution|rnn)(_|$)")
+_ATTENTION = re.compile(r"attention|transformer")
 _SAME_NAMES = ("erf", "exp", "hardswish", "neg", "reciprocal", "relu", "sigmoid", "silu", "tanh")
 
 Operation = tuple[Any, ...]  # a `Node.op`, and then its inputs
@@ -47,8 +52,71 @@ _ELEMENTWISE: dict[Any, Callable[..., Operation | None]] = {
 }
 
 
-def view_products(
-    graph: fx.Graph, products: Collection[fx.Node], parameters: Collection[fx.Node]
+def fuse_graph(
+    graph: fx.Graph, parameters: Iterable[int]
+) -> tuple[list[Layer], dict[fx.Node, str]]:
+    """The layers; and each other node that multiplies, with why it is no layer.
+
+    `parameters` are the positions of the graph's inputs that are the same in every call.
+    """
+    fixed = _fixed_nodes(graph, parameters)
+    products, others = set(), {}
+    for node in graph.nodes:
+        name = getattr(node.target, "__name__", "").partition(".")[0]
+        if _ATTENTION.search(name):
+            others[node] = "attention stays Inductor's"
+        elif not _MULTIPLIES.search(name):
+            continue
+        elif reason := _why_no_layer(node, fixed):
+            others[node] = reason
+        else:
+            products.add(node)
+    return fuse(_view(graph, products, fixed)), others
+
+
+def product_operands(node: fx.Node) -> list[fx.Node]:
+    """The input, the weights and any bias of a convolution, an `mm` or an `addmm`."""
+    is_bias_first = node.target == aten.addmm.default
+    operands = (*node.args[1:], node.args[0]) if is_bias_first else node.args[:3]
+    return [each for each in operands if each is not None]
+
+
+def _fixed_nodes(graph: fx.Graph, parameters: Iterable[int]) -> dict[fx.Node, bool]:
+    """The nodes that need no other input than parameters, and whether each one needs those."""
+    inputs = graph.find_nodes(op="placeholder")
+    fixed = {inputs[i]: True for i in parameters}
+    for node in graph.nodes:
+        if _is_pure(node) and all(each in fixed for each in node.all_input_nodes):
+            fixed[node] = any(fixed[each] for each in node.all_input_nodes)
+    return fixed
+
+
+def _is_pure(node: fx.Node) -> bool:
+    """Whether equal inputs give equal results. A model's own operator may keep state."""
+    if node.target is operator.getitem:
+        return True
+    if getattr(node.target, "namespace", None) not in ("aten", "prims"):
+        return False
+    is_random = torch.Tag.nondeterministic_seeded in node.target.tags
+    return not is_random and not node.target._schema.is_mutable
+
+
+def _why_no_layer(node: fx.Node, fixed: Mapping[fx.Node, bool]) -> str | None:
+    if node.target == aten.convolution.default:
+        if node.args[6] or node.meta["val"].ndim > 4:
+            return "it is a transposed or three-dimensional convolution"
+    elif node.target not in (aten.mm.default, aten.addmm.default) or node.kwargs:
+        return "it is not a product of an input and one matrix of weights"
+    elif node.target == aten.addmm.default and node.args[0].meta["val"].ndim > 1:
+        return "it adds a matrix"
+    x, weights, *bias = product_operands(node)
+    if not fixed.get(weights) or not all(each in fixed for each in bias):
+        return "its weights are not the model's parameters"
+    return "it multiplies parameters alone" if x in fixed else None
+
+
+def _view(
+    graph: fx.Graph, products: Collection[fx.Node], fixed: Collection[fx.Node]
 ) -> list[Product]:
     """The fuser's nodes for these products, which are linked to those of the whole graph."""
     views: dict[fx.Node, Node] = {}
@@ -56,25 +124,14 @@ def view_products(
         if node.target is operator.getitem and _is_plain_batch_norm(node.args[0]):
             continue  # the norm stands for it
         result = _used(node)[0] if _is_plain_batch_norm(node) else node
-        op, *operands = product_operands(node) if node in products else _operation(node)
-        inputs = tuple(
-            views[each] if isinstance(each, fx.Node) else float(each) for each in operands
+        op, *operands = (
+            ("product", *product_operands(node)) if node in products else _operation(node)
         )
+        inputs = tuple(views[i] if isinstance(i, fx.Node) else float(i) for i in operands)
         value = result.meta.get("val")
-        facts = (result, op, inputs, _shape(value), _dtype(value), node in parameters)
+        facts = (result, op, inputs, _shape(value), _dtype(value), node in fixed)
         views[result] = _product(*facts) if node in products else Node(*facts)
     return [each for each in views.values() if isinstance(each, Product)]
-
-
-def product_operands(node: fx.Node) -> Operation:
-    """Of a convolution, `mm` or `addmm`: "product", the input, the weights, and any bias."""
-    if node.target == aten.addmm.default:
-        bias, x, weights = node.args
-    elif node.target == aten.mm.default:
-        (x, weights), bias = node.args, None
-    else:
-        x, weights, bias = node.args[:3]
-    return ("product", x, weights) if bias is None else ("product", x, weights, bias)
 
 
 def _product(node: fx.Node, *facts: Any) -> Product:
@@ -82,7 +139,7 @@ def _product(node: fx.Node, *facts: Any) -> Product:
     if node.target == aten.convolution.default:
         product.channel_axis = 1 - node.meta["val"].ndim
     else:  # two views of one tensor have the same rows if their rows have the same length
-        product.join_key = _size(product_operands(node)[1].meta["val"].shape[1])
+        product.join_key = _size(product_operands(node)[0].meta["val"].shape[1])
     return product
 
 

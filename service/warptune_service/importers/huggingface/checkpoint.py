@@ -30,8 +30,8 @@ def extract_checkpoint(path: Path, config: Config, options: ModelOptions) -> Ext
         found.multiply_adds += ends(rows)[1] * layer.n * layer.k
         try:
             found.counts[_workload(layer, rows, dtype, options.epilogues)] += 1
-        except (Unsupported, InputError) as reason:
-            found.skip(layer.leaf, str(reason))
+        except (Unsupported, InputError) as error:
+            found.skip(layer.leaf, str(error))
     reason = "its sizes depend on the cache's length; submit it as a gemv with a range"
     for name, why in [("attention", reason)] * model.attentions + model.unread:
         found.skip(name, why)
@@ -69,8 +69,9 @@ def _workload(layer: Layer, rows: Size, dtype: str, as_in_pytorch: bool) -> Work
     if layer.why_not:
         raise Unsupported(layer.why_not)
     n = layer.n // 2 if layer.epilogue.get("gated") else layer.n
-    fields = {"m": rows, "n": n, "k": layer.k, "dtype": dtype, "layout": layer.layout}
-    fields |= {"bias": layer.bias, "quant": layer.quant, **layer.epilogue}
+    sizes = {"m": rows, "n": n, "k": layer.k}
+    stored = {"dtype": dtype, "layout": layer.layout, "bias": layer.bias, "quant": layer.quant}
+    fields = {**sizes, **stored, **layer.epilogue}
     if as_in_pytorch and not layer.quant:  # as `optimize` stores weights, and tunes a range
         fields |= {"layout": "nt", "pack_once": isinstance(rows, Range)}
     return product_workload(fields)

@@ -9,10 +9,11 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from operator import add, mul
 
 from warptune.operators.fused import Activation, FusedWorkload
 from warptune_compiler.ir.builder import Builder
-from warptune_compiler.ir.expr import Expr, maximum, minimum
+from warptune_compiler.ir.expr import Expr, ExprLike, maximum, minimum
 from warptune_compiler.parts.gating import UNGATED, Gating
 
 Run = Sequence[Expr]
@@ -43,31 +44,20 @@ class ElementInput:
 
 
 @dataclass(frozen=True)
-class Scale:
-    value: Epilogue
-    factor: float
-
-
-@dataclass(frozen=True)
 class Activate:
     value: Epilogue
     activation: Activation
 
 
 @dataclass(frozen=True)
-class Add:
+class Combine:
+    operation: Callable[[Expr, ExprLike], Expr]
     left: Epilogue
-    right: Epilogue
-
-
-@dataclass(frozen=True)
-class Multiply:
-    left: Epilogue
-    right: Epilogue
+    right: Epilogue | float
 
 
 Input = ColumnInput | ElementInput
-Epilogue = Accumulator | Input | Scale | Activate | Add | Multiply
+Epilogue = Accumulator | Input | Activate | Combine
 
 PLAIN = Accumulator()
 """The epilogue that stores the sums as they are."""
@@ -76,31 +66,30 @@ PLAIN = Accumulator()
 def epilogue_of(workload: FusedWorkload) -> Epilogue:
     value = _linear(workload, half=0)
     if workload.residual == "before_activation":
-        value = Add(value, ElementInput("residual"))
+        value = Combine(add, value, ElementInput("residual"))
     if workload.activation != "none":
         value = Activate(value, workload.activation)
     if Gating.of(workload) != UNGATED:
-        value = Multiply(value, _linear(workload, half=1))
+        value = Combine(mul, value, _linear(workload, half=1))
     if workload.residual == "after_activation":
-        value = Add(value, ElementInput("residual"))
+        value = Combine(add, value, ElementInput("residual"))
     return value
 
 
 def _linear(workload: FusedWorkload, half: int) -> Epilogue:
     value: Epilogue = Accumulator(half)
     if workload.alpha != 1:
-        value = Scale(value, workload.alpha)
-    return Add(value, ColumnInput("bias", half)) if workload.bias else value
+        value = Combine(mul, value, workload.alpha)
+    return Combine(add, value, ColumnInput("bias", half)) if workload.bias else value
 
 
-def nodes(epilogue: Epilogue) -> Iterator[Epilogue]:
-    """It, and everything inside it."""
+def nodes(epilogue: Epilogue | float) -> Iterator[Epilogue | float]:
+    """The epilogue, and everything inside it."""
     yield epilogue
-    if isinstance(epilogue, Scale | Activate):
+    if isinstance(epilogue, Activate):
         yield from nodes(epilogue.value)
-    elif isinstance(epilogue, Add | Multiply):
-        yield from nodes(epilogue.left)
-        yield from nodes(epilogue.right)
+    elif isinstance(epilogue, Combine):
+        yield from (*nodes(epilogue.left), *nodes(epilogue.right))
 
 
 def is_short(epilogue: Epilogue) -> bool:
@@ -124,14 +113,12 @@ def evaluate(
                 return list(acc[half])
             case ColumnInput() | ElementInput():
                 return list(read(node))
-            case Scale(value, factor):
-                return [x * factor for x in value_of(value)]
             case Activate(value, activation):
                 return [_activate(b, activation, x, logistic) for x in value_of(value)]
-            case Add(left, right):
-                return [x + y for x, y in zip(value_of(left), value_of(right), strict=True)]
-            case Multiply(left, right):
-                return [x * y for x, y in zip(value_of(left), value_of(right), strict=True)]
+            case Combine(operation, left, right):
+                xs = value_of(left)
+                ys = [right] * len(xs) if isinstance(right, float | int) else value_of(right)
+                return list(map(operation, xs, ys))
 
     return value_of(epilogue)
 

@@ -197,6 +197,11 @@ class Result:
         return const(1) if self.planes else self.columns
 
     @property
+    def runs_along_pixels(self) -> bool:
+        """Whether neighbours in memory have one channel, and so one element of the bias."""
+        return self.planes
+
+    @property
     def matrix(self) -> Dense:
         """As an operand whose k is the columns. Planes have no such form."""
         assert not self.planes

@@ -19,16 +19,16 @@ from warptune_compiler.ir.builder import Builder
 from warptune_compiler.ir.expr import Expr, broadcast, ceil_div, const, maximum, minimum, vector
 from warptune_compiler.ir.memory import Ref, Tensor
 from warptune_compiler.ir.types import F32
+from warptune_compiler.parts.cpu import cost
+from warptune_compiler.parts.cpu.channels_last import nhwc_weights
+from warptune_compiler.parts.cpu.output import Output
+from warptune_compiler.parts.cpu.packing import extent, transpose_block
+from warptune_compiler.parts.cpu.template import CpuTemplate
+from warptune_compiler.parts.cpu.vectors import Vectors
 from warptune_compiler.parts.product import pixel_row, result_of
 from warptune_compiler.parts.template import Arguments, covering
 from warptune_compiler.space import Config, Value
 from warptune_compiler.targets import CpuTarget
-from warptune_compiler.templates.cpu import cost
-from warptune_compiler.templates.cpu.base import CpuTemplate
-from warptune_compiler.templates.cpu.channels_last import nhwc_weights
-from warptune_compiler.templates.cpu.output import Output
-from warptune_compiler.templates.cpu.packing import extent, transpose_block
-from warptune_compiler.templates.cpu.vectors import Vectors
 
 _WIDEST_UNROLLED = 7  # taps in a line of the filter
 
@@ -65,15 +65,11 @@ class CpuDepthwise(CpuTemplate[Conv2d]):
             "pixels": covering(conv.out_width, (1, 2, 4, 7, 8, 10, 14, 16)),
             "block_rows": covering(conv.out_height, (1, 2, 4, 8, 16, 32, 64)),
             "block_channels": channels if conv.layout == "nhwc" else (lanes,),
-            "balanced": (False, True),
         }
 
     def choose_default(self) -> Config:
         return self.fastest(
-            pixels=(4, 7, 8, 14),
-            block_rows=(1, 4, 8, 16),
-            block_channels=(16, 64, 256, 1024),
-            balanced=(False, True),
+            pixels=(4, 7, 8, 14), block_rows=(1, 4, 8, 16), block_channels=(16, 64, 256, 1024)
         )
 
     def why_invalid(self, config: Config) -> str | None:
@@ -82,7 +78,7 @@ class CpuDepthwise(CpuTemplate[Conv2d]):
             return "the sums do not fit in the vector registers"
         return None
 
-    def features(self, config: Config) -> Mapping[str, float]:
+    def work(self, config: Config) -> cost.Work:
         conv, plan = self.workload, self._plan(config)
         lanes, (sources, results) = plan.simd.lanes, _group_channels(conv)
         images, vectors = self.sketch()["x"].shape[0].high, cdiv(conv.out_channels, lanes)
@@ -103,22 +99,18 @@ class CpuDepthwise(CpuTemplate[Conv2d]):
             cycles += 6 * images * vectors * transposed
         # The hardware prefetches neither short runs of channels, nor many pixels at once.
         disorder = 0.015 * loads + (16 / plan.channels if plan.channels < conv.out_channels else 0)
-        work = cost.Work(
+        return cost.Work(
             blocks=images * strips * cdiv(conv.out_channels, plan.channels),
             cycles=cycles,
             padded_flops=2 * tiles * plan.pixels * lanes * sources * prod(conv.kernel),
-            useful_flops=conv.flops,
             traffic_bytes=conv.bytes_moved * (1 + disorder),
-            compulsory_bytes=conv.bytes_moved,
             inner_bytes=inner,
             block_bytes=4 * _lines_read(conv, plan.rows) * conv.width * plan.channels,
             bytes_in_flight=4 * plan.pixels * lanes,
-            balanced=plan.balanced,
             largest_block=plan.rows
             * min(plan.channels / conv.out_channels, 1)
             / (images * conv.out_height),
         )
-        return cost.features(plan.simd.target, work)
 
     def emit(self, b: Builder, arguments: Arguments, config: Config) -> None:
         _Convolution(b, self.workload, arguments, self._plan(config)).emit()

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Mapping, Sequence
 from functools import cached_property
 
@@ -11,16 +10,14 @@ from warptune.operators.product import ProductWorkload
 from warptune_compiler.intrinsics.cpu import prefetch
 from warptune_compiler.ir.builder import Builder
 from warptune_compiler.ir.expr import Expr, ceil_div, const, minimum
-from warptune_compiler.ir.memory import Ref
+from warptune_compiler.parts.cpu import cost
+from warptune_compiler.parts.cpu.output import Output
+from warptune_compiler.parts.cpu.template import CpuTemplate
+from warptune_compiler.parts.cpu.vectors import Vectors
 from warptune_compiler.parts.product import Product, product_of
 from warptune_compiler.parts.template import Arguments, covering
 from warptune_compiler.space import Config, Value
 from warptune_compiler.targets import CpuTarget
-from warptune_compiler.templates.cpu import cost
-from warptune_compiler.templates.cpu.base import CpuTemplate
-from warptune_compiler.templates.cpu.microkernel import Accumulators
-from warptune_compiler.templates.cpu.output import Output
-from warptune_compiler.templates.cpu.vectors import Vectors
 
 
 class CpuGemv(CpuTemplate[ProductWorkload]):
@@ -41,10 +38,6 @@ class CpuGemv(CpuTemplate[ProductWorkload]):
     def _largest(self) -> tuple[int, int, int, int]:
         return product_of(self.workload, self.sketch()).largest
 
-    @property
-    def _halves(self) -> int:
-        return 2 if self.workload.gated else 1
-
     def choices(self) -> Mapping[str, Sequence[Value]]:
         _, m, n, _ = self._largest
         return {
@@ -54,7 +47,6 @@ class CpuGemv(CpuTemplate[ProductWorkload]):
             "prefetch_bytes": (0, 256, 512, 1024, 2048),
             "block_n": covering(n, (4, 16, 64, 256, 1024, 4096)),
             "spread": (False, True),
-            "balanced": (False, True),
         }
 
     def choose_default(self) -> Config:
@@ -64,40 +56,31 @@ class CpuGemv(CpuTemplate[ProductWorkload]):
             prefetch_bytes=(512,),
             block_n=(4, 64, 256),
             spread=(False, True),
-            balanced=(False, True),
         )
 
     def why_invalid(self, config: Config) -> str | None:
         rows, streams = int(config["rows"]), int(config["streams"])
-        if rows * streams * self._halves + rows + 1 > Vectors(self.target).registers:
+        if rows * self.gating.sums(streams) + rows + 1 > Vectors(self.target).registers:
             return "the sums do not fit in the vector registers"
         return None
 
-    def features(self, config: Config) -> Mapping[str, float]:
+    def work(self, config: Config) -> cost.Work:
         batch, m, n, k = self._largest
-        rows, streams, lanes = (
-            int(config["rows"]),
-            int(config["streams"]),
-            Vectors(self.target).lanes,
-        )
+        rows, streams, simd = int(config["rows"]), int(config["streams"]), self.simd(config)
         tiles = batch * cdiv(m, rows) * cdiv(n, streams)
         run = k * (self._block(config) // streams if config["spread"] else 1)  # of one stream
-        streams *= self._halves
+        streams = self.gating.sums(streams)
         step = max(rows * streams / 2, 4, 0.7 * (rows + streams))
-        work = cost.Work(
+        return cost.Work(
             blocks=batch * cdiv(n, self._block(config)),
-            cycles=tiles * (cdiv(k, lanes) * step + 8 * rows * streams),
+            cycles=tiles * (cdiv(k, simd.lanes) * step + 8 * rows * streams),
             padded_flops=2 * tiles * rows * streams * k,
-            useful_flops=self.workload.flops,
             traffic_bytes=self.workload.bytes_moved * (0.85 + 128 / run + 0.3 / streams),
-            compulsory_bytes=self.workload.bytes_moved,
             inner_bytes=4 * rows * k,
             block_bytes=4 * (m + streams) * k,
             bytes_in_flight=streams * max(int(config["prefetch_bytes"]), 64),
-            balanced=bool(config["balanced"]),
             prefetches=m <= rows,  # else the memory waits while later rows use the same weights
         )
-        return cost.features(self.simd(config).target, work)
 
     def emit(self, b: Builder, arguments: Arguments, config: Config) -> None:
         p, size = product_of(self.workload, arguments), self._block(config)
@@ -127,34 +110,20 @@ class CpuGemv(CpuTemplate[ProductWorkload]):
         config: Config,
     ) -> None:
         """Past an edge the last row or column is computed again, which is harmless."""
-        simd = self.simd(config)
-        acc: Accumulators = {
-            (i, j): b.local("sum", simd.type, fill=simd.zero)
-            for i in range(len(rows))
-            for j in range(len(columns) * p.halves)
-        }
+        simd, distance = self.simd(config), int(config["prefetch_bytes"])
         vectors = [p.a.locate(batch, row, const(0), const(0))[0] for row in rows]
-        weights = [p.b.at(batch, column, 0, half) for half in range(p.halves) for column in columns]
-
-        def step(k: Expr, left: Expr | None) -> None:
+        by_column = (p.b.starts(batch, column, 0) for column in columns)
+        weights = [ref for refs in zip(*by_column, strict=True) for ref in refs]
+        acc = [[b.local("sum", simd.type, fill=simd.zero) for _ in weights] for _ in rows]
+        for k, left in simd.each_vector(b, "k", p.k, int(config["unroll"])):
             values = [b.let("a", simd.load(ref.shifted(k), left)) for ref in vectors]
             for j, ref in enumerate(weights):
-                _fetch_ahead(b, ref.shifted(k), int(config["prefetch_bytes"]))
+                if distance:
+                    b.do(prefetch(ref.shifted(k), distance))
                 weight = simd.held(b, "weight", simd.load(ref.shifted(k), left))
-                for i, value in enumerate(values):
-                    b.store(acc[i, j].at(), acc[i, j][()] + value * weight)
-
-        whole = b.let("whole", p.k // simd.lanes * simd.lanes)
-        for k in b.loop("k", whole, step=simd.lanes, unroll=int(config["unroll"])):
-            step(k, None)
-        with b.when(p.k % simd.lanes > 0):
-            step(whole, p.k % simd.lanes)
-        for (i, row), (j, column) in itertools.product(enumerate(rows), enumerate(columns)):
-            halves = (acc[i, j + half * len(columns)][()] for half in range(p.halves))
-            sums = [simd.total(b, each) for each in halves]
-            Output(b, simd, p.result, batch).write_element(sums, row, column)
-
-
-def _fetch_ahead(b: Builder, ref: Ref, distance: int) -> None:
-    if distance:
-        b.do(prefetch(ref, distance))
+                for line, value in zip(acc, values, strict=True):
+                    b.store(line[j].at(), line[j][()] + value * weight)
+        for row, line in zip(rows, acc, strict=True):
+            for column, totals in zip(columns, p.gating.by_column(line), strict=True):
+                sums = [simd.total(b, each[()]) for each in totals]
+                Output(b, simd, p.result, batch).write_element(sums, row, column)

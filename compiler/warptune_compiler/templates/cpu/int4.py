@@ -1,35 +1,37 @@
 """Products of a few rows with 4-bit weights, which are decoded in registers as they are used.
 
-A nibble is masked where it stands and converted, and the activation is scaled to make up for its
-position. Zero points come off once a group, times the group's sum of activations.
+Zero points come off once a group, times the group's sum of activations.
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from functools import cached_property
+from functools import cached_property, partial
+from typing import ClassVar
 
 from warptune.internal.integers import cdiv
 from warptune.operators.fields import ends
 from warptune.operators.product import MAX_GEMV_ROWS, ProductWorkload
 from warptune_compiler.intrinsics.cpu import prefetch
 from warptune_compiler.ir.builder import Builder
-from warptune_compiler.ir.expr import Expr, cast, ceil_div, minimum, select
+from warptune_compiler.ir.expr import Expr, bitcast, broadcast, cast, ceil_div, minimum, select
 from warptune_compiler.ir.memory import Ref, Tensor
-from warptune_compiler.ir.types import F32, U32
+from warptune_compiler.ir.types import BF16, F32, U32
+from warptune_compiler.parts.cpu import cost
+from warptune_compiler.parts.cpu.instructions import DOT_PAIRS, FMA
+from warptune_compiler.parts.cpu.microkernel import Accumulators, Microkernel, vector_choices
+from warptune_compiler.parts.cpu.output import Output
+from warptune_compiler.parts.cpu.template import CpuTemplate
+from warptune_compiler.parts.cpu.vectors import Vectors
+from warptune_compiler.parts.cpu.weights import CODES_A_WORD, Int4Strips, as_floats
 from warptune_compiler.parts.int4 import Checkpoint
-from warptune_compiler.parts.product import result_of
+from warptune_compiler.parts.product import Result, result_of
 from warptune_compiler.parts.template import Arguments, covering
 from warptune_compiler.space import Config, Value
 from warptune_compiler.targets import CpuTarget
-from warptune_compiler.templates.cpu import cost
-from warptune_compiler.templates.cpu.base import CpuTemplate
-from warptune_compiler.templates.cpu.int4_strips import CODES_A_WORD, Int4Strips
-from warptune_compiler.templates.cpu.microkernel import Accumulators, Microkernel, vector_choices
-from warptune_compiler.templates.cpu.output import Output
-from warptune_compiler.templates.cpu.vectors import Vectors
 
 _LAST = 7  # this nibble holds the sign bit, so it is shifted down instead
+_CODE_BIT, _SIXTEENS = 3, 0x41804180
 _VECTORS = (1, 2, 3, 4, 6, 8)
 _FEW_ROWS = 12  # with more, decoding a panel once for all of them is faster
 
@@ -37,9 +39,49 @@ ActivationWriter = Callable[[Ref, Expr, Expr], None]
 """Stores one: from the first of a word's activations, the nibble that it meets, and its value."""
 
 
+class _Decoder:
+    """Masks a nibble where it stands, and scales the activation to make up for its position."""
+
+    instruction = FMA
+
+    def weights(self, word: Expr, step: int) -> Expr:
+        """What the instruction multiplies by at this step through a vector of words."""
+        return as_floats(word >> 28 if step == _LAST else word & (15 << 4 * step))
+
+    def zero(self, zero_point: Expr) -> Expr:
+        """What a code of weight zero is multiplied as."""
+        return zero_point
+
+    def writer(self, b: Builder) -> ActivationWriter:
+        shares = b.local("shares", F32, [CODES_A_WORD])
+        for j in range(CODES_A_WORD):
+            b.store(shares.at(j), 16.0 ** -(j % _LAST))
+        return lambda first, nibble, value: b.store(first.shifted(nibble), value * shares[nibble])
+
+
+class _PairDecoder(_Decoder):
+    """One mask takes codes j and j + 4 of a word, into the top of the mantissas of two bfloat16.
+
+    Under the exponent of 16.0, each is then exactly 16 + code, with no conversion.
+    """
+
+    instruction = DOT_PAIRS
+
+    def weights(self, word: Expr, step: int) -> Expr:
+        moved = word >> 4 * step - _CODE_BIT if step else word << _CODE_BIT
+        return bitcast((moved & (0x000F000F << _CODE_BIT)) | _SIXTEENS, F32.x(word.type.lanes))
+
+    def zero(self, zero_point: Expr) -> Expr:
+        return zero_point + 16.0
+
+    def writer(self, b: Builder) -> ActivationWriter:
+        return lambda first, j, value: b.store(first.shifted(j % 4 * 2 + j // 4), cast(value, BF16))
+
+
 class CpuInt4(CpuTemplate[ProductWorkload]):
     name = "cpu_int4"
     operators = (ProductWorkload,)
+    decoder: ClassVar[_Decoder] = _Decoder()
 
     @classmethod
     def applies(cls, workload: ProductWorkload, target: CpuTarget) -> bool:
@@ -47,10 +89,6 @@ class CpuInt4(CpuTemplate[ProductWorkload]):
 
     def preferred(self) -> bool:
         return self._largest[0] <= _FEW_ROWS
-
-    @property
-    def _halves(self) -> int:
-        return 2 if self.workload.gated else 1
 
     @cached_property
     def _largest(self) -> tuple[int, int]:
@@ -61,16 +99,13 @@ class CpuInt4(CpuTemplate[ProductWorkload]):
         m, n = self._largest
         return {
             "rows": covering(m, (1, 2, 3, 4, 6, 8)),
-            "vectors": vector_choices(cdiv(n, Vectors(self.target).lanes), self._halves, _VECTORS),
+            "vectors": vector_choices(cdiv(n, Vectors(self.target).lanes), self.gating, _VECTORS),
             "unroll": (1, 2, 4),
             "prefetch": (0, 4, 8, 16, 32),
-            "balanced": (False, True),
         }
 
     def choose_default(self) -> Config:
-        return self.fastest(
-            rows=(1, 2, 4, 8), vectors=(1, 2, 4), prefetch=(8,), balanced=(False, True)
-        )
+        return self.fastest(rows=(1, 2, 4, 8), vectors=(1, 2, 4), prefetch=(8,))
 
     def why_invalid(self, config: Config) -> str | None:
         rows, vectors = int(config["rows"]), int(config["vectors"])
@@ -78,57 +113,76 @@ class CpuInt4(CpuTemplate[ProductWorkload]):
             return "the sums do not fit in the vector registers"
         return None
 
-    def features(self, config: Config) -> Mapping[str, float]:
+    def work(self, config: Config) -> cost.Work:
         (m, n), tile = self._largest, self._tile(config)
         k, panels = self.workload.groups * self.workload.group_size, cdiv(n, tile.columns)
         tiles = panels * cdiv(m, tile.rows)
         step_cycles = max(4, tile.vectors * (tile.rows + 2) / 2.5 + tile.rows / 4)
-        work = cost.Work(
+        return cost.Work(
             blocks=panels,
-            cycles=tiles * k / tile.step * step_cycles,
+            cycles=tiles * k / tile.steps * step_cycles,
             padded_flops=2 * tiles * tile.rows * tile.width * k,
-            useful_flops=self.workload.flops,
             traffic_bytes=self.workload.bytes_moved,
-            compulsory_bytes=self.workload.bytes_moved,
             inner_bytes=4 * tile.rows * k,
             block_bytes=k * (4 * m + tile.width / 2),
             bytes_in_flight=4 * tile.width * max(tile.prefetch, 1),
-            balanced=bool(config["balanced"]),
         )
-        return cost.features(self.simd(config).target, work)
 
     def emit(self, b: Builder, arguments: Arguments, config: Config) -> None:
-        tile = self._tile(config)
+        tile, result = self._tile(config), result_of(self.workload, arguments)
         weights = Int4Strips(b, tile.simd, Checkpoint(self.workload, arguments))
-        stages = self._stages(b, weights, tile)
-        stages.scale_activations()
-        stages.multiply(bool(config["balanced"]))
+        _Kernel(b, weights, tile, self.decoder, result).emit(bool(config["balanced"]))
 
     def _tile(self, config: Config) -> Microkernel:
-        return Microkernel.of(self.simd(config), config, self._halves)
-
-    def _stages(self, b: Builder, weights: Int4Strips, tile: Microkernel) -> Int4Stages:
-        return Int4Stages(b, weights, tile)
+        return Microkernel.of(self.simd(config), config, self.gating, self.decoder.instruction)
 
 
-class Int4Stages:
-    """The two launches. A subclass may store the activations, and multiply a word, its own way."""
+class CpuInt4Bf16(CpuInt4):
+    """It takes any number of rows: decoding into a panel would round the scaled weights."""
 
-    activation_type = F32
+    name, decoder = "cpu_int4_bf16", _PairDecoder()
 
-    def __init__(self, b: Builder, weights: Int4Strips, tile: Microkernel) -> None:
-        self._b, self._weights, self._tile, self._simd = b, weights, tile, tile.simd
-        self._result = result_of(weights.source.workload, weights.source.arguments)
-        _, self._m, self._n = self._result.tensor.shape
+    @classmethod
+    def applies(cls, workload: ProductWorkload, target: CpuTarget) -> bool:
+        decoded = workload.types._replace(b=workload.types.a)
+        return workload.quant is not None and cls.decoder.instruction.takes(decoded, target)
+
+
+class _Kernel:
+    """Two launches: one lays out the activations for the decoder, and the other multiplies."""
+
+    def __init__(
+        self, b: Builder, weights: Int4Strips, tile: Microkernel, decoder: _Decoder, result: Result
+    ) -> None:
+        self._b, self._weights, self._tile, self._decoder = b, weights, tile, decoder
+        self._output, self._m = Output(b, tile.simd, result), result.rows
         shape = self._m, weights.groups, weights.group_size
-        self._a = b.workspace("scaled", self.activation_type, shape)
+        self._a = b.workspace("scaled", tile.instruction.a, shape)
         self._totals = b.workspace("totals", F32, [self._m, weights.groups])
 
-    def scale_activations(self) -> None:
+    def emit(self, balanced: bool) -> None:
+        b, tile, simd, weights = self._b, self._tile, self._tile.simd, self._weights
+        self._scale_activations()
+        panels = ceil_div(self._output.result.columns, tile.columns)
+        with b.launch("gemv", panels, simd.target.threads, balanced=balanced) as (panel, _):
+            column = b.let("column", panel * tile.columns)
+            strips = [weights.strip(tile, column, j) for j in range(tile.vectors)]
+            for first in b.loop("first", self._m, step=tile.rows):
+                rows = [b.let("row", minimum(first + i, self._m - 1)) for i in range(tile.rows)]
+                outputs = b.local("outputs", simd.type, [tile.rows, tile.vectors], fill=simd.zero)
+                for group in b.loop("group", weights.groups):
+                    for (i, j), part in self._group(strips, group, rows).items():
+                        zero = self._decoder.zero(weights.zero(strips[j], group))
+                        offset = self._totals[rows[i], group] * zero
+                        scaled = (part[()] - offset) * weights.scale(strips[j], group)
+                        b.store(outputs.at(i, j), outputs[i, j] + scaled)
+                self._output.write_rows(partial(_vector_of, outputs), tile, first, column)
+
+    def _scale_activations(self) -> None:
         """In the order of the sorted rows. Zeros past the end of k mask a format's padding."""
         b, source, size = self._b, self._weights.source, self._weights.group_size
         with b.launch("scale_activations", self._m, 1) as (row, _):
-            put = self._activation_writer()
+            put = self._decoder.writer(b)
             for group in b.loop("group", self._weights.groups):
                 lanes = b.local("lanes", F32, [CODES_A_WORD], fill=0.0)
                 for i in b.loop("i", size, step=CODES_A_WORD):
@@ -141,60 +195,25 @@ class Int4Stages:
                 total = sum((lanes[j] for j in range(1, CODES_A_WORD)), lanes[0])
                 b.store(self._totals.at(row, group), total)
 
-    def _activation_writer(self) -> ActivationWriter:
-        b = self._b
-        shares = b.local("shares", F32, [CODES_A_WORD])
-        for j in range(CODES_A_WORD):
-            b.store(shares.at(j), 16.0 ** -(j % _LAST))
-        return lambda first, nibble, value: b.store(first.shifted(nibble), value * shares[nibble])
-
-    def _zero(self, strip: Expr, group: Expr) -> Expr:
-        """What a code of weight zero is multiplied as."""
-        return self._weights.zero(strip, group)
-
-    def multiply(self, balanced: bool) -> None:
-        b, tile, simd, weights = self._b, self._tile, self._simd, self._weights
-        panels = ceil_div(self._n, tile.columns)
-        with b.launch("gemv", panels, simd.target.threads, balanced=balanced) as (panel, _):
-            column = b.let("column", panel * tile.columns)
-            strips = [weights.strip(tile, column, j) for j in range(tile.vectors)]
-            for first in b.loop("first", self._m, step=tile.rows):
-                rows = [b.let("row", minimum(first + i, self._m - 1)) for i in range(tile.rows)]
-                outputs = b.local("outputs", simd.type, [tile.rows, tile.vectors], fill=simd.zero)
-                for group in b.loop("group", weights.groups):
-                    for (i, j), part in self._group(strips, group, rows).items():
-                        offset = self._totals[rows[i], group] * self._zero(strips[j], group)
-                        scaled = (part[()] - offset) * weights.scale(strips[j], group)
-                        b.store(outputs.at(i, j), outputs[i, j] + scaled)
-                self._write(outputs, first, column)
-
     def _group(self, strips: list[Expr], group: Expr, rows: list[Expr]) -> Accumulators:
-        b, tile, weights, type = self._b, self._tile, self._weights, U32.x(self._simd.lanes)
-        acc = tile.zeros(b)
+        """The sums of one group's codes times its activations."""
+        b, tile, weights, lanes = self._b, self._tile, self._weights, self._tile.simd.lanes
+        acc, instruction = tile.zeros(b), tile.instruction
         for i in b.loop("i", weights.group_size // CODES_A_WORD, unroll=tile.unroll):
             places = [weights.words.at(strip, group, i, 0) for strip in strips]
             for place in places if tile.prefetch else ():
-                b.do(prefetch(place, type.bytes * tile.prefetch))
-            words = [b.let("word", place.load(type)) for place in places]
+                b.do(prefetch(place, 4 * lanes * tile.prefetch))
+            words = [b.let("word", place.load(U32.x(lanes))) for place in places]
             firsts = [self._a.at(row, group, i * CODES_A_WORD) for row in rows]
-            self._multiply_words(acc, firsts, words)
+            for step, k in enumerate(range(0, CODES_A_WORD, instruction.a_steps)):
+                a = [b.let("a", broadcast(each.shifted(k).load(F32), lanes)) for each in firsts]
+                for j, word in enumerate(words):
+                    weight = b.let("weight", self._decoder.weights(word, step))
+                    for row, value in enumerate(a):
+                        total = acc[row, j]
+                        b.store(total.at(), instruction.multiply_add(total[()], value, weight))
         return acc
 
-    def _multiply_words(self, acc: Accumulators, firsts: list[Ref], words: list[Expr]) -> None:
-        """`firsts` are each row's activations for these words."""
-        b = self._b
-        for nibble in range(CODES_A_WORD):
-            values = [b.let("a", first.shifted(nibble).load()) for first in firsts]
-            for j, word in enumerate(words):
-                code = word >> 28 if nibble == _LAST else word & (15 << 4 * nibble)
-                weight = b.let("weight", self._weights.as_floats(code))
-                for row, value in enumerate(values):
-                    b.store(acc[row, j].at(), acc[row, j][()] + weight * value)
 
-    def _write(self, outputs: Tensor, first: Expr, column: Expr) -> None:
-        b, tile, simd = self._b, self._tile, self._simd
-        output, each = Output(b, simd, self._result), tile.columns // simd.lanes
-        for i in b.loop("i", minimum(self._m - first, tile.rows)):
-            for j in b.loop("j", minimum(self._n - column, tile.columns), step=simd.lanes):
-                sums = [outputs[i, j // simd.lanes + half * each] for half in range(tile.halves)]
-                output.write(sums, first + i, column + j, simd.left(self._n, column + j))
+def _vector_of(vectors: Tensor, row: Expr, column: Expr) -> Ref:
+    return vectors.at(row, column // vectors.type.lanes)

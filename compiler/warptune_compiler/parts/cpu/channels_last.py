@@ -10,8 +10,8 @@ from warptune.workloads import Conv2d
 from warptune_compiler.ir.builder import Builder
 from warptune_compiler.ir.expr import ceil_div, minimum
 from warptune_compiler.ir.memory import Tensor
+from warptune_compiler.parts.cpu.vectors import Vectors
 from warptune_compiler.parts.template import Arguments
-from warptune_compiler.templates.cpu.vectors import Vectors
 
 
 def channels_last(

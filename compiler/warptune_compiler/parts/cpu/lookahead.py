@@ -14,12 +14,12 @@ from warptune_compiler.intrinsics.cpu import prefetch_l2
 from warptune_compiler.ir.builder import Builder
 from warptune_compiler.ir.expr import Expr, select
 from warptune_compiler.ir.memory import Tensor
-from warptune_compiler.parts.product import Patches, least
-from warptune_compiler.templates.cpu.blocking import Blocking, Tile
-from warptune_compiler.templates.cpu.microkernel import LINE_STEPS, Row
-from warptune_compiler.templates.cpu.operands import Operands
-from warptune_compiler.templates.cpu.output import Output
-from warptune_compiler.templates.cpu.packing import Runs
+from warptune_compiler.parts.cpu.blocking import Blocking, Tile
+from warptune_compiler.parts.cpu.microkernel import LINE_STEPS, Row
+from warptune_compiler.parts.cpu.output import Output
+from warptune_compiler.parts.cpu.packing import Runs
+from warptune_compiler.parts.cpu.weights import Corner, CpuProduct
+from warptune_compiler.parts.product import least
 
 _MOST_STREAMS = 4
 _MANY_BLOCKS = 16
@@ -58,7 +58,7 @@ class TileLookahead:
     """`packed` holds all of the weights' panels, if a launch of their own has packed them."""
 
     def __init__(
-        self, b: Builder, product: Operands, blocking: Blocking, tile: Tile, packed: Tensor | None
+        self, b: Builder, product: CpuProduct, blocking: Blocking, tile: Tile, packed: Tensor | None
     ) -> None:
         self._b, self._product, self._blocking, self._tile = b, product, blocking, tile
         self._weights = None if self._weights_stay_cached() else self._panel_prefetch(packed)
@@ -76,14 +76,14 @@ class TileLookahead:
     def _weights_stay_cached(self) -> bool:
         """Whether many blocks in a row use the same few weights."""
         p, size = self._product, self._blocking
-        fits = 4 * p.k.high * size.n * size.tile.halves <= size.tile.simd.target.l2_bytes / 4
+        fits = 4 * p.k.high * p.gating.sums(size.n) <= size.tile.simd.target.l2_bytes / 4
         return fits and least(p.m) >= _MANY_BLOCKS * size.m
 
     def _panel_prefetch(self, packed: Tensor | None) -> PanelPrefetch:
         at, kernel, depth = self._tile.block, self._blocking.tile, self._tile.block.depth.high
         column, k = self._next_panel()
         if packed is None:
-            panel = self._product.stored_panel(kernel, (at.batch, column, k), depth)
+            panel = self._product.b.stored_panel(kernel, Corner(at.batch, column, k), depth)
         else:
             first = packed.at(at.batch, column // kernel.columns, k, 0)
             panel = Runs([first], depth * kernel.width)
@@ -117,10 +117,8 @@ class TileLookahead:
 
     def _next_rows(self, rows: Sequence[Row], k: Expr) -> None:
         """Only the block's first panel meets them cold."""
-        a = self._product.a
-        if self._blocking.pack_a or not a.k_major:
+        if self._blocking.pack_a or (pitch := self._product.a.pitch) is None:
             return
-        pitch = a.conv.stride[1] * a.conv.in_channels if isinstance(a, Patches) else a.pitch
         with self._b.when(self._tile.j.eq(0)):
             for row in rows:
                 self._b.do(prefetch_l2(row.first.shifted(k + pitch * len(rows)), 0))

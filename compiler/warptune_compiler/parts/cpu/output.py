@@ -8,30 +8,30 @@ from dataclasses import dataclass
 
 from warptune_compiler.intrinsics.cpu import prefetch_l2
 from warptune_compiler.ir.builder import Builder
-from warptune_compiler.ir.expr import Expr, bitcast, broadcast, cast, maximum, minimum
-from warptune_compiler.ir.memory import Index, Ref
+from warptune_compiler.ir.expr import Expr, bitcast, broadcast, cast, const, maximum, minimum
+from warptune_compiler.ir.memory import Index
 from warptune_compiler.ir.types import F32, U32
-from warptune_compiler.parts.epilogue import ColumnInput, ElementInput, Input, evaluate, nodes
+from warptune_compiler.parts.cpu.blocking import Tile
+from warptune_compiler.parts.cpu.microkernel import Accumulators, Microkernel
+from warptune_compiler.parts.cpu.packing import Place, each_run
+from warptune_compiler.parts.cpu.vectors import CACHE_LINE, Vectors
+from warptune_compiler.parts.epilogue import (
+    ColumnInput,
+    ElementInput,
+    Input,
+    evaluate,
+    is_short,
+    nodes,
+)
 from warptune_compiler.parts.product import Result
-from warptune_compiler.templates.cpu.packing import Place, cut_into_runs
-from warptune_compiler.templates.cpu.vectors import CACHE_LINE, Vectors
 
 _PLANE_LOOKAHEAD = 2 * CACHE_LINE
 _ROUNDER = 1.5 * 2**23  # adding this leaves the nearest integer in the low bits
 
 
-class ChannelRows(Result):
-    """A result whose rows are the channels, so that the bias has an element for each row."""
-
-    def input_at(self, input: Input, batch: Index, row: Expr, column: Expr) -> Ref:
-        if isinstance(input, ColumnInput):
-            return self.inputs[input.name].at(row)
-        return super().input_at(input, batch, row, column)
-
-
 @dataclass(frozen=True)
 class Output:
-    """One matrix of a result. `sums` has a value for each half, so two if the layer is gated."""
+    """One matrix of a result. `sums` has those of one column, as `Gating.by_column` gives them."""
 
     b: Builder
     simd: Vectors
@@ -40,10 +40,9 @@ class Output:
 
     def write(self, sums: Sequence[Expr], row: Expr, column: Expr, left: Expr | None) -> None:
         """A vector of elements that lie side by side, of which only `left` may exist."""
-        holds_pixels = self.result.planes or isinstance(self.result, ChannelRows)
 
         def read(input: Input) -> Expr:
-            if holds_pixels and isinstance(input, ColumnInput):
+            if self.result.runs_along_pixels and isinstance(input, ColumnInput):
                 return broadcast(self._element(input, row, column), self.simd.lanes)
             return self.simd.load(self.result.input_at(input, self.batch, row, column), left)
 
@@ -54,12 +53,33 @@ class Output:
         value = self._finish(sums, lambda input: self._element(input, row, column))
         self.b.store(self.result.at(self.batch, row, column), cast(value, self.result.type))
 
+    def write_tile(self, acc: Accumulators, tile: Tile) -> None:
+        """A finished tile, of a result whose columns lie side by side."""
+        result, kernel = self.result, tile.kernel
+        is_direct = const(is_short(result.epilogue))
+        if not tile.has_all_rows:
+            is_direct &= tile.row + kernel.rows <= result.rows
+        if not tile.has_all_columns:
+            is_direct &= tile.column + (kernel.columns - self.simd.lanes) < result.columns
+        for holds in self.b.either(is_direct):
+            (self._write_from_registers if holds else self._write_spilled)(acc, tile)
+
+    def write_rows(self, sums: Place, kernel: Microkernel, row: Expr, column: Expr) -> None:
+        """A tile whose sums are in memory, less what lies outside the result."""
+        b, simd, result = self.b, self.simd, self.result
+        starts = result.gating.starts(kernel.columns)
+        columns = minimum(result.columns - column, kernel.columns)
+        for i in b.loop("i", minimum(result.rows - row, kernel.rows)):
+            for j in b.loop("j", columns, step=simd.lanes):
+                values = [simd.load(sums(i, j + start)) for start in starts]
+                self.write(values, row + i, column + j, simd.left(result.columns, column + j))
+
     def write_planes(self, sums: Place, row: Expr, column: Expr, rows: Expr, columns: Expr) -> None:
         """A rectangle of an `nchw` result, from sums in whole vectors of columns."""
         b, simd, lanes = self.b, self.simd, self.simd.lanes
         pixels = self.result.tensor.shape[2].high
         planes = b.local("planes", simd.type, [lanes])
-        for image, low, high in cut_into_runs(b, row, rows, pixels):
+        for image, low, high in each_run(b, row, rows, pixels):
             for j in b.loop("j", columns, step=lanes):
                 for pixel in b.loop("pixel", high, low, lanes):
                     first = b.let("first", image * pixels + pixel)
@@ -82,11 +102,29 @@ class Output:
             for line in range(ahead, ahead + count * result.type.bytes, CACHE_LINE):
                 self.b.do(prefetch_l2(place, line))
 
+    def _write_from_registers(self, acc: Accumulators, tile: Tile) -> None:
+        """Only the last vector of a row may be cut short."""
+        kernel, simd = tile.kernel, self.simd
+        for i in range(kernel.rows):
+            vectors = kernel.gating.by_column([acc[i, j][()] for j in range(kernel.vectors)])
+            for j, sums in enumerate(vectors):
+                column = tile.column + j * simd.lanes
+                is_full = tile.has_all_columns or j < len(vectors) - 1
+                left = None if is_full else simd.left(self.result.columns, column)
+                self.write(sums, tile.row + i, column, left)
+
+    def _write_spilled(self, acc: Accumulators, tile: Tile) -> None:
+        """For a tile at an edge, or an epilogue too long to repeat for each register."""
+        spilled = self.b.local("spilled", F32, [tile.kernel.rows, tile.kernel.width])
+        for (i, j), total in acc.items():
+            self.b.store(spilled.at(i, j * self.simd.lanes), total[()])
+        self.write_rows(spilled.at, tile.kernel, tile.row, tile.column)
+
     def _element(self, input: Input, row: Expr, column: Expr) -> Expr:
         return cast(self.result.input_at(input, self.batch, row, column).load(), F32)
 
     def _finish(self, sums: Sequence[Expr], read: Callable[[Input], Expr]) -> Expr:
-        runs, epilogue = [[half] for half in sums], self.result.epilogue
+        runs, epilogue = [[each] for each in sums], self.result.epilogue
         (value,) = evaluate(self.b, epilogue, runs, lambda input: [read(input)], _logistic)
         return value
 

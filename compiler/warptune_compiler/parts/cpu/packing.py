@@ -1,4 +1,4 @@
-"""Copies pieces of operands into buffers that the micro-kernel reads in order."""
+"""Copies blocks of operands into buffers that the micro-kernel reads in order."""
 
 from __future__ import annotations
 
@@ -7,11 +7,10 @@ from dataclasses import dataclass
 
 from warptune.internal.integers import cdiv
 from warptune_compiler.ir.builder import Builder
-from warptune_compiler.ir.expr import Expr, bitcast, cast, const, maximum, minimum, select
+from warptune_compiler.ir.expr import Expr, bitcast, const, maximum, minimum, select
 from warptune_compiler.ir.memory import Index, Ref
-from warptune_compiler.ir.types import F32, U32
-from warptune_compiler.parts.product import Patches
-from warptune_compiler.templates.cpu.vectors import CACHE_LINE, Vectors
+from warptune_compiler.ir.types import U32
+from warptune_compiler.parts.cpu.vectors import CACHE_LINE, Vectors
 
 Place = Callable[[Expr, Expr], Ref]
 """From a row and a column to an element."""
@@ -48,18 +47,13 @@ class Runs:
         return cdiv(self.length * self.firsts[0].type.bytes, CACHE_LINE)
 
 
-def matrix_from(first: Ref, pitch: int) -> Place:
-    """The row-major matrix that starts there."""
-    return lambda row, column: first.shifted(row * pitch + column)
-
-
 def odd_lines(elements: int) -> int:
     """A pitch of an odd number of cache lines, which keeps rows out of each other's sets."""
     return (cdiv(elements, 16) | 1) * 16
 
 
 def extent(b: Builder, name: str, total: Expr, start: Expr, step: int) -> Expr:
-    """The size of the piece at `start`, where `total` is cut into pieces of `step`."""
+    """The size of the block at `start`, where `total` is split into blocks of `step`."""
     return const(step) if total.is_multiple_of(step) else b.let(name, minimum(total - start, step))
 
 
@@ -69,9 +63,8 @@ def copy_block(
     """Both are contiguous along columns. `to` is filled up to a whole vector."""
     for row in b.loop("row", rows):
         for column in b.loop("column", columns, step=simd.lanes):
-            simd.store(
-                b, to(row, column), simd.load(source(row, column), simd.left(columns, column))
-            )
+            value = simd.load(source(row, column), simd.left(columns, column))
+            simd.store(b, to(row, column), value)
 
 
 def interleave_block(
@@ -103,7 +96,7 @@ def transpose_block(
                 simd.store(b, to(row + i, column), line)
 
 
-def cut_into_runs(
+def each_run(
     b: Builder, start: Expr, depth: Expr, length: int
 ) -> Iterator[tuple[Expr, Expr, Expr]]:
     """Loops over the runs of `length` that a stretch of k meets: the run, and its part of it."""
@@ -112,49 +105,3 @@ def cut_into_runs(
         low = const(0) if whole else b.let("low", maximum(start - run * length, 0))
         high = const(length) if whole else b.let("high", minimum(end - run * length, length))
         yield run, low, high
-
-
-def gathered_length(patches: Patches, lanes: int) -> int:
-    """What is copied at once: a tap, or a line of taps that are short and lie side by side."""
-    is_line = patches.taps_touch and patches.channels < lanes
-    return patches.channels * (patches.conv.kernel[1] if is_line else 1)
-
-
-def gather_patch(
-    b: Builder, simd: Vectors, to: Ref, patches: Patches, at: tuple[Expr, Expr, Expr], depth: Expr
-) -> None:
-    """`depth` elements of a patch, `at` a group, row and k. It may write a vector past the end."""
-    (group, row, start), length = at, gathered_length(patches, simd.lanes)
-    taps = length // patches.channels
-    if taps == 1:
-        _gather_taps(b, simd, to, patches, at, depth)
-        return
-    for line, low, high in cut_into_runs(b, start, depth, length):
-        (ref, starts_inside), (_, ends_inside) = (
-            patches.tap(row, line * taps + tap, const(0)) for tap in (0, taps - 1)
-        )
-        first = to.shifted(line * length - start)
-        for holds in b.either(starts_inside & ends_inside):
-            if not holds:
-                corner = group, row, line * length + low
-                _gather_taps(b, simd, first.shifted(low), patches, corner, high - low)
-                continue
-            for i in b.loop("i", high, low, simd.lanes):
-                simd.store(b, first.shifted(i), simd.load(ref.shifted(i), simd.left(high, i)))
-
-
-def _gather_taps(
-    b: Builder, simd: Vectors, to: Ref, patches: Patches, at: tuple[Expr, Expr, Expr], depth: Expr
-) -> None:
-    (group, row, start), channels = at, patches.channels
-    for tap, low, high in cut_into_runs(b, start, depth, channels):
-        ref, inside = patches.tap(row, tap, group * channels)
-        first = to.shifted(tap * channels - start)
-        for holds in b.either(inside):
-            for c in b.loop("c", high, low, simd.lanes if channels >= simd.lanes else 1):
-                if channels < simd.lanes:
-                    value = ref.shifted(c).load() if holds else const(0.0, F32)
-                    b.store(first.shifted(c), cast(value, to.type))
-                else:
-                    value = simd.load(ref.shifted(c), simd.left(high, c))
-                    simd.store(b, first.shifted(c), value if holds else simd.zero)

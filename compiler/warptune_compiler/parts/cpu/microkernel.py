@@ -5,15 +5,18 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from warptune_compiler.intrinsics.cpu import dot_pairs, float_at, prefetch
+from warptune_compiler.intrinsics.cpu import float_at, prefetch
 from warptune_compiler.ir.builder import Builder
 from warptune_compiler.ir.expr import Expr, bitcast, broadcast, cast
 from warptune_compiler.ir.memory import Index, Ref, Tensor
 from warptune_compiler.ir.types import F32, U32
+from warptune_compiler.parts.cpu.instructions import Instruction
+from warptune_compiler.parts.cpu.packing import extent
+from warptune_compiler.parts.cpu.vectors import CACHE_LINE, Vectors
+from warptune_compiler.parts.epilogue import Run
+from warptune_compiler.parts.gating import Gating
 from warptune_compiler.parts.template import covering
 from warptune_compiler.space import Config
-from warptune_compiler.templates.cpu.packing import extent
-from warptune_compiler.templates.cpu.vectors import CACHE_LINE, PairVectors, Vectors
 
 ROWS = (1, 2, 3, 4, 5, 6, 7, 8, 10, 12, 14)
 VECTORS = (1, 2, 3, 4, 5, 6, 8, 12)
@@ -24,14 +27,13 @@ _STREAMS = 8
 Accumulators = dict[tuple[int, int], Tensor]
 """A variable for each row and vector, so that the compiler keeps them all in registers."""
 
-
-Panel = Callable[[Expr, int], Ref]
-"""The tile's columns of b: from k and a half to the first of them."""
+Panel = Callable[[Expr], Sequence[Ref]]
+"""The tile's weights: from k to the start of each run of its columns."""
 
 
 @dataclass(frozen=True)
 class Row:
-    """A row of a, which moves by `step` with each k. It gives a float32, or a pair of bfloat16."""
+    """A row of a, which moves by `step` with each k. It gives the bits of one lane."""
 
     first: Ref
     step: Index = 1
@@ -58,23 +60,22 @@ class Lookahead:
 class Microkernel:
     simd: Vectors
     rows: int
-    vectors: int  # of sums in a row: a gated layer's two halves share them
+    vectors: int  # of sums in a row
     unroll: int
     prefetch: int
-    halves: int = 1
-    pairs: bool = False  # a lane of b holds two steps of k, in bfloat16
-    dots: bool = False  # so does one of a, and `vdpbf16ps` multiplies them
+    gating: Gating
+    instruction: Instruction
 
     @staticmethod
-    def of(simd: Vectors, config: Config, halves: int = 1) -> Microkernel:
+    def of(simd: Vectors, config: Config, gating: Gating, instruction: Instruction) -> Microkernel:
         rows, vectors = int(config["rows"]), int(config["vectors"])
         unroll, distance = int(config["unroll"]), int(config["prefetch"])
-        return Microkernel(simd, rows, vectors, unroll, distance, halves)
+        return Microkernel(simd, rows, vectors, unroll, distance, gating, instruction)
 
     @property
-    def step(self) -> int:
+    def steps(self) -> int:
         """The steps of k that one vector of b holds."""
-        return 2 if self.pairs else 1
+        return self.instruction.b_steps
 
     @property
     def width(self) -> int:
@@ -84,7 +85,7 @@ class Microkernel:
     @property
     def columns(self) -> int:
         """How many columns of the result they make."""
-        return self.width // self.halves
+        return self.gating.columns(self.width)
 
     def why_invalid(self) -> str | None:
         needed = self.rows * self.vectors + min(self.rows, self.vectors) + 1
@@ -101,18 +102,19 @@ class Microkernel:
         fetching = b_cycles_per_vector * self.vectors
         busy = max(rows * self.vectors / 2, 4, 0.6 * loads, fetching)
         cycles = busy + 0.22 * loads + 0.15 * fetching + 0.05 / self.unroll
-        return cycles / 2 if self.dots else cycles
+        return cycles / self.instruction.a_steps
 
     def zeros(self, b: Builder) -> Accumulators:
         return {
-            (i, j): b.local("sum", self.simd.type, fill=self.simd.zero)
+            (i, j): b.local("sum", self.instruction.sums.x(self.simd.lanes), fill=0)
             for i in range(self.rows)
             for j in range(self.vectors)
         }
 
     def panel_from(self, first: Ref) -> Panel:
         """The packed panel that starts there."""
-        return lambda k, half: first.shifted(k * self.width + half * self.columns * self.step)
+        starts = self.gating.starts(self.columns * self.steps)
+        return lambda k: [first.shifted(k * self.width + start) for start in starts]
 
     def accumulate(
         self,
@@ -124,47 +126,44 @@ class Microkernel:
         lookahead: Lookahead | None,
     ) -> None:
         if lookahead is None:
-            for k in b.loop("k", depth, step=self.step, unroll=self.unroll):
+            for k in b.loop("k", depth, step=self.steps, unroll=self.unroll):
                 self._multiply(b, acc, rows, panel, k)
             return
         for start in b.loop("start", depth, step=lookahead.spacing):
             lookahead.fetch(start)
             steps = extent(b, "steps", depth, start, lookahead.spacing)
-            for k in b.loop("k", steps, step=self.step, unroll=self.unroll):
+            for k in b.loop("k", steps, step=self.steps, unroll=self.unroll):
                 self._multiply(b, acc, rows, panel, start + k)
 
     def accumulate_in_streams(
         self, b: Builder, acc: Accumulators, rows: Sequence[Row], panel: Panel, depth: Expr
     ) -> None:
         """For a panel that is read once, from far away: several streams outrun a single one."""
-        length = b.let("length", depth // (_STREAMS * self.step) * self.step)
-        for k in b.loop("k", length, step=self.step):
+        length = b.let("length", depth // (_STREAMS * self.steps) * self.steps)
+        for k in b.loop("k", length, step=self.steps):
             for stream in b.loop("stream", _STREAMS, unroll=self.unroll):
                 self._multiply(b, acc, rows, panel, stream * length + k)
-        for k in b.loop("k", depth, length * _STREAMS, self.step):
+        for k in b.loop("k", depth, length * _STREAMS, self.steps):
             self._multiply(b, acc, rows, panel, k)
 
     def _multiply(
         self, b: Builder, acc: Accumulators, rows: Sequence[Row], panel: Panel, k: Expr
     ) -> None:
-        firsts = [panel(k, half) for half in range(self.halves)]
-        for half, first in enumerate(firsts if self.prefetch else ()):
-            pitch = (panel(k + 1, half).index - first.index) * first.type.bytes
-            for line in range(0, self.columns * self.step * first.type.bytes, CACHE_LINE):
+        simd, firsts = self.instruction.panel_vectors(self.simd), panel(k)
+        for first, following in zip(firsts, panel(k + 1), strict=True) if self.prefetch else ():
+            pitch = (following.index - first.index) * first.type.bytes
+            for line in range(0, self.columns * self.steps * first.type.bytes, CACHE_LINE):
                 b.do(prefetch(first, pitch * self.prefetch + line))
-        columns = range(0, self.columns, self.simd.lanes)
-        simd = PairVectors(self.simd.target) if self.pairs else self.simd
-        vectors = [simd.load(first.shifted(j * self.step)) for first in firsts for j in columns]
-        splits = self.pairs and not self.dots
-        for i in range(2 if splits else 1):
-            a = [broadcast(row.at(k + i), self.simd.lanes) for row in rows]
-            self._step(b, acc, a, [_one_of(each, i) for each in vectors] if splits else vectors)
+        columns = range(0, self.columns * self.steps, simd.lanes * self.steps)
+        loaded = (simd.load(first.shifted(j)) for first in firsts for j in columns)
+        for i, vectors in enumerate(zip(*map(self.instruction.unpack, loaded), strict=True)):
+            self._step(b, acc, [broadcast(row.at(k + i), simd.lanes) for row in rows], vectors)
 
-    def _step(self, b: Builder, acc: Accumulators, a: list[Expr], vectors: list[Expr]) -> None:
+    def _step(self, b: Builder, acc: Accumulators, a: Run, vectors: Run) -> None:
         """Hold the shorter side in registers, and pass the longer one by it."""
         loaded = dict[tuple[str, int], Expr]()
 
-        def operand(name: str, values: list[Expr], index: int, uses: int) -> Expr:
+        def operand(name: str, values: Run, index: int, uses: int) -> Expr:
             if (name, index) not in loaded:
                 value = values[index]
                 loaded[name, index] = self.simd.held(b, name, value) if uses > 1 else value
@@ -172,17 +171,9 @@ class Microkernel:
 
         for i, j in sorted(acc, key=lambda at: at if self.rows >= self.vectors else at[::-1]):
             x, y = operand("a", a, i, self.vectors), operand("b", vectors, j, self.rows)
-            total = acc[i, j][()]
-            total = dot_pairs(self.simd.lanes)(total, x, y) if self.dots else total + x * y
-            b.store(acc[i, j].at(), total)
+            b.store(acc[i, j].at(), self.instruction.multiply_add(acc[i, j][()], x, y))
 
 
-def _one_of(pairs: Expr, which: int) -> Expr:
-    """The first or the second bfloat16 of each lane, widened."""
-    words = bitcast(pairs, U32.x(pairs.type.lanes))
-    return bitcast(words & 0xFFFF0000 if which else words << 16, pairs.type)
-
-
-def vector_choices(vectors: int, halves: int, counts: Sequence[int] = VECTORS) -> tuple[int, ...]:
+def vector_choices(vectors: int, gating: Gating, counts: Sequence[int] = VECTORS) -> Sequence[int]:
     """The widths of a tile that are worth trying, for a result of this many vectors."""
-    return covering(vectors * halves, [count for count in counts if count % halves == 0])
+    return covering(gating.sums(vectors), [each for each in counts if each % gating.sums(1) == 0])

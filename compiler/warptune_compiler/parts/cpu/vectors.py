@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from warptune_compiler.intrinsics.cpu import (
@@ -75,6 +75,16 @@ class Vectors:
         remaining = size - start
         return None if remaining.is_multiple_of(self.lanes) else remaining
 
+    def each_vector(
+        self, b: Builder, name: str, count: Expr, unroll: int | None = None
+    ) -> Iterator[tuple[Expr, Expr | None]]:
+        """Loops over `count` elements: each vector's first, and the length of a short last one."""
+        full = b.let("full", count // self.lanes * self.lanes)
+        for i in b.loop(name, full, step=self.lanes, unroll=unroll):
+            yield i, None
+        with b.when(count % self.lanes > 0):
+            yield full, count % self.lanes
+
     def held(self, b: Builder, name: str, value: Expr) -> Expr:
         return b.let(
             name, in_register(self.lanes, "w" if self.target.isa == "neon" else "v")(value)
@@ -118,8 +128,8 @@ class FlushingVectors(Vectors):
         return round_flushing(self.lanes)(value) if is_bfloat16 else cast(value, stored)
 
 
-class PairVectors(Vectors):
-    """Moves two 16-bit elements in each lane, as the bits of a float32."""
+class WordVectors(Vectors):
+    """Moves narrow elements as they are stored, several to a lane, as the bits of a float32."""
 
     def _stored(self, ref: Ref) -> Type:
         return self.type

@@ -1,15 +1,23 @@
-"""How a product is cut up: into blocks that threads share out, and a block into tiles."""
+"""How a product is split: into blocks that threads share out, and a block into tiles."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
 
 from warptune_compiler.ir.expr import Expr, constant
+from warptune_compiler.ir.types import Type
+from warptune_compiler.parts.cpu.microkernel import Microkernel
 from warptune_compiler.parts.product import least
-from warptune_compiler.templates.cpu.microkernel import Microkernel
 
 _NEGLIGIBLE_SHARE = 0.015  # of m or n, that is cheaper to compute twice than to compile for
 _MANY_TILES = 16  # the same for a range of m
+
+
+class PackB:
+    """The values of the knob `pack_b`, as schedules store them."""
+
+    NONE, BY_BLOCK = "none", "block"
+    WIDENED, COMPACT = "whole", "compact"  # all at once: as float32, or as they are stored
 
 
 @dataclass(frozen=True)
@@ -19,7 +27,7 @@ class Blocking:
     n: int
     k: int
     pack_a: bool
-    pack_b: str  # "none", "block", "whole", or "compact": whole, but left in 16 bits
+    pack_b: str
     rows_outside: bool
     balanced: bool
     lookahead: bool
@@ -27,7 +35,11 @@ class Blocking:
     @property
     def packs_all_of_b(self) -> bool:
         """In a launch of its own, which `bind` can make."""
-        return self.pack_b in ("whole", "compact")
+        return self.pack_b in (PackB.WIDENED, PackB.COMPACT)
+
+    def panel_type(self, stored: Type) -> Type:
+        """The type in which the micro-kernel reads weights that are `stored` in this one."""
+        return stored if self.pack_b in (PackB.NONE, PackB.COMPACT) else self.tile.instruction.b
 
     def streams_b(self, m: Expr) -> bool:
         """Whether to look ahead by reading in streams: one tile has no other's work to hide in."""
@@ -48,7 +60,7 @@ class Blocking:
         idle = -fixed % tile.columns // tile.simd.lanes
         if idle * tile.simd.lanes <= fixed * _NEGLIGIBLE_SHARE:
             return None
-        return replace(tile, vectors=tile.vectors - idle * tile.halves)
+        return replace(tile, vectors=tile.vectors - tile.gating.sums(idle))
 
     def fits_columns(self, n: Expr, kernel: Microkernel) -> bool:
         """Whether no tile of this kernel's width reaches past n."""

@@ -6,26 +6,20 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from warptune.internal.integers import cdiv
-from warptune.workloads import Workload
-from warptune_compiler.parts.product import Dense, Patches
-from warptune_compiler.templates.cpu import cost
-from warptune_compiler.templates.cpu.blocking import Blocking
-from warptune_compiler.templates.cpu.image import needs_copy, run_length, tests_taps
-from warptune_compiler.templates.cpu.int4_strips import Int4Strips
-from warptune_compiler.templates.cpu.microkernel import Microkernel
-from warptune_compiler.templates.cpu.operands import Operands
-from warptune_compiler.templates.cpu.packing import gathered_length
-from warptune_compiler.templates.cpu.vectors import CACHE_LINE
+from warptune_compiler.ir.types import Type
+from warptune_compiler.parts.cpu import cost
+from warptune_compiler.parts.cpu.blocking import Blocking, PackB
+from warptune_compiler.parts.cpu.microkernel import Microkernel
+from warptune_compiler.parts.cpu.vectors import CACHE_LINE
+from warptune_compiler.parts.cpu.weights import CpuProduct
 
-_ADDRESS_REGISTERS = 8  # that the loop has left for the rows of an image
 _L1_WAY_BYTES = 4096
 _CONFLICT_SLOWDOWN = 1.2
 
 
 @dataclass(frozen=True)
 class BlockedCost:
-    workload: Workload
-    product: Operands
+    product: CpuProduct
     size: Blocking
     b_is_constant: bool
 
@@ -39,13 +33,10 @@ class BlockedCost:
             blocks=blocks,
             cycles=batch * (self._tile_cycles() + self._b_cycles() + self._a_cycles()),
             padded_flops=padded_flops,
-            useful_flops=self.workload.flops,
             traffic_bytes=batch * self._traffic_bytes(),
-            compulsory_bytes=self.workload.bytes_moved,
             inner_bytes=self._reused_bytes,
             block_bytes=self._block_bytes,
             bytes_in_flight=4 * tile.width * max(tile.prefetch, 1),
-            balanced=size.balanced,
             largest_block=min(size.m, m) * min(size.n, n) / (batch * m * n),
             prefetches=size.lookahead,
         )
@@ -68,23 +59,21 @@ class BlockedCost:
         return [(tile, cdiv(n.high, tile.columns))]
 
     @property
-    def _panel_bytes(self) -> int:
-        """Of a weight, as the micro-kernel reads it."""
-        is_widened = self.size.pack_b in ("block", "whole") and not self.size.tile.pairs
-        return 4 if is_widened else self.product.a.type.bytes
+    def _panel_type(self) -> Type:
+        return self.size.panel_type(self.product.a.source.type)
 
     @property
     def _reused_bytes(self) -> int:
         """The weights that each row of tiles comes back to."""
         size, k = self.size, self.product.largest[3]
-        width = size.n * size.tile.halves if size.rows_outside else size.tile.width
-        return self._panel_bytes * min(size.k, k) * width
+        width = self.product.gating.sums(size.n) if size.rows_outside else size.tile.width
+        return self._panel_type.bytes * min(size.k, k) * width
 
     @property
     def _block_bytes(self) -> int:
         size, p = self.size, self.product
         keeps_sums = p.k.high > size.k or p.result.planes
-        sums = size.m * size.n * size.tile.halves if keeps_sums else 0
+        sums = size.m * p.gating.sums(size.n) if keeps_sums else 0
         return 2 * self._reused_bytes + 4 * (size.m * size.k + sums)
 
     def _tile_cycles(self) -> float:
@@ -94,8 +83,8 @@ class BlockedCost:
         """Of all the tiles over one panel."""
         size, (_, _, n, k) = self.size, self.product.largest
         # Weights that are read in place share a few sets of the cache.
-        reused = self._reused_bytes * (2 if size.pack_b == "none" and n > tile.width else 1)
-        widening = tile.vectors if self._panel_bytes < 4 and not tile.dots else 0
+        reused = self._reused_bytes * (2 if size.pack_b == PackB.NONE and n > tile.width else 1)
+        widening = tile.vectors if self._panel_type != tile.instruction.a else 0
         total = 0.0
         for rows, count in self._tiles.items():
             step = tile.cycles(rows, cost.vector_cycles(tile.simd.target, reused)) + widening
@@ -104,7 +93,8 @@ class BlockedCost:
             edges = cdiv(k, size.k) * (25 + 3.0 * sums) + sums * self._writing_cycles
             if size.lookahead:
                 edges += 30 + k / 8
-            total += count * (k * step + edges + self._image_cycles(rows))
+            finding = 0 if size.pack_a else self.product.a.finding_cycles(rows, k, cdiv(k, size.k))
+            total += count * (k * step + edges + finding)
         return total
 
     @property
@@ -120,55 +110,38 @@ class BlockedCost:
 
     def _rows_conflict(self, rows: int) -> bool:
         """Whether a tile's rows, read in place, fill the sets of L1 that they fall into."""
-        a, ways = self.product.a, self.size.tile.simd.target.l1_bytes // _L1_WAY_BYTES
-        if self.size.pack_a or not isinstance(a, Dense) or not a.k_major:
-            return False
-        return rows >= ways and (a.pitch * a.type.bytes).is_multiple_of(_L1_WAY_BYTES)
-
-    def _image_cycles(self, rows: int) -> float:
-        """For a tile to find its patches in the image."""
-        a, k = self.product.a, self.product.largest[3]
-        if not isinstance(a, Patches) or self.size.pack_a:
-            return 0
-        runs = k / run_length(a) * (10 + rows * (3 if tests_taps(a) else 1))
-        return runs + cdiv(k, self.size.k) * 6 * rows + k * max(rows - _ADDRESS_REGISTERS, 0) / 2
+        ways = self.size.tile.simd.target.l1_bytes // _L1_WAY_BYTES
+        return not self.size.pack_a and rows >= ways and self.product.a.is_apart_by(_L1_WAY_BYTES)
 
     def _b_cycles(self) -> float:
         """To pack or decode the weights."""
-        size, b, (_, m, n, k) = self.size, self.product.b, self.product.largest
-        packs = cdiv(m, size.m) if size.pack_b == "block" else 0
-        if size.pack_b == "none" and n > size.tile.width and m > size.tile.rows:
+        size, p, (_, m, n, k) = self.size, self.product, self.product.largest
+        packs = cdiv(m, size.m) if size.pack_b == PackB.BY_BLOCK else 0
+        if size.pack_b == PackB.NONE and n > size.tile.width and m > size.tile.rows:
             packs = cdiv(m, size.m)  # the first pass over scattered rows stalls for as long
         if size.packs_all_of_b and not self.b_is_constant:
             packs = 2
-        each = 3 if isinstance(b, Int4Strips) else 6 if b.k_major else 2.5
-        return packs * each * k * n * size.tile.halves / size.tile.simd.lanes
+        return packs * p.b.packing_cycles * k * p.gating.sums(n) / size.tile.simd.lanes
 
     def _a_cycles(self) -> float:
-        """To pack a, or to copy an image."""
+        """To pack a, or to prepare it for being read in place."""
         size, a, (batch, m, n, k) = self.size, self.product.a, self.product.largest
-        lanes, elements = size.tile.simd.lanes, cdiv(n, size.n) * m * k
-        if not isinstance(a, Patches):
-            each = 1.5 if self.product.sorted_weights else (3 if a.k_major else 6) / lanes
-            return size.pack_a * elements * each
         if size.pack_a:
-            return elements * (8 / gathered_length(a, lanes) + 3 / lanes)
-        return needs_copy(a) * a.image.buffer.size.high * 6 / lanes / batch
+            return cdiv(n, size.n) * m * k * a.packing_cycles(size.tile.simd.lanes)
+        return a.preparing_cycles(size.tile.simd.lanes) / batch
 
     def _traffic_bytes(self) -> float:
-        size, p, (_, m, n, k) = self.size, self.product, self.product.largest
-        room, element = size.tile.simd.target.l2_bytes * 0.6, p.a.type.bytes
-        each = 0.6 if isinstance(p.b, Int4Strips) else 4 if size.pack_b == "whole" else element
-        b_bytes, a_bytes = n * size.tile.halves * k * each, m * k * element
-        if isinstance(p.a, Patches):
-            a_bytes = min(a_bytes, p.a.image.buffer.size.high * element // p.batch.high)
+        size, p, (batch, m, n, k) = self.size, self.product, self.product.largest
+        room = size.tile.simd.target.l2_bytes * 0.6
+        b_bytes = p.gating.sums(n) * k * (4 if size.pack_b == PackB.WIDENED else p.b.bytes_each)
+        a_bytes = min(m * k, p.a.distinct_elements / batch) * p.a.source.type.bytes
         # A thread takes the blocks of one range of columns in a row.
         b_passes = cdiv(m, size.m) if b_bytes * size.n / n > room else 1
         a_passes = cdiv(n, size.n) if a_bytes > room else 1
-        # The hardware prefetches little of a short piece of a row.
+        # The hardware prefetches little of a short part of a row.
         a_traffic = a_bytes * a_passes * (1 + 64 / size.k if k > size.k else 1)
         # In place, each row of b is a stream of its own, and few streams are prefetched.
-        if size.pack_b == "none" and size.k > 32 and n > 2 * size.tile.columns:
+        if size.pack_b == PackB.NONE and size.k > 32 and n > 2 * size.tile.columns:
             b_passes *= 2
         # Long streams are faster, and so are prefetched ones, but not on AMD's CPUs.
         if size.streams_b(p.m) and not size.tile.simd.target.amd:

@@ -1,0 +1,1 @@
+"""What the CPU's templates are made of: vectors, instructions, operands and the micro-kernel."""

@@ -157,9 +157,11 @@ class Image:
 
     def _corner(self, b: Builder, pixel: Expr) -> tuple[Ref, Expr, Expr]:
         """Where the patch of an output pixel starts, with its y and x. It may be in the padding."""
-        image, y, x = self.source.origin(pixel)
-        y, x = b.let("y", y), b.let("x", x)
-        ref = self.source.tensor.at(image, y, x, 0)
+        conv = self.source.conv
+        line = b.let("line", pixel // conv.out_width)
+        y = b.let("y", line % conv.out_height * conv.stride[0] - conv.padding[0])
+        x = b.let("x", pixel % conv.out_width * conv.stride[1] - conv.padding[1])
+        ref = self.source.tensor.at(line // conv.out_height, y, x, 0)
         return Ref(ref.type, ref.buffer, b.let("corner", ref.index)), y, x
 
     def _row(self, b: Builder, first: Ref, y: Expr, x: Expr) -> Row:

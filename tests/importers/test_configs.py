@@ -95,7 +95,7 @@ def test_families_read_without_transformers_are_what_it_builds(transformers, mod
 @pytest.mark.parametrize(
     ("fields", "message"),
     [
-        ({"model_type": "phi3"}, r"model_type: phi3 .* 'warptune\[transformers\]'"),
+        ({"model_type": "phi3"}, r"model_type: .phi3. .* 'warptune\[transformers\]'"),
         (
             {"model_type": "mistral", "num_key_value_heads": None},
             "num_key_value_heads: is required",
@@ -253,3 +253,11 @@ class TestOptions:
     def test_epilogues_are_not_guessed(self, config):
         with pytest.raises(InputError, match="epilogues: needs transformers"):
             read(config(), epilogues=True)
+
+    @pytest.mark.parametrize("number", [int, float, str])
+    def test_a_quantizers_numbers_may_be_written_in_any_way(self, config, number):
+        settings = {"bits": number(4), "group_size": number(64), "desc_act": True}
+        settings["dynamic"] = {r"+:.*down_proj": {"group_size": number(32)}}
+        found = read(config(quantization_config=GPTQ | settings))
+        groups = {(w.k, w.quant.group_size, w.quant.act_order) for w in found.counts if w.quant}
+        assert groups == {(256, 64, True), (512, 32, True)}

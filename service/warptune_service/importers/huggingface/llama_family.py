@@ -8,7 +8,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from warptune.errors import InputError
-from warptune.internal.normalize import whole
+from warptune.internal.normalize import shown, whole
 from warptune.operators.fields import MAX_DIMENSION
 from warptune_service.importers.huggingface.layers import Architecture, Config, Layer
 
@@ -20,7 +20,7 @@ def read_architecture(config: Config) -> Architecture:
     if (family := config["model_type"]) not in MODEL_TYPES:
         raise InputError(
             "model_type",
-            f"{family} is not one of {', '.join(MODEL_TYPES)}, so it {NEEDS_TRANSFORMERS}",
+            f"{shown(family)} is not one of {', '.join(MODEL_TYPES)}, so it {NEEDS_TRANSFORMERS}",
         )
     for name in config.get("architectures") or ():
         if not str(name).endswith("ForCausalLM"):

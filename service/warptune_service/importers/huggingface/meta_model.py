@@ -11,6 +11,7 @@ import torch
 import transformers
 
 from warptune.errors import InputError
+from warptune.internal.normalize import shown
 from warptune_service.importers.huggingface.layers import Config
 
 # They could load code from elsewhere, or need packages that only running the model does.
@@ -19,7 +20,7 @@ _IGNORED = ("auto_map", "quantization_config", "attn_implementation", "experts_i
 
 def build_on_meta(data: Config) -> Any:
     if (family := data["model_type"]) not in transformers.CONFIG_MAPPING:
-        cause = f"transformers {transformers.__version__} has no {family}"
+        cause = f"transformers {transformers.__version__} has no {shown(family)}"
         raise InputError("model_type", f"{cause}, and a checkpoint's own code is never run")
     transformers.logging.set_verbosity_error()
     try:

@@ -5,9 +5,9 @@ from __future__ import annotations
 import re
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
-from pydantic import AliasChoices, BaseModel, Field, ValidationError
+from pydantic import AliasChoices, BaseModel, ConfigDict, Field, ValidationError
 
 from warptune.errors import InputError
 from warptune.fusion.graph import Unsupported
@@ -40,6 +40,9 @@ _FILES = {
 _OTHER_FIELDS = ("quantize", "quantization_bit", "load_in_4bit", "load_in_8bit")
 _OTHER_FILES = re.compile(r"quant(_|o_|iz)")  # the starts of their names
 
+# A whole number however it is written. Other methods keep other things under the same names.
+_Number = Annotated[int | Any, Field(union_mode="left_to_right")]
+
 
 def find_quantization(path: Path, config: Config) -> Quantization | None:
     """From the config, or else from a file beside it. None means that the weights are dense."""
@@ -63,10 +66,12 @@ def _is_main(path: Path) -> bool:
 class Quantization(BaseModel):
     """The fields of GPTQ and AWQ. Of another method, only the name and the exclusions are read."""
 
+    model_config = ConfigDict(str_strip_whitespace=True)
+
     place: str  # the field or the file that states it
     quant_method: str = _UNNAMED
-    bits: Any = Field(4, validation_alias=AliasChoices("bits", "w_bit"))
-    group_size: Any = Field(128, validation_alias=AliasChoices("group_size", "q_group_size"))
+    bits: _Number = Field(4, validation_alias=AliasChoices("bits", "w_bit"))
+    group_size: _Number = Field(128, validation_alias=AliasChoices("group_size", "q_group_size"))
     desc_act: bool | None = False
     zero_point: bool = True
     stored_as: str | None = Field(
@@ -128,8 +133,11 @@ class Quantization(BaseModel):
         ]
 
     def _for(self, layer: Layer) -> Quantization:
-        rules = self._rules_for(layer)
-        return self.model_copy(update=self.dynamic[rules[0]]) if self.dynamic and rules else self
+        """With the settings that the layer's first rule overrides."""
+        if not self.dynamic or not (rules := self._rules_for(layer)):
+            return self
+        own = Quantization.read(self.place, self.dynamic[rules[0]] or {}, self.quant_method)
+        return self.model_copy(update=own.model_dump(exclude_unset=True))
 
     def _quant(self, k: int) -> dict[str, Any]:
         method = self.quant_method.lower()

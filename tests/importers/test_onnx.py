@@ -308,9 +308,9 @@ def test_a_branch_that_is_never_taken_is_left_out(graph):
 @pytest.mark.parametrize(
     ("rest", "uncounted"),
     [
-        ("r = own.Resample(p) y = MatMul(r, w)", "MatMul"),
+        ("i = NonZero(p) j = Cast<to = 1>(i) t = Transpose(j) y = MatMul(j, t)", "MatMul"),
         ('y = Einsum<equation = "ij,jk->ik">(p, w)', "Einsum"),
-        ("y = own.MatMul(p, w)", "MatMul"),
+        ("y = own.Linear(p, w)", "Linear"),
         (
             "y = Loop(three, , p) <body = step (int64 i, bool c, float[4,8] s)"
             " => (bool d, float[4,8] t) { d = Identity(c) t = MatMul(s, w) }>",

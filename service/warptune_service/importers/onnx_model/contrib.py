@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 import numpy as np
 from onnx import helper
 
-from warptune_service.importers.onnx_model.loading import attributes, operator
+from warptune_service.importers.onnx_model.loading import attributes, domain_of, operator
 
 Shape = tuple[int, ...]
 Rule = Callable[..., list[Shape | None]]  # of the attributes, and then the inputs' shapes
@@ -39,6 +39,11 @@ def results(node: Any, shapes: Sequence[Shape | None]) -> list[Shape | None] | N
         with suppress(TypeError, ValueError):  # another shape is None, or they do not fit
             return rule(attributes(node), *shapes)
     return None
+
+
+def is_known(node: Any) -> bool:
+    """Whether it is a standard operator, or one of those in this module."""
+    return not domain_of(node) or operator(node) in _STANDARD or operator(node) in _RULES
 
 
 def typed_input(node: Any) -> int:

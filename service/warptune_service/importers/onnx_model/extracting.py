@@ -12,6 +12,7 @@ from warptune.fusion.graph import Node, Product
 from warptune.operators.fields import ends
 from warptune_service.importers.extraction import Extraction
 from warptune_service.importers.onnx_model.axes import FIXED_BATCH, Axes, choose_axes
+from warptune_service.importers.onnx_model.contrib import is_known
 from warptune_service.importers.onnx_model.graph import (
     Graph,
     UnknownShape,
@@ -72,12 +73,14 @@ def _work(graph: Graph, node: Any) -> int | None:
     with suppress(UnknownShape):
         if (count := multiply_adds(graph, node)) is not None:
             return count
-    return None if _multiplies(node) else 0
+    return None if _may_multiply(node) else 0
 
 
-def _multiplies(node: Any) -> bool:
+def _may_multiply(node: Any) -> bool:
     inner = (each for graph in subgraphs(node) for each in graph.node)
-    return bool(_MULTIPLIES.search(node.op_type)) or any(map(_multiplies, inner))
+    if _MULTIPLIES.search(node.op_type) or not is_known(node):
+        return True
+    return any(map(_may_multiply, inner))
 
 
 def _check_reshapes(graph: Graph) -> None:

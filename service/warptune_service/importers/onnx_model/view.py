@@ -27,9 +27,8 @@ def view(graph: Graph, products: Mapping[int, Fields]) -> dict[int, list[Node]]:
     values: dict[str, Node] = {}
     parts = {}
     for node in graph.nodes:
-        viewer = _Viewer(graph, node, values, products.get(id(node)))
         with malformed_as_error(f"{node.op_type} {node.output[0]} is malformed"):
-            parts[id(node)] = viewer.show()
+            parts[id(node)] = _Viewer(graph, node, values, products.get(id(node))).show()
     outputs = [values[each.name] for each in graph.model.proto.graph.output if each.name in values]
     Node(None, inputs=tuple(outputs))  # the model's caller
     return parts

@@ -9,6 +9,7 @@ from warptune_compiler.space import ESTIMATE
 from warptune_compiler.targets import parse_target
 from warptune_compiler.templates.registry import search_space
 from warptune_service.store import bundles, fleet, keys, tables, work
+from warptune_service.store.states import BatchState, TaskState
 from warptune_workers.devices import Device
 
 DEVICE = Device("stand-in", "Stand-in", "cuda", False, parse_target("sm_90"), "none", 80 << 30)
@@ -52,10 +53,15 @@ def add_trials(database, count):
             task = connection.scalar(
                 sa.select(tables.tasks.c.id).where(tables.tasks.c.job_id == job)
             )
-            work.end_task(connection, task, "done")
+            work.end_task(connection, task, TaskState.DONE)
             shared = {"task_id": task, "bucket": 0, "device": DEVICE.key}
             batch = tables.batches.insert().values(
-                **shared, kind="trials", state="closed", workload={}, schedules=[], predictions=[]
+                **shared,
+                kind="trials",
+                state=BatchState.CLOSED,
+                workload={},
+                schedules=[],
+                predictions=[],
             )
             batch_id = connection.scalar(batch.returning(tables.batches.c.id))
             connection.execute(

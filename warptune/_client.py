@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
+import io
 import os
 import time
 import uuid
+import warnings
+import zipfile
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from http import HTTPStatus
+from itertools import islice
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self, TypeVar, overload
 
@@ -14,6 +18,8 @@ from warptune._kernel import Kernel, load
 from warptune.api import (
     MAX_ARCHIVE_BYTES,
     MAX_PAGE,
+    MISSING_BUNDLES_FILE,
+    MISSING_COUNT_HEADER,
     RECORD_COUNT_HEADER,
     Imported,
     Job,
@@ -142,17 +148,27 @@ class Client:
             raise
 
     def records(
-        self, workload: _Spelled | None = None, *, everything: bool = False
+        self,
+        workload: _Spelled | None = None,
+        *,
+        everything: bool = False,
+        device: str | None = None,
+        newest: int = 0,
     ) -> Iterator[Record]:
-        """Every device's records, or those that serve a workload.
+        """All records, or those that serve a workload.
 
-        `everything` includes those that are superseded or withdrawn.
+        `everything` includes those that are superseded or withdrawn. `device` is a key, `cpu` or
+        `cuda`. Without a workload, `newest` keeps only so many, and gives the newest first.
         """
-        if workload is None:
-            return map(Record.model_validate, self._items("/v1/records", all=everything))
-        body = {"workload": parse_workload(workload).to_json(), "all": everything}
-        page = self._request("POST", "/v1/records/match", json=body).json()
-        return map(Record.model_validate, page["items"])
+        if workload is not None:
+            body = {"workload": parse_workload(workload).to_json(), "all": everything}
+            answer = self._request("POST", "/v1/records/match", json=body | {"device": device})
+            return map(Record.model_validate, answer.json()["items"])
+        query: dict[str, Any] = {"all": everything} | ({"device": device} if device else {})
+        if newest:
+            query |= {"order": "newest", "limit": min(newest, MAX_PAGE)}
+        items = islice(self._items("/v1/records", **query), newest or None)
+        return map(Record.model_validate, items)
 
     def withdraw(self, record: Record | int, reason: str) -> Record:
         """Take a record back, so that the next best answers lookups."""
@@ -182,9 +198,13 @@ class Client:
         return Imported.model_validate(answer.json())
 
     def download(self, found: Lookup | Record | JobSummary) -> bytes:
-        """A bundle; or for a job, a zip of all its bundles."""
+        """A bundle; or for a job, a zip of its bundles, with a warning if any is missing."""
         path = f"{_path(found)}/bundles" if isinstance(found, JobSummary) else found.bundle_url
-        return self._request("GET", path).content
+        answer = self._request("GET", path)
+        if int(answer.headers.get(MISSING_COUNT_HEADER, 0)):
+            with zipfile.ZipFile(io.BytesIO(answer.content)) as bundles:
+                warnings.warn(bundles.read(MISSING_BUNDLES_FILE).decode().strip(), stacklevel=2)
+        return answer.content
 
     def load(
         self,
@@ -203,7 +223,7 @@ class Client:
         return Lookup.model_validate(answer.json())
 
     def _items(self, path: str, **query: Any) -> Iterator[Any]:
-        query["limit"] = MAX_PAGE
+        query.setdefault("limit", MAX_PAGE)
         while query.get("cursor", "") is not None:
             page = self._request("GET", path, params=query).json()
             yield from page["items"]

@@ -39,6 +39,8 @@ MAX_TIME_LIMIT_S = 7 * 24 * 3600
 MAX_JOB_ITEMS = 1000
 MAX_PAGE = 1000
 RECORD_COUNT_HEADER = "Warptune-Records"  # of an export
+MISSING_COUNT_HEADER = "Warptune-Missing"  # of a job's bundles
+MISSING_BUNDLES_FILE = "MISSING.txt"
 MAX_ARCHIVE_BYTES = 256 << 20
 
 State = Literal["queued", "running", "done", "failed", "cancelled"]
@@ -107,6 +109,8 @@ class MatchRequest(_Request):
     workload: Workload
     all: bool = False
     """Superseded and withdrawn records too."""
+    device: _Text | None = None
+    """Only the records of this key, or of every real `cpu` or `cuda` device."""
 
 
 class Withdrawal(_Request):
@@ -135,6 +139,7 @@ class Record(_Answer):
     schedule: dict[str, Any]
     latency_us: float
     default_latency_us: float | None
+    """None if either time was disturbed."""
     error: float
     flops: int | None
     bytes_moved: int | None
@@ -149,7 +154,7 @@ class Record(_Answer):
     """Whether its time could not be taken on a quiet device."""
     timed_from: TimedFrom | None = None
     limit_share: float | None = None
-    """Its rate over the device's measured limit. None if emulated, disturbed, or over a range."""
+    """Its real operations' or bytes' share of the device's measured limit, if that is known."""
     limited_by: LimitedBy | None = None
     withdrawn: str | None = None
     """The reason, if it was withdrawn."""
@@ -227,15 +232,21 @@ class Task(_Progress):
 
     job_id: int | None
     workload: Workload
+    stated_workload: dict[str, Any]
+    """The workload without the fields that are at their defaults, as one would type it."""
     description: str
     weight: float
     buckets: list[str]
     """What each bucket covers; a trial's `bucket` is an index into this."""
     trials_by_status: dict[str, int]
     latency_us: float | None
-    """The best so far. Over a range it is known before there is a record."""
+    """That of `best`. Over a range, the best so far is known before there is a record."""
     default_latency_us: float | None
+    """None if either time was disturbed."""
     best: Record | None
+    why_no_record: str | None
+    winner_withdrawn: bool
+    """Whether its winner was withdrawn, so that `best` is the next best, or None."""
     phase: Literal["search", "finalists", "assembly"] | None = None
     """What workers are doing for it."""
 
@@ -247,7 +258,12 @@ class JobSummary(_Progress):
     total_us: float | None
     """The weighted sum of the best times, once every task has one."""
     default_total_us: float | None
-    tasks_by_state: dict[State, int] = {}
+    timed_tasks: int
+    """How many tasks have a time and have not failed. The next two sums cover only those."""
+    timed_us: float | None
+    timed_default_us: float | None
+    """Here a task with no `default_latency_us` counts its own time, and so shows no gain."""
+    tasks_by_state: dict[State, int]
 
 
 class Job(JobSummary):
@@ -262,6 +278,8 @@ class Lookup(_Answer):
     verified: bool
     record: Record | None
     bundle_url: str
+    note: str | None = None
+    """Says so if the record is of the same CPU at another thread count."""
 
 
 class SharedBuffer(_Answer):

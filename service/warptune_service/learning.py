@@ -60,8 +60,8 @@ def of_device(connection: sa.Connection, device: str, target: Target) -> Learned
 
 def related(workload: Workload, winners: Iterable[Winner], model: DeviceModel | None) -> Related:
     """The nearest winners of the workload's family, and the model that will rank them."""
-    family = workload.family
-    alike = [winner for winner in dict.fromkeys(winners) if winner[0].family == family]
+    family = workload.canonical.family
+    alike = [winner for winner in dict.fromkeys(winners) if winner[0].canonical.family == family]
     alike.sort(key=lambda winner: keys.distance(workload, winner[0]))
     return Related([schedule for _, schedule in alike[:NEIGHBOURS]], model, traits(workload))
 
@@ -99,5 +99,8 @@ def _read(connection: sa.Connection, device: str) -> list[Trials]:
     most = device_model.trials_each(len(searches))
     chosen = {search: thinned(ranked[search], most) for search in searches}
     rows = history.results(connection, [id for ids in chosen.values() for id in ids])
-    seen = {id: Observation(Schedule.from_json(r.schedule), r.latency_us) for id, r in rows.items()}
+    seen = {
+        id: Observation(Schedule.from_json(schedule), latency_us)
+        for id, (schedule, latency_us) in rows.items()
+    }
     return [(parts[search], [seen[id] for id in ids]) for search, ids in chosen.items()]

@@ -15,7 +15,8 @@ from warptune_service.errors import NotFound
 from warptune_service.fallback import Fallbacks
 from warptune_service.store import bundles, fleet, keys, progress, records, work
 from warptune_service.store.database import Database
-from warptune_workers.devices import EMULATORS, Device, emulated_device, local_devices
+from warptune_service.store.states import TaskState
+from warptune_workers.devices import EMULATORS, Device, closeness, emulated_device, local_devices
 
 
 def own_devices() -> list[Device]:
@@ -61,13 +62,13 @@ class TuningService:
 
     def cancel_task(self, id: int) -> api.Task:
         with self.database.writing() as connection:
-            work.end_task(connection, id, "cancelled")
+            work.end_task(connection, id, TaskState.CANCELLED)
         return self.task(id)
 
     def cancel_job(self, id: int) -> api.Job:
         self.job_summary(id)
         with self.database.writing() as connection:
-            work.end_job(connection, id, "cancelled")
+            work.end_job(connection, id, TaskState.CANCELLED)
         return self.job(id)
 
     def lookup(self, request: api.LookupRequest) -> api.Lookup:
@@ -91,7 +92,9 @@ class TuningService:
 
     def answering(self, request: api.MatchRequest) -> list[api.Record]:
         with self.database.reading() as connection:
-            return records.answering(connection, request.workload, request.all)
+            return records.answering(
+                connection, request.workload, records.listed(request.all, request.device)
+            )
 
     def withdraw(self, id: int, withdrawal: api.Withdrawal) -> api.Record:
         return self._set_withdrawn(id, withdrawal.reason)
@@ -179,6 +182,9 @@ class TuningService:
             target, [each for each in known if each.workers]
         ) or targets.choose(target, known):
             return key, self._keys[key]
+        for each in known:
+            if target and closeness(each.key, target):  # the same CPU, at another thread count
+                return target, self._keys[each.key]
         if target and (target in EMULATORS or (may_build and target.startswith(("sm_", "{")))):
             return target, parse_target(target)
         unknown = targets.none_matches(target, [*own, *known])

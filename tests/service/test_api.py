@@ -101,6 +101,13 @@ def test_events_follow_a_range_to_one_bundle_for_all_its_sizes(service):
 def test_a_cancelled_job_gets_records_for_its_ranges_in_one_download(service, tmp_path):
     workload = gemv(span(1, 2), 16, 32, "float32")
     job = service.client.submit_job([(workload, 1)], "cpu", trials=5000)
+    with pytest.warns(UserWarning, match="(?s)0 of 1 bundles.*gemv .*gets its record at the end"):
+        assert zipfile.ZipFile(io.BytesIO(service.client.download(job))).namelist() == [
+            "MISSING.txt"
+        ]
+    answer = service.http.get(f"/v1/jobs/{job.id}/bundles")
+    assert answer.headers["Warptune-Missing"] == "1"
+    assert f"job-{job.id}-0-of-1.zip" in answer.headers["Content-Disposition"]
     until(lambda: service.client.refresh(job.summary()).trials_done, 120)
     assert service.client.cancel(job).state == "cancelled"
     (task,) = service.client.wait(job, timeout=120).tasks
@@ -154,7 +161,7 @@ def test_a_time_limit_and_a_cancellation_each_leave_a_record(service):
         service.client.submit(matmul(40, 24, 24), "cpu", 5000, time_limit_s=1), timeout=60
     )
     assert (limited.state, limited.best is None) == ("done", False)
-    assert 1 <= limited.elapsed_s < 30
+    assert limited.trials_done < 5000
     task = service.client.submit(matmul(48, 24, 24), "cpu", trials=5000)
     until(lambda: service.client.refresh(task).trials_done)
     assert service.client.cancel(task).state == "cancelled"

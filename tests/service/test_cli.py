@@ -16,9 +16,8 @@ from tests.service.servers import WARPTUNE, Process, Service
 from tests.waiting import until
 from tests.workers.harness import GPU
 from warptune.internal.bundle import Bundle
-from warptune_service.cli.output import summary
-from warptune_service.store import records
 from warptune_service.store.database import Database
+from warptune_workers.devices import cpu_device
 
 SMALL = matmul(24, 24, 24)
 
@@ -34,9 +33,7 @@ def count(table):
 def test_tune_then_best_then_export_and_import(cli):
     done = cli("tune", SMALL.to_json(), "--target", "cpu", "--trials", 5, "-o", "tuned.wtk")
     assert "tuning on cpu-" in done.stderr
-    assert "GFLOP/s" in done.stdout
-    # Other tests may disturb this one, and then it must say so.
-    assert "GFLOP/s" in done.stdout or "was disturbed" in done.stderr
+    assert done.stdout.endswith("  trials  5, of which none failed\n  wrote   tuned.wtk\n")
     inputs, expected = problem(SMALL)
     assert_close(warptune.load("tuned.wtk")(**inputs), expected, SMALL)
     assert cli("export", "all.zip", "--json") == {"exported": 1}
@@ -250,11 +247,31 @@ def test_shell_completion():
     assert done.stdout.split() == ["--time-limit"]
 
 
-def test_a_summary_gives_the_share_of_the_limit_and_explains_one_above_it(tmp_path):
-    with closing(Database(str(tmp_path / "db"))) as database:
-        for limit_us in (1.0, 3.0):
-            file_record(database, SMALL, 2.0, limit_us=limit_us, limited_by="arithmetic")
-        with database.reading() as connection:
-            below, above = records.views(connection, [records.get(connection, i) for i in (1, 2)])
-    assert "50% of the device's measured arithmetic limit," in summary(below)
-    assert "150% of the device's measured arithmetic limit (counting" in summary(above)
+def test_a_result_is_a_few_labelled_lines(cli):
+    with closing(Database()) as database:
+        limit = {"limit_us": 1.0, "limited_by": "arithmetic", "timed_from": "cache"}
+        file_record(database, SMALL, 2.0, default_latency_us=3.0, **limit)
+    assert cli("best", SMALL.to_json(), "--target", "cpu", "-o", "x.wtk").stdout.splitlines() == [
+        "batch_matmul 1x24x24x24 nt float32",
+        "  match   exact, record 1",
+        f"  device  {cpu_device().key}",
+        "  time    2.00 us (from cache)",
+        "  gain    1.50x as fast as the default schedule",
+        "  speed   50% of the device's measured arithmetic limit",
+        "  error   1.0e-07, of 1.0e-04 allowed",
+        "  wrote   x.wtk",
+    ]
+
+
+def test_a_table_of_records_has_the_newest_and_says_that_there_are_more(cli):
+    with closing(Database()) as database:
+        for _ in range(52):
+            file_record(database, SMALL)
+        file_record(database, SMALL, target="emulator:sm_80")
+    done = cli("records", "--target", "CPU")
+    assert [int(line.split()[0]) for line in done.stdout.splitlines()[2:]] == list(range(3, 53))
+    assert "--limit 0 lists them all" in done.stderr
+    assert len(cli("records", "--json")["items"]) == 53
+    with Service("home/warptune.db") as service:
+        shown = cli("records", "--server", service.url, "--target", "cpu", "--limit", 2, "--json")
+    assert [each["id"] for each in shown["items"]] == [51, 52]

@@ -18,6 +18,7 @@ from warptune.internal.zips import unpacked_bytes
 from warptune_service.store import archive, progress, pruning, record_list, searching, tables, work
 from warptune_service.store.database import Database
 from warptune_service.store.paging import Paging
+from warptune_service.store.states import TaskState
 from warptune_service.tuning_service import TuningService
 from warptune_workers.node.protocol import BatchResult
 
@@ -68,7 +69,7 @@ def count(database, table):
 def test_no_disturbed_time_displaces_a_quiet_one_in_a_task(worker):
     task = worker.submit(WORKLOAD)
     first = worker.trials(task, {1: 8000, 2: 70}, disturbed=True)
-    assert (first.latency_us, first.disturbed, first.default_latency_us) == (70, True, 8000)
+    assert (first.latency_us, first.disturbed, first.default_latency_us) == (70, True, None)
     quiet = worker.trials(task, {3: 90})
     assert (quiet.latency_us, quiet.disturbed, quiet.default_latency_us) == (90, False, None)
     assert worker.trials(task, {4: 60}, disturbed=True) == quiet
@@ -91,6 +92,39 @@ def test_no_disturbed_record_displaces_a_quiet_one_even_after_a_move(worker, els
     assert (move(elsewhere, worker), answer(worker)) == ((1, 1), 90)
     moved = elsewhere.service.record(2)
     assert (moved.disturbed, moved.timed_from, moved.preferred) == (True, "cache", False)
+
+
+@pytest.mark.parametrize("default_is_disturbed", [False, True])
+def test_no_gain_is_worked_out_between_a_quiet_time_and_a_disturbed_one(
+    worker, database, default_is_disturbed
+):
+    items = [api.JobItem(workload=gemv(span(1, 2), 8, 8))]
+    job = worker.service.submit_job(api.JobRequest(items=items))
+    flags = {"default_disturbed": default_is_disturbed, "best_disturbed": not default_is_disturbed}
+    with database.writing() as connection:
+        searching.update(connection, (1, 0), best_us=2.0, default_us=3.0)
+        searching.update(connection, (1, 1), best_us=4.0, default_us=12000.0, **flags)
+    job = worker.service.job(job.id)
+    assert (job.tasks[0].latency_us, job.tasks[0].default_latency_us) == (3, None)
+    assert (job.default_total_us, job.timed_default_us, job.timed_us) == (None, 3, 3)
+
+
+def test_a_task_and_its_job_show_the_time_of_the_record_that_stands(worker):
+    items = [api.JobItem(workload=WORKLOAD, weight=2)]
+    job = worker.service.submit_job(api.JobRequest(items=items))
+    worker.trials(job.tasks[0], {1: 14000, 2: 2.4})
+
+    def shown():
+        (task,) = (latest := worker.service.job(job.id)).tasks
+        return task.latency_us, latest.total_us, task.winner_withdrawn, task.why_no_record
+
+    assert shown() == (2.4, 4.8, False, None)
+    winner = withdraw_the_answer(worker)
+    assert shown() == (14000, 28000, True, None)
+    withdraw_the_answer(worker)
+    assert shown() == (None, None, True, "its record was withdrawn")
+    worker.service.restore(winner.id)
+    assert shown() == (2.4, 4.8, False, None)
 
 
 def test_the_next_best_answers_for_a_withdrawn_record(worker):
@@ -154,7 +188,7 @@ def test_a_service_assembles_the_range_that_a_command_has_left(worker, database)
     assert (task.state, task.finished, worker.waiting()) == ("cancelled", True, [])
     work.adopt_assemblies(database)
     (batch,) = map(worker.claim, worker.waiting())
-    assert (batch.kind, batch.schedules) == ("whole", {0: {}, 1: kernel(2), 2: {}})
+    assert (batch.kind, batch.schedules) == ("assembly", {0: {}, 1: kernel(2), 2: {}})
     assert not worker.service.task(task.id).finished
     worker.queue.close(BatchResult(lease=batch.lease, verdict="failed", message="it is wrong"))
     task = worker.service.task(task.id)
@@ -166,12 +200,14 @@ def test_a_failed_range_is_assembled_unless_its_finalists_were_wrong(worker, dat
     assert worker.waiting() == []
     task = range_with_one_winner(worker.service)
     with database.writing() as connection:
-        work.end_task(connection, task.id, "failed", "one bucket has no schedule")
-    assert [worker.claim(each).kind for each in worker.waiting()] == ["whole"]
+        work.end_task(connection, task.id, TaskState.FAILED, "one bucket has no schedule")
+    assert [worker.claim(each).kind for each in worker.waiting()] == ["assembly"]
 
 
 def test_a_damaged_bundle_is_never_served_and_an_import_repairs_it(worker, elsewhere):
-    record = worker.trials(worker.submit(WORKLOAD), {1: 40})
+    job = worker.service.submit_job(api.JobRequest(items=[api.JobItem(workload=WORKLOAD)]))
+    record = worker.trials(job.tasks[0], {1: 40})
+    job = worker.service.job(job.id)
     move(worker, elsewhere)
     cut = worker.service.record_bundle(record.id)[:-1]
     with worker.database.writing() as connection:
@@ -179,7 +215,7 @@ def test_a_damaged_bundle_is_never_served_and_an_import_repairs_it(worker, elsew
     for read in (
         lambda: worker.service.record_bundle(record.id),
         lambda: archive.export_records(worker.database, io.BytesIO()),
-        lambda: archive.write_bundles(worker.database, io.BytesIO(), 1),
+        lambda: archive.write_bundles(worker.database, io.BytesIO(), job),
     ):
         with pytest.raises(BundleError, match=r"record 1: .* is damaged.*warptune withdraw 1"):
             read()
@@ -243,6 +279,26 @@ def test_records_are_searched_sorted_and_counted(worker, database):
     assert [(each.id, each.preferred) for each in matching] == [(3, True), (1, False)]
     worker.service.withdraw(3, BAD)
     assert (ids(), ids(everything=True)) == ([1, 2], [1, 2, 3])
+
+
+def test_a_search_matches_whole_numbers_and_any_name_of_a_type(database):
+    for workload in (WORKLOAD, matmul(128, 8, 80, "float16"), matmul(8, 8, 16, "bfloat16")):
+        file_record(database, workload)
+    expected = {
+        "8x8x8": [1],
+        "8x8": [1, 3],
+        "8\N{MULTIPLICATION SIGN}80": [2],
+        "16": [3],
+        "float16": [2],
+        "FP16": [2],
+        "bf16": [3],
+        "mat 128": [2],
+        "(": [],
+    }
+    with database.reading() as connection:
+        for words, ids in expected.items():
+            page = record_list.page(connection, Paging(), record_list.Selection(words=words))
+            assert [each.id for each in page.items] == ids, words
 
 
 def test_a_jobs_summary_has_its_tasks_sums(worker, database):

@@ -6,6 +6,7 @@ import sys
 import zipfile
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
+from typing import get_args
 
 import pytest
 import sqlalchemy as sa
@@ -21,6 +22,7 @@ from warptune.internal.bundle import Bundle
 from warptune_service.store import archive, record_list, tables, work
 from warptune_service.store.database import Database
 from warptune_service.store.paging import Paging
+from warptune_service.store.states import TaskState, transition
 from warptune_service.tuning_service import TuningService, own_devices
 
 FIXTURES = ROOT / "tests" / "fixtures"
@@ -51,6 +53,23 @@ def test_the_revisions_equal_the_tables(database):
             )
             == []
         )
+
+
+def test_the_store_and_the_api_name_the_same_states():
+    assert list(TaskState) == list(get_args(api.State))
+
+
+def test_a_state_changes_only_along_a_transition(database, service):
+    task = service.submit_task(api.TaskRequest(workload=matmul(8, 8, 8), target="cpu"))
+    steps = [TaskState.RUNNING, TaskState.RUNNING, TaskState.DONE, TaskState.CANCELLED]
+    with database.writing() as connection:
+        changed = [connection.execute(transition(tables.tasks, each)).rowcount for each in steps]
+    assert (changed, service.task(task.id).state) == ([1, 0, 1, 0], "done")
+    with (
+        pytest.raises(sa.exc.StatementError, match="not a valid TaskState"),
+        database.writing() as connection,
+    ):
+        connection.execute(tables.tasks.update().values(state="closed"))
 
 
 def test_several_processes_may_open_a_new_database_at_once(location):

@@ -83,4 +83,4 @@ class _Folder:
 
 def _serves_its_ranges(offer: Offer, workload: Workload) -> bool:
     ranges = offer.workload.dynamic
-    return bool(ranges) and serves(offer, workload.model_copy(update=ranges))
+    return bool(ranges) and serves(offer, workload.canonical.model_copy(update=ranges))

@@ -85,6 +85,24 @@ def answering_keys(key: str) -> list[str]:
     return list(dict.fromkeys([key, re.sub(r"(?<=-avx512)bf16(?=-\d+t$)", "", key)]))
 
 
+def closeness(recorded: str, wanted: str) -> tuple[bool, int] | None:
+    """How well one key's records suit the device of another: the least is best, and None is never.
+
+    A CPU's kernels run on any number of threads, but on no more than they were tuned with. So the
+    same count comes first, then the nearest above it, and then the nearest below.
+    """
+    (cpu, threads), (_, wanted_threads) = split_threads(recorded), split_threads(wanted)
+    if cpu not in (split_threads(key)[0] for key in answering_keys(wanted)):
+        return None
+    return threads < wanted_threads, abs(threads - wanted_threads)
+
+
+def split_threads(key: str) -> tuple[str, int]:
+    """A CPU's key without its thread count, and that count. Any other key has the count 0."""
+    found = re.fullmatch(r"(cpu-.*)-([1-9]\d{0,5})t", key)
+    return (found[1], int(found[2])) if found else (key, 0)
+
+
 def gpu_device(gpu: Gpu) -> Device:
     key = slug(gpu.name)
     return Device(key, gpu.name, "cuda", False, gpu.target, gpu.driver, gpu.memory_bytes, gpu.index)

@@ -68,9 +68,13 @@ async def import_records(request: Request, service: TheService) -> api.Imported:
 
 @router.get("/jobs/{id}/bundles", response_class=StreamingResponse, responses=_ZIP)
 def download_job(id: Id, service: TheService) -> Response:
-    """A zip with the bundle of each of the job's tasks that has a record."""
-    service.job_summary(id)
-    return _zip(f"job-{id}", lambda file: archive.write_bundles(service.database, file, id))
+    """A zip with each task's bundle. If some have none, its name and a file in it say so."""
+    job = service.job(id)
+    missing, total = sum(task.best is None for task in job.tasks), len(job.tasks)
+    name = f"job-{id}-{total - missing}-of-{total}" if missing else f"job-{id}"
+    answer = _zip(name, lambda file: archive.write_bundles(service.database, file, job))
+    answer.headers[api.MISSING_COUNT_HEADER] = str(missing)
+    return answer
 
 
 @router.get("/records/{id}")

@@ -18,6 +18,7 @@ from warptune_service.api.parameters import Paged, TheHealth, TheService
 from warptune_service.store import counts, fleet
 from warptune_service.store.database import Database
 from warptune_service.store.paging import Paging
+from warptune_service.store.states import TaskState
 from warptune_workers.outcome import Status
 
 router = APIRouter()
@@ -77,7 +78,7 @@ class _Metrics:
         )
         yield _filled(depth, devices, waiting)
         states = GaugeMetricFamily("warptune_tasks", "Tasks by state", labels=["state"])
-        yield _filled(states, get_args(api.State), tasks)
+        yield _filled(states, list(TaskState), tasks)
         statuses = CounterMetricFamily("warptune_trials", "Trials by status", labels=["status"])
         yield _filled(statuses, get_args(Status), trials)
         busy = GaugeMetricFamily(

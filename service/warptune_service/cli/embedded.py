@@ -72,12 +72,21 @@ class Embedded:
         except NotFound:
             return None
 
-    def records(self, workload: Workload | None, *, everything: bool) -> list[api.Record]:
+    def records(
+        self,
+        workload: Workload | None = None,
+        *,
+        everything: bool,
+        device: str | None,
+        newest: int = 0,
+    ) -> list[api.Record]:
         if workload is not None:
-            return self._service.answering(api.MatchRequest(workload=workload, all=everything))
-        selection = record_list.Selection(everything=everything)
+            request = api.MatchRequest(workload=workload, all=everything, device=device)
+            return self._service.answering(request)
+        paging = Paging(limit=newest or 2**30, newest_first=bool(newest))
+        selection = record_list.Selection(device, everything=everything)
         with self._database.reading() as connection:
-            return record_list.page(connection, Paging(limit=2**30), selection).items
+            return record_list.page(connection, paging, selection).items
 
     def withdraw(self, id: int, reason: str) -> api.Record:
         return self._service.withdraw(id, api.Withdrawal(reason=reason))

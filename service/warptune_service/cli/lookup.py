@@ -8,7 +8,7 @@ import typer
 
 from warptune.api import Lookup
 from warptune_service.cli import options as o
-from warptune_service.cli.output import Destination, notes, print_json, summary
+from warptune_service.cli.output import Destination, notes, print_json, print_result, record_lines
 from warptune_service.importers.options import ModelOptions
 
 
@@ -56,24 +56,21 @@ def best(
             )
             if found is None:
                 notes.print(f"{workload.describe()}: {_why_missing(fallback)}")
-            elif not json:
-                print(
-                    f"{workload.describe()}: {_found(found)}",
-                    *(f"  wrote {each}" for each in files),
-                    sep="\n",
-                )
+                continue
+            if not json:
+                print_result(workload.describe(), {**_lines(found), "wrote": ", ".join(files)})
+            if found.note:
+                notes.print(f"{workload.describe()}: {found.note}")
     if json:
         print_json(results)
     raise typer.Exit(0 if all(each["match"] for each in results) else 1)
 
 
-def _found(found: Lookup) -> str:
-    if found.record is None:
-        origin = (
-            "the nearest tuned schedule" if found.match == "nearest" else "the default schedule"
-        )
-        return f"no record, so {origin}, which no device has run"
-    return f"{found.match} match on {found.record.device}\n  {summary(found.record)}"
+def _lines(found: Lookup) -> dict[str, str | None]:
+    if found.record:
+        return {"match": f"{found.match}, record {found.record.id}", **record_lines(found.record)}
+    origin = "the nearest tuned schedule" if found.match == "nearest" else "the default schedule"
+    return {"match": f"no record, so {origin}, which no device has run"}
 
 
 def _why_missing(fallback: bool) -> str:

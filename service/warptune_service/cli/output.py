@@ -48,8 +48,29 @@ def gain(latency_us: float | None, default_us: float | None) -> str:
     return f"{default_us / latency_us:.2f}x" if latency_us and default_us else "-"
 
 
-def summary(record: Record) -> str:
-    """A record's time, and all that a reader needs in order to judge it."""
+def print_result(title: str, lines: Mapping[str, str | None]) -> None:
+    """A title, and under it each line that has a value, with the labels aligned."""
+    print(title)
+    for label, text in lines.items():
+        if text:
+            print(f"  {label:<8}{text}")
+
+
+def record_lines(record: Record) -> dict[str, str | None]:
+    """A record's time, and what a reader needs in order to judge it."""
+    bound = f", of {record.error_bound:.1e} allowed" if record.error_bound else ""
+    limit = f"{share_of_limit(record)} of the device's measured {record.limited_by} limit"
+    ratio = f"{gain(record.latency_us, record.default_latency_us)} as fast as the default schedule"
+    return {
+        "device": record.device,
+        "time": _time(record),
+        "gain": ratio if record.default_latency_us else None,
+        "speed": limit if record.limit_share else None,
+        "error": f"{record.error:.1e}{bound}",
+    }
+
+
+def _time(record: Record) -> str:
     remarks = ["mean over its range"] if record.workload.dynamic else []
     if record.emulated:
         remarks.append("emulated, so not a real time")
@@ -60,11 +81,7 @@ def summary(record: Record) -> str:
     if record.disturbed:
         remarks.append("disturbed, so it may be far too high")
     time = duration(record.latency_us)
-    parts = [f"{time} ({'; '.join(remarks)})" if remarks else time, *_rates(record)]
-    if record.default_latency_us:
-        ratio = gain(record.latency_us, record.default_latency_us)
-        parts.append(f"{ratio} as fast as the default schedule")
-    return ", ".join([*parts, f"error {record.error:.1e}"])
+    return f"{time} ({'; '.join(remarks)})" if remarks else time
 
 
 def device_kind(record: Record) -> str:
@@ -73,19 +90,6 @@ def device_kind(record: Record) -> str:
 
 def share_of_limit(record: Record | None) -> str:
     return f"{record.limit_share:.0%}" if record and record.limit_share else "-"
-
-
-def _rates(record: Record) -> list[str]:
-    if record.emulated or not (record.flops and record.bytes_moved and record.latency_us):
-        return []
-    per_ns = 1 / record.latency_us / 1000
-    rates = [f"{record.flops * per_ns:,.1f} GFLOP/s", f"{record.bytes_moved * per_ns:,.1f} GB/s"]
-    if record.limit_share:
-        share = f"{share_of_limit(record)} of the device's measured {record.limited_by} limit"
-        if record.limit_share > 1 and record.limited_by == "arithmetic":
-            share += " (counting the direct algorithm's operations, of which Winograd does fewer)"
-        rates.append(share)
-    return rates
 
 
 @dataclass(frozen=True)

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import json as jsonlib
-from collections.abc import Sequence
 from contextlib import AbstractContextManager, closing
 from dataclasses import asdict
+from itertools import chain
+from operator import attrgetter
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -13,11 +14,9 @@ import typer
 
 from warptune.api import Record
 from warptune.errors import InputError
-from warptune.workloads import Workload
 from warptune_service.cli import options as o
 from warptune_service.cli.output import (
     Destination,
-    device_kind,
     duration,
     gain,
     notes,
@@ -25,6 +24,7 @@ from warptune_service.cli.output import (
     print_table,
 )
 from warptune_service.importers.options import ModelOptions
+from warptune_service.targets import spelled
 
 if TYPE_CHECKING:
     from warptune import Client
@@ -33,6 +33,7 @@ if TYPE_CHECKING:
 _Id = Annotated[
     int, typer.Argument(help="As `warptune records` shows it.", metavar="ID", min=0, max=2**53 - 1)
 ]
+_PAGE = 50
 _DeviceKey = Annotated[str | None, o.option("device", "Only the records of this device's key.")]
 
 
@@ -46,6 +47,10 @@ def records(
         str | None, o.option("target", "Only for cpu, cuda, a device's key, or emulator:sm_80.")
     ] = None,
     everything: Annotated[bool, o.option("all", "Superseded and withdrawn records too.")] = False,
+    limit: Annotated[
+        int | None,
+        o.option("limit", f"The newest so many; 0 for all. A table has {_PAGE} by default.", min=0),
+    ] = None,
     dtype: o.Dtype = None,
     batch: o.Batch = None,
     dim: o.Dim = None,
@@ -58,14 +63,21 @@ def records(
 ) -> None:
     """List records. A * marks each that a lookup of its workload gives."""
     options = ModelOptions.parse(dtype, batch, dim, fuse, tensor_parallel, epilogues)
-    wanted: Sequence[Workload | None] = o.workloads_in(file, options)[0] if file else [None]
+    if limit is None:
+        limit = 0 if json or file else _PAGE
+    device = spelled(target)
+    workloads = o.workloads_in(file, options)[0] if file else None
     with _connect(context, server, db) as service:
-        found = {
-            record.id: record
-            for workload in wanted
-            for record in service.records(workload, everything=everything)
-        }
-    listed = [each for each in found.values() if target is None or _is_for(each, target)]
+        if workloads is None:
+            newest = limit + 1 if limit else 0  # one more shows whether there are more
+            found = service.records(everything=everything, device=device, newest=newest)
+            listed = sorted(found, key=attrgetter("id"))
+        else:
+            each = (service.records(w, everything=everything, device=device) for w in workloads)
+            listed = list({record.id: record for record in chain.from_iterable(each)}.values())
+    has_more = 0 < limit < len(listed)
+    if has_more:
+        listed = sorted(listed, key=attrgetter("id"))[-limit:]
     if json:
         print_json([{"items": [each.model_dump(mode="json") for each in listed]}])
     elif listed:
@@ -73,11 +85,8 @@ def records(
         print_table(headings, [_row(each) for each in listed])
     else:
         notes.print(f"no record answers {file}" if file else "there are no records")
-
-
-def _is_for(record: Record, target: str) -> bool:
-    name = target.strip().lower()
-    return name == record.device or (name == device_kind(record) and not record.emulated)
+    if has_more:
+        notes.print(f"These are the newest {limit} records. --limit 0 lists them all.")
 
 
 def _row(record: Record) -> list[object]:

@@ -19,9 +19,10 @@ from warptune_service.cli.output import (
     gain,
     notes,
     print_json,
+    print_result,
     print_table,
+    record_lines,
     share_of_limit,
-    summary,
 )
 from warptune_service.cli.watching import Work, watch
 from warptune_service.importers import reading
@@ -144,11 +145,9 @@ def _warn_if_disturbed(tasks: list[api.Task]) -> None:
 def _print_tasks(tasks: list[api.Task], files: list[list[str]]) -> None:
     for task, own in zip(tasks, files, strict=True):
         failed = task.trials_done - task.trials_by_status.get("ok", 0)
-        print(f"{task.description} on {task.device}: {task.trials_done} trials, {failed} failed")
-        if task.best:
-            print(f"  best: {summary(task.best)}")
-        for name in own:
-            print(f"  wrote {name}")
+        found = record_lines(task.best) if task.best else {"device": task.device}
+        trials = f"{task.trials_done}, of which {failed or 'none'} failed"
+        print_result(task.description, {**found, "trials": trials, "wrote": ", ".join(own)})
 
 
 def _print_job(job: api.Job, output: str | None) -> None:

@@ -11,7 +11,7 @@ from rich.text import Text
 
 from warptune.api import UNFINISHED, JobSummary, Task
 from warptune.errors import ServiceError
-from warptune_service.cli.output import duration, gain, notes
+from warptune_service.cli.output import notes
 
 Work = TypeVar("Work", Task, JobSummary)
 
@@ -49,21 +49,11 @@ def _progress(works: Sequence[Task | JobSummary]) -> str:
 
 
 def _line(work: Task | JobSummary) -> str:
+    """It has no time: the least of many short timings is lower than the result will be."""
     name = work.name if isinstance(work, JobSummary) else work.description
     if work.state not in UNFINISHED:
         return f"{name}: checking the best of each bucket as one bundle"
     trials = f"{work.trials_done}{f'/{work.trials}' if work.trials else ''} trials"
-    return f"{name}: {trials}, {work.reason or _standing(work)}"
-
-
-def _standing(work: Task | JobSummary) -> str:
-    if isinstance(work, JobSummary):
-        label, best_us, default_us = "model total", work.total_us, work.default_total_us
-    else:
-        label, best_us, default_us = "best", work.latency_us, work.default_latency_us
-    if best_us is None:
-        return "no time yet"
-    if work.disturbed:
-        return f"{label} {duration(best_us)} (some times are disturbed)"
-    emulated = " (emulated)" if work.emulated else ""
-    return f"{label} {duration(best_us)}{emulated}, {gain(best_us, default_us)}"
+    is_final = isinstance(work, Task) and work.phase == "finalists"
+    remark = work.reason or (is_final and "timing the fastest few again")
+    return f"{name}: {trials}, {remark}" if remark else f"{name}: {trials}"

@@ -15,7 +15,11 @@ from warptune_compiler.templates.registry import search_space
 from warptune_service.coordinator import neighbours
 from warptune_service.coordinator.history import History
 from warptune_service.store import searching
-from warptune_service.store.database import Database, Row
+from warptune_service.store.database import Database
+from warptune_service.store.rows import (
+    BatchRow,
+    TrialRow,
+)
 from warptune_tuner.budget import Progress
 from warptune_tuner.search import Search, batch_size
 from warptune_workers.devices import Device
@@ -67,7 +71,7 @@ class BucketSearch:
         latencies_us = [each.latency_us for each in self.history.trials]
         return Progress(self.weight, latencies_us, self.outstanding)
 
-    def resume(self, connection: sa.Connection, still_open: Iterable[Row]) -> None:
+    def resume(self, connection: sa.Connection, still_open: Iterable[BatchRow]) -> None:
         for batch in still_open:
             listed = batch.schedules if batch.kind == "trials" else []
             self.open_batches[batch.id] = [Schedule.from_json(each) for each in listed]
@@ -125,7 +129,7 @@ class BucketSearch:
         )
         self.open_batches[id] = list(schedules) if kind == "trials" else []
 
-    def _learn(self, rows: Iterable[Row]) -> None:
+    def _learn(self, rows: Iterable[TrialRow]) -> None:
         before = self.history.mostly_disturbed
         added = self.history.add(rows)
         if self.history.mostly_disturbed != before:

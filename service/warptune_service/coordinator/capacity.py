@@ -5,11 +5,15 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Sequence, Set
 
-from warptune_service.store.database import Row
+from warptune_service.store.dispatch import OpenBatch
+from warptune_service.store.fleet import LiveWorker
+from warptune_service.store.states import (
+    BatchState,
+)
 
 
 class Capacity:
-    def __init__(self, workers: Sequence[Row] = ()) -> None:
+    def __init__(self, workers: Sequence[LiveWorker] = ()) -> None:
         self.workers = [each for each in workers if each.state == "on"]
         self._responsive = [each for each in self.workers if each.responsive]
         self.devices = {each.device for each in self.workers}
@@ -34,16 +38,16 @@ class Capacity:
             and (operators is None or not operators.isdisjoint(each.operators))
         )
 
-    def stalled(self, still_open: Sequence[Row]) -> Counter[str]:
+    def stalled(self, still_open: Sequence[OpenBatch]) -> Counter[str]:
         """For each device, how many batches are held by workers that `slots` does not count."""
         counted = {each.id for each in self._responsive}
         return Counter(
             batch.device
             for batch in still_open
-            if batch.state == "running" and batch.worker_id not in counted
+            if batch.state is BatchState.RUNNING and batch.worker_id not in counted
         )
 
-    def set_aside(self, device: str, op: str | None = None) -> Row | None:
+    def set_aside(self, device: str, op: str | None = None) -> LiveWorker | None:
         """A worker that would serve the device, or this operator on it, were it not set aside."""
         alike = (each for each in self._set_aside if each.device == device)
         return next((each for each in alike if op is None or op in each.operators), None)

@@ -11,8 +11,13 @@ from typing import Protocol
 
 from warptune_service.coordinator.capacity import Capacity
 from warptune_service.store import dispatch, fleet
-from warptune_service.store.database import Database, Row
+from warptune_service.store.database import Database
+from warptune_service.store.dispatch import OpenBatch
+from warptune_service.store.fleet import LiveWorker
 from warptune_service.store.leases import lease_s
+from warptune_service.store.states import (
+    BatchState,
+)
 from warptune_workers.node.protocol import Unreachable
 
 _PING_S = 2.0
@@ -51,18 +56,18 @@ class Delivery:
         undelivered = fleet.NOT_RECEIVING if job_id in self._undelivered_jobs else None
         return self._broker_error or undelivered
 
-    def open_batches(self) -> Sequence[Row]:
+    def open_batches(self) -> Sequence[OpenBatch]:
         with self._database.reading() as connection:
             return dispatch.open_batches(connection, self._owner)
 
-    def recover(self, still_open: Sequence[Row]) -> None:
+    def recover(self, still_open: Sequence[OpenBatch]) -> None:
         """Take batches back from workers that have left or fallen silent."""
         limit_s, clock = lease_s(), time.monotonic()
-        running = [batch for batch in still_open if batch.state == "running"]
+        running = [batch for batch in still_open if batch.state is BatchState.RUNNING]
         self._late_since = {
             batch.id: self._late_since.get(batch.id, clock)
             for batch in running
-            if batch.now - batch.heartbeat_at > limit_s / 2
+            if batch.silent_s > limit_s / 2
         }
         for batch in running:
             # No heartbeat gets through while the service or the database is away, so part of the
@@ -70,15 +75,15 @@ class Delivery:
             watched = clock - self._late_since.get(batch.id, clock) > _WATCHED_SHARE * limit_s
             if batch.worker_state == "gone":
                 self._take_back(batch, None)
-            elif watched and batch.now - batch.heartbeat_at > limit_s:
+            elif watched and batch.silent_s > limit_s:
                 self._take_back(batch, "its worker fell silent")
 
-    def send(self, still_open: Sequence[Row], capacity: Capacity) -> None:
+    def send(self, still_open: Sequence[OpenBatch], capacity: Capacity) -> None:
         """Publish new batches, and again those that an idle worker should have claimed by now."""
         waiting = list(_waiting(still_open, capacity))
         sent = []
         for batch, idle_worker in waiting:
-            if batch.published_at is None or (idle_worker and _is_overdue(batch)):
+            if batch.published_s is None or (idle_worker and _is_overdue(batch)):
                 if not self._try(partial(self._channel.publish, batch.device, batch.op, batch.id)):
                     break
                 sent.append(batch)
@@ -92,7 +97,7 @@ class Delivery:
             for batch, idle_worker in waiting
             if batch.undelivered and idle_worker and idle_worker.responsive
         }
-        undelivered -= {batch.job_id for batch in still_open if batch.state == "running"}
+        undelivered -= {batch.job_id for batch in still_open if batch.state is BatchState.RUNNING}
         if undelivered and not self._undelivered_jobs:
             log.warning("%s", fleet.NOT_RECEIVING)
         self._undelivered_jobs = undelivered
@@ -108,17 +113,19 @@ class Delivery:
         self._tried_at = time.monotonic()
         return self._broker_error is None
 
-    def _take_back(self, batch: Row, failure: str | None) -> None:
+    def _take_back(self, batch: OpenBatch, failure: str | None) -> None:
         with self._database.writing() as connection:
             if dispatch.take_back_if_unchanged(connection, batch, failure):
                 log.info("batch %d is taken back: %s", batch.id, failure or "its worker has left")
 
 
-def _waiting(still_open: Sequence[Row], capacity: Capacity) -> Iterator[tuple[Row, Row | None]]:
+def _waiting(
+    still_open: Sequence[OpenBatch], capacity: Capacity
+) -> Iterator[tuple[OpenBatch, LiveWorker | None]]:
     """The waiting batches that some worker serves, each with an idle worker if one is left."""
-    taken = Counter(batch.worker_id for batch in still_open if batch.state == "running")
+    taken = Counter(batch.worker_id for batch in still_open if batch.state is BatchState.RUNNING)
     for batch in still_open:
-        if batch.state == "waiting" and capacity.serves(batch.device, batch.op):
+        if batch.state is BatchState.WAITING and capacity.serves(batch.device, batch.op):
             idle = (
                 worker
                 for worker in capacity.workers
@@ -131,8 +138,8 @@ def _waiting(still_open: Sequence[Row], capacity: Capacity) -> Iterator[tuple[Ro
             yield batch, worker
 
 
-def _is_overdue(batch: Row) -> bool:
+def _is_overdue(batch: OpenBatch) -> bool:
     wait_s = lease_s() / 2
     if batch.publications >= _PROMPT_PUBLICATIONS:
         wait_s *= _SLOWDOWN
-    return bool(batch.now - batch.published_at > wait_s)
+    return (batch.published_s or 0.0) > wait_s

@@ -9,7 +9,9 @@ from statistics import fmean, median
 from typing import NamedTuple
 
 from warptune_compiler.space import Schedule
-from warptune_service.store.database import Row
+from warptune_service.store.rows import (
+    TrialRow,
+)
 from warptune_tuner.search import Observation
 from warptune_workers.capacity import MOST_FINALISTS
 
@@ -21,7 +23,7 @@ _RECENT = 32  # trials, from which costs are estimated
 
 @dataclass(frozen=True)
 class Trial:
-    """In the order of the columns that the store gives."""
+    """What a search keeps of a trial."""
 
     schedule: Schedule
     latency_us: float | None
@@ -29,6 +31,11 @@ class Trial:
     build_s: float
     check_s: float  # the first on a worker includes making the reference
     measure_s: float
+
+    @staticmethod
+    def of(row: TrialRow) -> Trial:
+        seconds = row.build_s, row.check_s, row.measure_s
+        return Trial(Schedule.from_json(row.schedule), row.latency_us, row.disturbed, *seconds)
 
 
 class Costs(NamedTuple):
@@ -58,8 +65,8 @@ class History:
         """Whether finalists could change its record: there is a choice, or no quiet time."""
         return len(self.passed) > 1 or self.mostly_disturbed
 
-    def add(self, rows: Iterable[Row]) -> list[Trial]:
-        added = [Trial(Schedule.from_json(schedule), *facts) for schedule, *facts in rows]
+    def add(self, rows: Iterable[TrialRow]) -> list[Trial]:
+        added = [Trial.of(row) for row in rows]
         self.trials += added
         self.passed += [each for each in added if each.latency_us is not None]
         if self.passed:

@@ -16,8 +16,18 @@ from warptune_compiler.buckets import buckets
 from warptune_compiler.space import ScheduleError
 from warptune_service.coordinator.bucket_search import BucketSearch
 from warptune_service.coordinator.time_limit import TimeLimit
-from warptune_service.store import records, searching, work
-from warptune_service.store.database import Database, Row
+from warptune_service.store import searching, work
+from warptune_service.store.database import Database
+from warptune_service.store.rows import (
+    JobRow,
+    SearchRow,
+    TaskRow,
+    stored_workload,
+)
+from warptune_service.store.states import (
+    SearchState,
+    TaskState,
+)
 from warptune_tuner.budget import next_search
 from warptune_workers.capacity import require_fits
 from warptune_workers.devices import Device
@@ -27,13 +37,15 @@ _DEFAULTS_AT_ONCE = 2  # where each is a batch of its own, so that their builds 
 
 
 class JobScheduler:
-    def __init__(self, database: Database, job: Row, device: Device, shares_the_cpu: bool) -> None:
+    def __init__(
+        self, database: Database, job: JobRow, device: Device, shares_the_cpu: bool
+    ) -> None:
         self.id, self.device, self.elapsed_s = job.id, device, job.elapsed_s
         self.served_at = 0.0
         self._database, self._job, self._clock = database, job, time.monotonic()
         self._limit = TimeLimit(job.time_limit_s)
         self._by_task: dict[int, list[BucketSearch]] = {}
-        self._rows: dict[searching.Key, Row] = {}  # of the unfinished tasks' searches
+        self._rows: dict[searching.Key, SearchRow] = {}  # of the unfinished tasks' searches
         with database.reading() as connection:
             still_open = defaultdict(list)
             for batch in searching.open_batches(connection, job.id):
@@ -45,9 +57,9 @@ class JobScheduler:
             for search in self._searches:
                 search.resume(connection, still_open[search.key])
         for task in listed:
-            if task.state == "queued":
+            if task.state is TaskState.QUEUED:
                 with self._failing(task.id):
-                    require_fits(records.workload_of(task), device)
+                    require_fits(stored_workload(task.workload), device)
 
     @property
     def open_batches(self) -> int:
@@ -85,7 +97,7 @@ class JobScheduler:
             self._propose(wanting, most_batches)
         return True
 
-    def _state(self, search: BucketSearch) -> str | None:
+    def _state(self, search: BucketSearch) -> SearchState | None:
         row = self._rows.get(search.key)
         return row.state if row else None
 
@@ -93,7 +105,7 @@ class JobScheduler:
         return len(self._by_task[search.task_id]) == 1
 
     def _open_searches(self) -> list[BucketSearch]:
-        return [each for each in self._searches if self._state(each) == "open"]
+        return [each for each in self._searches if self._state(each) is SearchState.OPEN]
 
     def _allowance(self, search: BucketSearch, left: int, untried: int) -> int:
         """How many trials it may ask for now. Every search gets its default, whatever is left."""
@@ -144,7 +156,7 @@ class JobScheduler:
                 self._end(connection, failed.task_id, _why_none_passed(connection, failed))
             elif too_late := [each for each in ready if not self._limit.finalists_fit(each)]:
                 for search in too_late:
-                    searching.update(connection, search.key, state="done")
+                    searching.finish(connection, search.key)
                 self._rows = searching.of_unfinished_tasks(connection, self.id)
             else:
                 chosen = max(ready, key=_worth_of_finalists)
@@ -153,7 +165,7 @@ class JobScheduler:
     def _end_a_task(self) -> bool:
         """One whose searches are done. A range's winners must first pass as one bundle."""
         for task_id, own in self._by_task.items():
-            if any(self._state(each) != "done" or each.open_batches for each in own):
+            if any(self._state(each) is not SearchState.DONE or each.open_batches for each in own):
                 continue
             with self._database.writing() as connection:
                 searching.note_elapsed(connection, self.id, self.elapsed_s)
@@ -165,7 +177,7 @@ class JobScheduler:
         return False
 
     def _end(self, connection: sa.Connection, task_id: int, failure: str | None) -> None:
-        work.end_task(connection, task_id, "failed" if failure else "done", failure)
+        work.end_task(connection, task_id, TaskState.FAILED if failure else TaskState.DONE, failure)
         for search in self._by_task[task_id]:
             self._rows.pop(search.key, None)
 
@@ -177,8 +189,8 @@ class JobScheduler:
             with self._database.writing() as connection:
                 self._end(connection, task_id, str(error))
 
-    def _searches_of(self, task: Row, shares_the_cpu: bool) -> list[BucketSearch]:
-        parts = buckets(records.workload_of(task))
+    def _searches_of(self, task: TaskRow, shares_the_cpu: bool) -> list[BucketSearch]:
+        parts = buckets(stored_workload(task.workload))
         return [
             BucketSearch(
                 self._database,

@@ -16,8 +16,13 @@ from warptune_service.coordinator.delivery import Channel, Delivery
 from warptune_service.coordinator.job_scheduler import JobScheduler
 from warptune_service.errors import DatabaseAway
 from warptune_service.store import dispatch, fleet, work
-from warptune_service.store.database import Database, Row
+from warptune_service.store.database import Database
+from warptune_service.store.dispatch import OpenBatch, UnfinishedJob
+from warptune_service.store.fleet import KnownDevice
 from warptune_service.store.leases import lease_s
+from warptune_service.store.states import (
+    TaskState,
+)
 from warptune_workers.devices import Device
 
 _ACTIVE_JOBS = 32  # on one device; later ones wait
@@ -129,13 +134,13 @@ class Coordinator:
             with self._failing_job(job.id):
                 self._place(job, devices)
 
-    def _adopt(self, job: Row) -> bool:
-        if self._owner is not None or job.now - job.seen_at < lease_s():
+    def _adopt(self, job: UnfinishedJob) -> bool:
+        if self._owner is not None or job.silent_s < lease_s():
             return False
         self._update(job, {"owner": None})
         return True
 
-    def _place(self, job: Row, devices: Sequence[Row]) -> None:
+    def _place(self, job: UnfinishedJob, devices: Sequence[KnownDevice]) -> None:
         """Give a job its device and its scheduler, or else the reason why it waits."""
         offered = [each for each in devices if each.key in self._capacity.devices]
         set_aside = [each for each in devices if self._capacity.set_aside(each.key)]
@@ -159,33 +164,38 @@ class Coordinator:
                 device = _device(next(each for each in devices if each.key == key))
                 self._schedulers[job.id] = JobScheduler(self._database, job, device, self._local)
             reason = self.delivery.obstacle(job.id)
-        changes = {"device": key, "reason": reason}
+        changes: dict[str, object] = {"device": key, "reason": reason}
         if scheduler := self._schedulers.get(job.id):
-            changes |= {"state": "running", "elapsed_s": scheduler.elapsed_s}
+            changes["elapsed_s"] = scheduler.elapsed_s
         if self._owner or any(getattr(job, name) != value for name, value in changes.items()):
             self._update(job, changes)
+        if scheduler and job.state is TaskState.QUEUED:
+            with self._database.writing() as connection:
+                dispatch.start_job(connection, job.id)
 
     def _why_unserved(self, device: str, op: str) -> str:
         if worker := self._capacity.set_aside(device, op):
             return f"worker {worker.name} is set aside: {worker.reason}"
         return f"no worker of {device} has a template for the operator {op}"
 
-    def _fail_tasks(self, job: Row, device: str, operators: Sequence[str]) -> None:
+    def _fail_tasks(self, job: UnfinishedJob, device: str, operators: Sequence[str]) -> None:
         with self._database.writing() as connection:
             for op in operators:
                 for task_id in dispatch.unfinished_tasks(connection, job.id, op):
-                    work.end_task(connection, task_id, "failed", self._why_unserved(device, op))
+                    work.end_task(
+                        connection, task_id, TaskState.FAILED, self._why_unserved(device, op)
+                    )
 
-    def _give_up_assemblies(self, still_open: Sequence[Row]) -> None:
+    def _give_up_assemblies(self, still_open: Sequence[OpenBatch]) -> None:
         """A range is assembled even after its task has failed, but not on a broken device."""
         for batch in still_open:
             device, op = batch.device, batch.op
             is_stranded = self._capacity.set_aside(device) and not self._capacity.serves(device, op)
-            if batch.kind == "whole" and is_stranded:
+            if batch.kind == "assembly" and is_stranded:
                 with self._database.writing() as connection:
                     dispatch.give_up(connection, batch.id, self._why_unserved(device, op))
 
-    def _update(self, job: Row, changes: Mapping[str, object]) -> None:
+    def _update(self, job: UnfinishedJob, changes: Mapping[str, object]) -> None:
         with self._database.writing() as connection:
             dispatch.update_job(connection, job.id, changes)
 
@@ -201,10 +211,10 @@ class Coordinator:
                 log.exception("job %d failed", job_id)
             self._schedulers.pop(job_id, None)
             with self._database.writing() as connection:
-                work.end_job(connection, job_id, "failed", str(error) or repr(error))
+                work.end_job(connection, job_id, TaskState.FAILED, str(error) or repr(error))
 
 
-def _device(row: Row) -> Device:
-    described = row._asdict()
+def _device(row: KnownDevice) -> Device:
+    described = vars(row).copy()
     del described["workers"]
     return Device.from_json({**described, "driver": ""})

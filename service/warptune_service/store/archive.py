@@ -12,6 +12,7 @@ from typing import IO, Annotated, Any, Literal
 import sqlalchemy as sa
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
+from warptune import api
 from warptune.api import Imported, LimitedBy, TimedFrom
 from warptune.errors import InputError
 from warptune.internal import zips
@@ -22,11 +23,15 @@ from warptune.workloads import Workload, parse_workload
 from warptune_compiler.targets import parse_target
 from warptune_service.store import bundles, fleet, keys, records
 from warptune_service.store.database import Database
-from warptune_service.store.tables import devices, tasks
+from warptune_service.store.rows import (
+    RecordRow,
+    read_all,
+)
 from warptune_service.store.tables import records as table
-from warptune_workers.devices import answering_keys
+from warptune_workers.devices import closeness
 
-FORMAT_VERSION = 2  # 1 does not say how a time was taken
+# 1 does not say how a time was taken. 2 credits Winograd with the direct algorithm's operations.
+FORMAT_VERSION = 3
 MAX_UNPACKED_BYTES = 16 << 30
 _INDEX = "records.json"
 
@@ -72,16 +77,16 @@ class _Index(_Data):
 
 def export_records(database: Database, file: IO[bytes], device: str | None = None) -> int:
     """Write the records that may answer a lookup, and give their number."""
-    query = records.CURRENT
-    if device is not None:
-        query = query.where(table.c.device.in_(answering_keys(device)))
     with database.reading() as connection, zipfile.ZipFile(file, "w") as archive:
-        rows = connection.execute(query.order_by(table.c.id)).all()
-        used = sa.select(devices).where(devices.c.key.in_({row.device for row in rows}))
+        known = fleet.known_devices(connection)
+        wanted = [each.key for each in known if device is None or closeness(each.key, device)]
+        query = records.CURRENT.where(table.c.device.in_(wanted)).order_by(table.c.id)
+        rows = read_all(connection, RecordRow, query)
+        used = {row.device for row in rows}
         index = _Index(
             format_version=FORMAT_VERSION,
-            devices=[_Device(**row._asdict()) for row in connection.execute(used)],
-            records=[_Record(**row._asdict()) for row in rows],
+            devices=[_Device(**vars(each)) for each in known if each.key in used],
+            records=[_Record(**vars(row)) for row in rows],
         )
         archive.writestr(_INDEX, index.model_dump_json(indent=1), zipfile.ZIP_DEFLATED)
         for name, row in sorted({row.bundle: row for row in rows}.items()):
@@ -124,6 +129,9 @@ def _read_index(archive: zipfile.ZipFile) -> _Index:
     if isinstance(version, int) and version > FORMAT_VERSION:
         raise ValueError(f"its format version is {version}; upgrade warptune")
     index = _Index.model_validate(data)
+    for record in index.records:
+        if index.format_version < 3 and record.algorithm == "winograd":
+            record.limit_us = record.limited_by = None
     for device in index.devices:
         parse_target(device.target)
     if unknown := {each.device for each in index.records} - {each.key for each in index.devices}:
@@ -179,12 +187,15 @@ def _add(
     return True
 
 
-def write_bundles(database: Database, file: IO[bytes], job_id: int) -> int:
-    """Write a zip of a job's bundles, and give their number."""
-    own = sa.select(tasks.c.id).where(tasks.c.job_id == job_id)
-    query = records.CURRENT.where(table.c.task_id.in_(own)).order_by(table.c.task_id)
+def write_bundles(database: Database, file: IO[bytes], job: api.Job) -> int:
+    """Write a zip of a job's bundles, and give their number. If any is missing, a file says why."""
+    found = [task.best for task in job.tasks if task.best]
     with database.reading() as connection, zipfile.ZipFile(file, "w") as archive:
-        rows = connection.execute(query).all()
-        for row in rows:
-            archive.writestr(records.file_name(row), records.bundle_of(connection, row))
-    return len(rows)
+        for record in found:
+            row = records.get(connection, record.id)
+            archive.writestr(record.file_name, records.bundle_of(connection, row))
+        if missing := [task for task in job.tasks if not task.best]:
+            lines = [f"This zip has {len(found)} of {len(job.tasks)} bundles. These are missing:"]
+            lines += [f"{task.description}: {task.why_no_record}" for task in missing]
+            archive.writestr(api.MISSING_BUNDLES_FILE, "\n".join(lines) + "\n")
+    return len(found)

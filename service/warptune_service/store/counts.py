@@ -6,12 +6,15 @@ import sqlalchemy as sa
 
 from warptune_service.store import records
 from warptune_service.store.database import Query
+from warptune_service.store.states import (
+    BatchState,
+)
 from warptune_service.store.tables import batches, tasks, trial_counts
 
 
 def waiting_batches_by_device(connection: sa.Connection) -> dict[str, int]:
-    query = sa.select(batches.c.device, sa.func.count()).where(batches.c.state == "waiting")
-    return _grouped(connection, query)
+    query = sa.select(batches.c.device, sa.func.count())
+    return _grouped(connection, query.where(batches.c.state == BatchState.WAITING))
 
 
 def tasks_by_state(connection: sa.Connection) -> dict[str, int]:

@@ -17,14 +17,13 @@ from sqlalchemy.ext.compiler import compiles
 from sqlalchemy.sql.expression import FunctionElement
 
 import warptune_migrations
-from warptune.api import UNFINISHED
 from warptune.errors import InputError
 from warptune_service.errors import DatabaseBroken, DatabaseDamaged
 from warptune_service.store import engines
 from warptune_service.store.failures import Failures
 from warptune_service.store.leases import lease_s
+from warptune_service.store.states import UNFINISHED
 
-Row = sa.Row[*tuple[Any, ...]]
 Query = sa.Select[*tuple[Any, ...]]
 
 _WRITERS_LOCK = 0x77745F77

@@ -5,12 +5,16 @@ from __future__ import annotations
 import sqlalchemy as sa
 
 from warptune_service.store.bundles import keep_bundle
-from warptune_service.store.database import Row, upsert
+from warptune_service.store.database import upsert
+from warptune_service.store.rows import (
+    FallbackRow,
+    read_first,
+)
 from warptune_service.store.tables import fallbacks
 
 
-def find(connection: sa.Connection, key: str) -> Row | None:
-    return connection.execute(sa.select(fallbacks).where(fallbacks.c.key == key)).first()
+def find(connection: sa.Connection, key: str) -> FallbackRow | None:
+    return read_first(connection, FallbackRow, sa.select(fallbacks).where(fallbacks.c.key == key))
 
 
 def add(connection: sa.Connection, key: str, match: str, bundle: bytes) -> str:

@@ -3,14 +3,23 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import sqlalchemy as sa
 
 from warptune import api
-from warptune_service.store.database import Query, Row, now, upsert
+from warptune_service.store.database import Query, now, upsert
 from warptune_service.store.leases import lease_s
 from warptune_service.store.paging import Paging, moment
+from warptune_service.store.rows import (
+    DeviceRow,
+    WorkerRow,
+    read_all,
+)
+from warptune_service.store.states import (
+    BatchState,
+)
 from warptune_service.store.tables import batches, devices, workers
 from warptune_workers.devices import Device
 from warptune_workers.node.protocol import Registration
@@ -22,24 +31,39 @@ NOT_RECEIVING = (
 _DELIVERY_S = 1.0  # more than a message takes to reach an idle worker
 
 
+@dataclass
+class KnownDevice(DeviceRow):
+    workers: int  # that are live
+
+
+@dataclass
+class LiveWorker(WorkerRow):
+    responsive: bool  # it has missed no heartbeat; one that has just died is live, but not this
+
+
+@dataclass
+class _ListedWorker(LiveWorker):
+    emulated: bool
+    busy: bool
+
+
 def is_live() -> sa.ColumnElement[bool]:
     return (workers.c.seen_at > now() - lease_s()) & (workers.c.state != "gone")
 
 
 def _responsive() -> sa.Label[bool]:
-    """Whether a worker has missed no heartbeats. One that has just died is live, but not this."""
     return (workers.c.seen_at > now() - lease_s() / 2).label("responsive")
 
 
 def operator_of(table: sa.Table) -> sa.ColumnElement[str]:
-    """The `op` of a task's or a batch's workload."""
+    """The `op` of a row's workload."""
     return sa.type_coerce(table.c.workload["op"].as_string(), sa.Text)
 
 
 def is_undelivered() -> sa.ColumnElement[bool]:
     """Whether a batch was published again for an idle worker, and was not claimed then either."""
     overdue = (batches.c.publications == 2) & (batches.c.published_at < now() - _DELIVERY_S)
-    return (batches.c.state == "waiting") & (overdue | (batches.c.publications > 2))
+    return (batches.c.state == BatchState.WAITING) & (overdue | (batches.c.publications > 2))
 
 
 def device_row(device: Device) -> dict[str, Any]:
@@ -71,15 +95,14 @@ def register_worker(
     return int(connection.execute(insert.returning(workers.c.id)).scalar_one())
 
 
-def known_devices(connection: sa.Connection) -> list[Row]:
-    """Each with its count of live `workers`."""
-    return list(connection.execute(_devices().order_by(devices.c.key)))
+def known_devices(connection: sa.Connection) -> list[KnownDevice]:
+    return read_all(connection, KnownDevice, _devices().order_by(devices.c.key))
 
 
-def live_workers(connection: sa.Connection, owner: str | None) -> list[Row]:
-    own = workers.c.owner.is_not_distinct_from(owner) & workers.c.operators.is_not(None)
+def live_workers(connection: sa.Connection, owner: str | None) -> list[LiveWorker]:
+    own = workers.c.owner.is_not_distinct_from(owner)
     query = sa.select(workers, _responsive()).where(is_live(), own)
-    return list(connection.execute(query.order_by(workers.c.id)))
+    return read_all(connection, LiveWorker, query.order_by(workers.c.id))
 
 
 def sign_off_workers(connection: sa.Connection) -> None:
@@ -89,17 +112,17 @@ def sign_off_workers(connection: sa.Connection) -> None:
 
 
 def list_devices(connection: sa.Connection, paging: Paging) -> api.Page[api.Device]:
-    rows, cursor = paging.fetch(connection, _devices(), devices.c.key)
-    return api.Page(
-        items=[api.Device(**row._asdict(), limits=row.target) for row in rows], next=cursor
-    )
+    rows, cursor = paging.fetch(connection, KnownDevice, _devices(), devices.c.key)
+    return api.Page(items=[api.Device(**vars(row), limits=row.target) for row in rows], next=cursor)
 
 
 def list_workers(connection: sa.Connection, paging: Paging) -> api.Page[api.Worker]:
-    busy = sa.exists().where(batches.c.state == "running", batches.c.worker_id == workers.c.id)
+    busy = sa.exists().where(
+        batches.c.state == BatchState.RUNNING, batches.c.worker_id == workers.c.id
+    )
     columns = (workers, devices.c.emulated, busy.label("busy"), _responsive())
     query = sa.select(*columns).join(devices).where(is_live())
-    rows, cursor = paging.fetch(connection, query, workers.c.id)
+    rows, cursor = paging.fetch(connection, _ListedWorker, query, workers.c.id)
     queues = sa.select(batches.c.device, operator_of(batches)).where(is_undelivered())
     undelivered = {(device, op) for device, op in connection.execute(queues)}
     return api.Page(items=[_worker(row, undelivered) for row in rows], next=cursor)
@@ -110,16 +133,14 @@ def _devices() -> Query:
     return sa.select(devices, count.scalar_subquery().label("workers"))
 
 
-def _worker(row: Row, undelivered: set[tuple[str, str]]) -> api.Worker:
+def _worker(row: _ListedWorker, undelivered: set[tuple[str, str]]) -> api.Worker:
     state = row.state if row.state != "on" else "busy" if row.busy else "idle"
-    operators = row.operators or []
     is_ready = state == "idle" and row.responsive
-    missed = is_ready and any((row.device, op) in undelivered for op in operators)
+    missed = is_ready and any((row.device, op) in undelivered for op in row.operators)
     derived = {
         "state": state,
-        "operators": operators,
         "reason": NOT_RECEIVING if missed else row.reason,
         "utilisation": min(1.0, row.busy_s / max(row.seen_at - row.started_at, 1e-3)),
         "seen_at": moment(row.seen_at),
     }
-    return api.Worker(**row._asdict() | derived)
+    return api.Worker(**vars(row) | derived)

@@ -6,13 +6,17 @@ import itertools
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from operator import itemgetter
+from typing import Any
 
 import sqlalchemy as sa
 
 from warptune.errors import InputError
 from warptune.workloads import Workload
-from warptune_service.store import records
-from warptune_service.store.database import Query, Row
+from warptune_service.store.database import Query
+from warptune_service.store.rows import (
+    Json,
+    stored_workload,
+)
 from warptune_service.store.tables import jobs, tasks, trial_counts, trials
 
 _IDS_A_QUERY = 500
@@ -36,9 +40,10 @@ def timed_tasks(connection: sa.Connection, device: str) -> list[int]:
 def workloads(connection: sa.Connection, task_ids: Sequence[int]) -> dict[int, Workload]:
     """By task. An operator that is no longer installed is left out."""
     found = {}
-    for row in _with_ids(connection, sa.select(tasks.c.id, tasks.c.workload), tasks.c.id, task_ids):
+    query = sa.select(tasks.c.id, tasks.c.workload)
+    for id, workload in _with_ids(connection, query, tasks.c.id, task_ids):
         with suppress(InputError):
-            found[row.id] = records.workload_of(row)
+            found[id] = stored_workload(workload)
     return found
 
 
@@ -55,15 +60,18 @@ def ranked_trials(
     }
 
 
-def results(connection: sa.Connection, trial_ids: Sequence[int]) -> dict[int, Row]:
-    """Each trial's `schedule` and `latency_us`, by its id."""
+def results(
+    connection: sa.Connection, trial_ids: Sequence[int]
+) -> dict[int, tuple[Json, float | None]]:
+    """Each trial's schedule and time, by its id."""
     query = sa.select(trials.c.id, trials.c.schedule, trials.c.latency_us)
-    return {row.id: row for row in _with_ids(connection, query, trials.c.id, trial_ids)}
+    rows = _with_ids(connection, query, trials.c.id, trial_ids)
+    return {id: (schedule, latency_us) for id, schedule, latency_us in rows}
 
 
 def _with_ids(
     connection: sa.Connection, query: Query, column: sa.Column[int], ids: Sequence[int]
-) -> Iterator[Row]:
+) -> Iterator[Sequence[Any]]:
     for start in range(0, len(ids), _IDS_A_QUERY):
         result = connection.execute(query.where(column.in_(ids[start : start + _IDS_A_QUERY])))
         for rows in result.partitions(_ROWS_A_FETCH):

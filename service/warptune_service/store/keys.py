@@ -20,21 +20,24 @@ def digest(data: object) -> str:
 
 
 def lookup_key(workload: Workload) -> str:
-    """What a record is filed under: no defaults, no constraints, and no ends to its ranges."""
+    """What a record is filed under: no defaults, no constraints, and no ends to its ranges.
+
+    Where an operator has several names, as a matmul does, all of them give the same key.
+    """
     return _key(_defining_fields(workload), workload.dynamic)
 
 
 def lookup_keys(workload: Workload) -> list[str]:
     """The keys of every record that might serve a workload."""
     fields, ranged = _defining_fields(workload), workload.dynamic
-    fixed = [name for name in workload.range_rules if name not in ranged]
+    fixed = [name for name in workload.canonical.range_rules if name not in ranged]
     choices = (c for n in range(len(fixed) + 1) for c in itertools.combinations(fixed, n))
     return [_key(fields, (*ranged, *choice)) for choice in choices]
 
 
 def distance(first: Workload, second: Workload) -> float:
     """Within one family: doublings of the sizes, and one for each other difference."""
-    return sum(_differences(first, second))
+    return sum(_differences(first.canonical, second.canonical))
 
 
 def _differences(first: Workload, second: Workload) -> Iterator[float]:
@@ -47,7 +50,7 @@ def _differences(first: Workload, second: Workload) -> Iterator[float]:
 
 
 def _defining_fields(workload: Workload) -> dict[str, Any]:
-    stated = workload.stated_fields()
+    stated = workload.canonical.stated_fields()
     return {name: stated[name] for name in stated if name not in workload.constraints}
 
 

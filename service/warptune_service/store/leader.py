@@ -6,13 +6,23 @@ It is a row, not a lock: a frozen service would keep a lock, and a pooler would 
 from __future__ import annotations
 
 import uuid
+from dataclasses import dataclass
 
 import sqlalchemy as sa
 
 from warptune_service.errors import DatabaseAway
-from warptune_service.store.database import Database, Row, now, upsert
+from warptune_service.store.database import Database, now, upsert
 from warptune_service.store.leases import lease_s
+from warptune_service.store.rows import (
+    LeaderRow,
+    read_first,
+)
 from warptune_service.store.tables import leader
+
+
+@dataclass
+class Lease(LeaderRow):
+    silent_s: float  # since it was last renewed
 
 
 def term_s() -> float:
@@ -62,7 +72,6 @@ def resign(connection: sa.Connection, service: str) -> None:
     connection.execute(leader.delete().where(leader.c.holder.startswith(f"{service}:")))
 
 
-def current(connection: sa.Connection) -> Row | None:
-    """The lease, with the seconds since its last renewal as `silent_s`."""
+def current(connection: sa.Connection) -> Lease | None:
     silent_s = (now() - leader.c.seen_at).label("silent_s")
-    return connection.execute(sa.select(leader, silent_s)).first()
+    return read_first(connection, Lease, sa.select(leader, silent_s))

@@ -10,7 +10,8 @@ from typing import Any, TypeVar
 import sqlalchemy as sa
 
 from warptune.errors import InputError
-from warptune_service.store.database import Query, Row
+from warptune_service.store.database import Query
+from warptune_service.store.rows import Row, read_all
 
 _AT_ONCE = 500
 
@@ -24,7 +25,7 @@ class Paging:
     newest_first: bool = False
 
     def fetch(
-        self, connection: sa.Connection, query: Query, id: sa.Column[Any]
+        self, connection: sa.Connection, kind: type[Row], query: Query, id: sa.Column[Any]
     ) -> tuple[list[Row], str | None]:
         """The page's rows, and the cursor of the next page."""
         if self.cursor is not None:
@@ -36,7 +37,7 @@ class Paging:
                 raise InputError("cursor", "is not one that this list gave")
             query = query.where(id < last if self.newest_first else id > last)
         ordered = query.order_by(id.desc() if self.newest_first else id)
-        rows = list(connection.execute(ordered.limit(self.limit + 1)))
+        rows = read_all(connection, kind, ordered.limit(self.limit + 1))
         more = len(rows) > self.limit
         return rows[: self.limit], str(getattr(rows[self.limit - 1], id.name)) if more else None
 

@@ -2,51 +2,90 @@
 
 from __future__ import annotations
 
-import statistics
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from operator import attrgetter
 from typing import Any
 
 import sqlalchemy as sa
 
 from warptune import api
 from warptune_service.errors import NotFound
-from warptune_service.store import fleet, records, searching
-from warptune_service.store.database import Query, Row
+from warptune_service.store import fleet, records, searching, times
 from warptune_service.store.paging import Paging, moment
+from warptune_service.store.rows import (
+    JobRow,
+    Row,
+    SearchRow,
+    TaskRow,
+    TrialCountRow,
+    TrialRow,
+    read_all,
+    stored_workload,
+)
+from warptune_service.store.states import UNFINISHED, TaskState
 from warptune_service.store.tables import (
     batches,
     devices,
     jobs,
-    searches,
     tasks,
     trial_counts,
     trials,
     workers,
 )
+from warptune_service.store.times import JobTimes, TaskTimes
+from warptune_workers.node.protocol import Kind
 
-_BUDGET = ("target", "device", "trials", "time_limit_s", "seed", "elapsed_s", "created_at")
 _SECONDS = ("build_s", "check_s", "measure_s")
-_PHASES = {"trials": "search", "finalists": "finalists", "whole": "assembly"}
-_JOBS = sa.select(jobs, devices.c.emulated).outerjoin(devices).where(jobs.c.listed)
-_TASKS = sa.select(
-    tasks,
-    *(jobs.c[name] for name in _BUDGET),
-    jobs.c.listed,
-    jobs.c.reason.label("waits"),
-    devices.c.emulated,
-).select_from(tasks.join(jobs).outerjoin(devices))
+_PHASES = {"trials": "search", "finalists": "finalists", "assembly": "assembly"}
+_EMULATED = sa.func.coalesce(devices.c.emulated, sa.false()).label("emulated")
+_JOBS = sa.select(jobs, _EMULATED).outerjoin(devices)
+
+
+@dataclass
+class _Job(JobRow):
+    emulated: bool
+
+
+@dataclass
+class _OpenKind:
+    """A kind of batch that a task or a job has open."""
+
+    id: int
+    kind: Kind
+    served: bool  # by a live worker; with none, nobody should wait for it
+
+
+@dataclass
+class _StateTotals:
+    """Sums over those of a job's tasks that are in one state."""
+
+    job_id: int
+    state: TaskState
+    tasks: int
+    search_s: float
+    finalists_s: float
+
+
+@dataclass
+class _TrialTotals:
+    job_id: int
+    trials: int
+    build_s: float
+    check_s: float
+    measure_s: float
 
 
 def task(connection: sa.Connection, id: int) -> api.Task:
-    for found in _tasks(connection, connection.execute(_TASKS.where(tasks.c.id == id)).all()):
+    rows = read_all(connection, TaskRow, sa.select(tasks).where(tasks.c.id == id))
+    for found in _tasks(connection, rows):
         return found
     raise NotFound(f"there is no task {id}")
 
 
 def tasks_of(connection: sa.Connection, job_id: int) -> list[api.Task]:
-    query = _TASKS.where(tasks.c.job_id == job_id).order_by(tasks.c.id)
-    return _tasks(connection, connection.execute(query).all())
+    return _tasks(connection, searching.tasks_of(connection, job_id))
 
 
 def job(connection: sa.Connection, id: int) -> api.Job:
@@ -54,14 +93,17 @@ def job(connection: sa.Connection, id: int) -> api.Job:
 
 
 def job_summary(connection: sa.Connection, id: int) -> api.JobSummary:
-    for found in _summaries(connection, connection.execute(_JOBS.where(jobs.c.id == id)).all()):
+    rows = read_all(connection, _Job, _JOBS.where(jobs.c.listed, jobs.c.id == id))
+    for found in _summaries(connection, rows):
         return found
     raise NotFound(f"there is no job {id}")
 
 
-def task_page(connection: sa.Connection, paging: Paging, state: str | None) -> api.Page[api.Task]:
-    query = _TASKS if state is None else _TASKS.where(tasks.c.state == state)
-    rows, cursor = paging.fetch(connection, query, tasks.c.id)
+def task_page(
+    connection: sa.Connection, paging: Paging, state: api.State | None
+) -> api.Page[api.Task]:
+    query = sa.select(tasks) if state is None else sa.select(tasks).where(tasks.c.state == state)
+    rows, cursor = paging.fetch(connection, TaskRow, query, tasks.c.id)
     return api.Page(items=_tasks(connection, rows), next=cursor)
 
 
@@ -73,154 +115,163 @@ def job_page(connection: sa.Connection, paging: Paging) -> api.Page[api.Job]:
 
 
 def job_summary_page(connection: sa.Connection, paging: Paging) -> api.Page[api.JobSummary]:
-    rows, cursor = paging.fetch(connection, _JOBS, jobs.c.id)
+    rows, cursor = paging.fetch(connection, _Job, _JOBS.where(jobs.c.listed), jobs.c.id)
     return api.Page[api.JobSummary](items=_summaries(connection, rows), next=cursor)
 
 
 def trial_page(connection: sa.Connection, task_id: int, paging: Paging) -> api.Page[api.Trial]:
     if connection.scalar(sa.select(tasks.c.id).where(tasks.c.id == task_id)) is None:
         raise NotFound(f"there is no task {task_id}")
-    rows, cursor = paging.fetch(
-        connection, sa.select(trials).where(trials.c.task_id == task_id), trials.c.id
-    )
-    items = [api.Trial(**row._asdict() | {"created_at": moment(row.created_at)}) for row in rows]
+    query = sa.select(trials).where(trials.c.task_id == task_id)
+    rows, cursor = paging.fetch(connection, TrialRow, query, trials.c.id)
+    items = [api.Trial(**vars(row) | {"created_at": moment(row.created_at)}) for row in rows]
     return api.Page(items=items, next=cursor)
 
 
-def _tasks(connection: sa.Connection, rows: Sequence[Row]) -> list[api.Task]:
+def _tasks(connection: sa.Connection, rows: Sequence[TaskRow]) -> list[api.Task]:
     """Batches are read before records, so that a task that has finished always has its record."""
-    ids = [row.id for row in rows]
-    in_hand = _grouped(connection, _in_hand(tasks.c.id, ids))
-    counted, searched = (
-        _grouped(connection, _by_task(table, ids)) for table in (trial_counts, searches)
-    )
-    best = records.of_tasks(connection, ids)
+    ids, by_task = [row.id for row in rows], attrgetter("task_id")
+    own_jobs = _JOBS.where(jobs.c.id.in_({row.job_id for row in rows}))
+    budgets = {each.id: each for each in read_all(connection, _Job, own_jobs)}
+    open_kinds = _open_kinds(connection, tasks.c.id, ids)
+    counts = sa.select(trial_counts).where(trial_counts.c.task_id.in_(ids))
+    counted = _grouped(read_all(connection, TrialCountRow, counts), by_task)
+    searched = _grouped(searching.of_tasks(connection, ids), by_task)
+    timed, best = times.of_tasks(connection, ids), records.of_tasks(connection, ids)
     return [
-        _task(row, counted[row.id], searched[row.id], in_hand[row.id], best.get(row.id))
+        api.Task(
+            **_task_fields(row, budgets[row.job_id], searched[row.id], counted[row.id]),
+            **_outcome_fields(row, open_kinds[row.id], timed[row.id], best.get(row.id)),
+        )
         for row in rows
     ]
 
 
-def _grouped(connection: sa.Connection, query: Query) -> dict[int, list[Row]]:
-    """By the first column."""
-    grouped = defaultdict(list)
-    for row in connection.execute(query):
-        grouped[row[0]].append(row)
-    return grouped
+def _task_fields(
+    row: TaskRow, job: _Job, searched: Sequence[SearchRow], counted: Sequence[TrialCountRow]
+) -> dict[str, Any]:
+    """What was asked for, and what has been spent on it."""
+    workload = stored_workload(row.workload)
+    spent = {name: sum(getattr(each, name) for each in counted) for name in _SECONDS}
+    return _job_fields(job) | {
+        "id": row.id,
+        "job_id": job.id if job.listed else None,
+        "state": row.state.value,
+        "reason": job.reason if row.state in UNFINISHED else row.reason,
+        "workload": workload,
+        "stated_workload": workload.stated_fields(),
+        "description": workload.describe(),
+        "weight": row.weight,
+        "buckets": [each.label for each in searched],
+        "trials_done": sum(each.trials for each in counted),
+        "trials_by_status": {each.status: each.trials for each in counted},
+        "time_spent": api.TimeSpent(search_s=row.search_s, finalists_s=row.finalists_s, **spent),
+    }
 
 
-def _by_task(table: sa.Table, ids: Sequence[int]) -> Query:
-    return sa.select(table).where(table.c.task_id.in_(ids)).order_by(*table.primary_key)
+def _outcome_fields(
+    row: TaskRow, open_kinds: Sequence[_OpenKind], timed: TaskTimes, best: api.Record | None
+) -> dict[str, Any]:
+    """What has been found, and what workers are still doing."""
+    in_hand = {each.kind for each in open_kinds if each.served}
+    return {
+        "latency_us": timed.latency_us,
+        "default_latency_us": timed.default_latency_us,
+        "disturbed": timed.disturbed,
+        "winner_withdrawn": timed.winner_withdrawn,
+        "assembling": "assembly" in in_hand,
+        "phase": next((phase for kind, phase in _PHASES.items() if kind in in_hand), None),
+        "best": best,
+        "why_no_record": None if best else _why_no_record(row, open_kinds, timed),
+    }
 
 
-def _in_hand(id: sa.Column[Any], ids: Sequence[int]) -> Query:
-    """The kinds of these tasks' or jobs' open batches. With no worker, nobody should wait."""
+def _why_no_record(row: TaskRow, open_kinds: Sequence[_OpenKind], timed: TaskTimes) -> str:
+    if assembly := next((each for each in open_kinds if each.kind == "assembly"), None):
+        doing = "are being checked" if assembly.served else "wait for a worker to check them"
+        return f"the best kernels of its range {doing} as one bundle"
+    if row.reason:
+        return row.reason
+    if timed.winner_withdrawn:
+        return "its record was withdrawn"
+    if row.state not in UNFINISHED:
+        return "it ended before any trial had passed"
+    if stored_workload(row.workload).dynamic:
+        return "it is still being tuned, and a range gets its record at the end"
+    return "no trial has passed yet"
+
+
+def _open_kinds(
+    connection: sa.Connection, id: sa.Column[Any], ids: Sequence[int]
+) -> dict[int, list[_OpenKind]]:
+    """By task or by job, whichever's column `id` is."""
     served = sa.exists().where(
         workers.c.device == batches.c.device,
         workers.c.owner.is_not_distinct_from(jobs.c.owner),
         workers.c.state == "on",
         fleet.is_live(),
     )
-    query = sa.select(id, batches.c.kind).select_from(batches.join(tasks).join(jobs))
-    return query.where(id.in_(ids), searching.IS_OPEN, ~batches.c.stopping, served).distinct()
-
-
-def _task(
-    row: Row, counted: list[Row], searched: list[Row], in_hand: list[Row], best: api.Record | None
-) -> api.Task:
-    workload = records.workload_of(row)
-    spent = {name: sum(getattr(each, name) for each in counted) for name in _SECONDS}
-    kinds = {each.kind for each in in_hand}
-    derived = {
-        "job_id": row.job_id if row.listed else None,
-        "reason": row.waits if row.state in api.UNFINISHED else row.reason,
-        "workload": workload,
-        "description": workload.describe(),
-        "buckets": [each.label for each in searched],
-        "trials_done": sum(each.trials for each in counted),
-        "trials_by_status": {each.status: each.trials for each in counted},
-        "time_spent": api.TimeSpent(search_s=row.search_s, finalists_s=row.finalists_s, **spent),
-        "latency_us": mean_of(each.best_us for each in searched),
-        "default_latency_us": mean_of(each.default_us for each in searched),
-        "disturbed": any(each.best_disturbed or each.default_disturbed for each in searched),
-        "assembling": "whole" in kinds,
-        "phase": next((phase for kind, phase in _PHASES.items() if kind in kinds), None),
-        "best": best,
-    }
-    return api.Task(**_common(row) | derived)
+    query = sa.select(id, batches.c.kind, served.label("served"))
+    query = query.select_from(batches.join(tasks).join(jobs))
+    query = query.where(id.in_(ids), searching.IS_OPEN, ~batches.c.stopping).distinct()
+    return _grouped(read_all(connection, _OpenKind, query), attrgetter("id"))
 
 
 def _with_tasks(connection: sa.Connection, summary: api.JobSummary) -> api.Job:
     return api.Job(**dict(summary), tasks=tasks_of(connection, summary.id))
 
 
-def _summaries(connection: sa.Connection, rows: Sequence[Row]) -> list[api.JobSummary]:
-    """The database does the sums, so that a large job costs no more than a small one here."""
+def _summaries(connection: sa.Connection, rows: Sequence[_Job]) -> list[api.JobSummary]:
     ids = [row.id for row in rows]
-    queries = (_in_hand(jobs.c.id, ids), _by_state(ids), _counts(ids), _totals(ids))
-    in_hand, by_state, counts, totals = (_grouped(connection, each) for each in queries)
+    open_kinds = _open_kinds(connection, jobs.c.id, ids)
+    by_state, counts = _state_totals(connection, ids), _trial_totals(connection, ids)
+    timed = times.of_jobs(connection, ids)
     return [
-        _summary(row, in_hand[row.id], by_state[row.id], counts[row.id], totals[row.id][0])
+        _summary(row, open_kinds[row.id], by_state[row.id], counts[row.id], timed[row.id])
         for row in rows
     ]
 
 
-def _by_state(job_ids: Sequence[int]) -> Query:
+def _state_totals(connection: sa.Connection, ids: Sequence[int]) -> dict[int, list[_StateTotals]]:
     sums = (sa.func.sum(tasks.c[name]).label(name) for name in ("search_s", "finalists_s"))
     query = sa.select(tasks.c.job_id, tasks.c.state, sa.func.count().label("tasks"), *sums)
-    return query.where(tasks.c.job_id.in_(job_ids)).group_by(tasks.c.job_id, tasks.c.state)
+    query = query.where(tasks.c.job_id.in_(ids)).group_by(tasks.c.job_id, tasks.c.state)
+    return _grouped(read_all(connection, _StateTotals, query), attrgetter("job_id"))
 
 
-def _counts(job_ids: Sequence[int]) -> Query:
+def _trial_totals(connection: sa.Connection, ids: Sequence[int]) -> dict[int, list[_TrialTotals]]:
     sums = (sa.func.sum(trial_counts.c[name]).label(name) for name in ("trials", *_SECONDS))
     query = sa.select(tasks.c.job_id, *sums).select_from(trial_counts.join(tasks))
-    return query.where(tasks.c.job_id.in_(job_ids)).group_by(tasks.c.job_id)
-
-
-def _totals(job_ids: Sequence[int]) -> Query:
-    """The weighted sums of the tasks' times. One is null while any bucket lacks its time."""
-
-    def if_all_known(total: sa.ColumnElement[Any], of: sa.ColumnElement[Any]) -> Any:
-        return sa.case((sa.func.count(of) == sa.func.count(), total))
-
-    names = ("best_us", "default_us")
-    means = (if_all_known(sa.func.avg(searches.c[n]), searches.c[n]).label(n) for n in names)
-    disturbed = sa.cast(searches.c.best_disturbed | searches.c.default_disturbed, sa.Integer)
-    each = (
-        sa.select(tasks.c.job_id, tasks.c.weight, sa.func.max(disturbed).label("disturbed"), *means)
-        .select_from(searches.join(tasks))
-        .where(tasks.c.job_id.in_(job_ids))
-        .group_by(tasks.c.id)
-        .subquery()
-    )
-    sums = (if_all_known(sa.func.sum(each.c.weight * each.c[n]), each.c[n]).label(n) for n in names)
-    query = sa.select(each.c.job_id, sa.func.max(each.c.disturbed).label("disturbed"), *sums)
-    return query.group_by(each.c.job_id)
+    query = query.where(tasks.c.job_id.in_(ids)).group_by(tasks.c.job_id)
+    return _grouped(read_all(connection, _TrialTotals, query), attrgetter("job_id"))
 
 
 def _summary(
-    row: Row, in_hand: list[Row], by_state: list[Row], counts: list[Row], totals: Row
+    job: _Job,
+    open_kinds: Sequence[_OpenKind],
+    by_state: Sequence[_StateTotals],
+    counts: Sequence[_TrialTotals],
+    timed: JobTimes,
 ) -> api.JobSummary:
     spent = {name: sum(getattr(each, name) for each in counts) for name in _SECONDS}
     for name in ("search_s", "finalists_s"):
         spent[name] = sum(getattr(each, name) for each in by_state)
     derived = {
+        "state": job.state.value,
         "trials_done": sum(each.trials for each in counts),
         "time_spent": api.TimeSpent(**spent),
-        "total_us": totals.best_us,
-        "default_total_us": totals.default_us,
-        "disturbed": bool(totals.disturbed),
-        "assembling": any(each.kind == "whole" for each in in_hand),
-        "tasks_by_state": {each.state: each.tasks for each in by_state},
+        "assembling": any(each.kind == "assembly" and each.served for each in open_kinds),
+        "tasks_by_state": {each.state.value: each.tasks for each in by_state},
     }
-    return api.JobSummary(**_common(row) | derived)
+    return api.JobSummary(**_job_fields(job) | vars(timed) | derived)
 
 
-def _common(row: Row) -> dict[str, Any]:
-    return row._asdict() | {"emulated": bool(row.emulated), "created_at": moment(row.created_at)}
+def _job_fields(job: _Job) -> dict[str, Any]:
+    return vars(job) | {"created_at": moment(job.created_at)}
 
 
-def mean_of(times: Iterable[float | None]) -> float | None:
-    """None unless all are known."""
-    listed = list(times)
-    return None if None in listed else statistics.fmean(time or 0.0 for time in listed)
+def _grouped(rows: Iterable[Row], key: Callable[[Row], int]) -> dict[int, list[Row]]:
+    grouped = defaultdict(list)
+    for row in rows:
+        grouped[key(row)].append(row)
+    return grouped

@@ -8,9 +8,15 @@ from dataclasses import dataclass
 
 import sqlalchemy as sa
 
-from warptune.api import UNFINISHED
-from warptune_service.store.database import Database, Row
+from warptune_service.store.database import Database
 from warptune_service.store.paging import chunks
+from warptune_service.store.rows import (
+    Json,
+)
+from warptune_service.store.states import (
+    UNFINISHED,
+    BatchState,
+)
 from warptune_service.store.tables import batches, bundles, fallbacks, records, tasks
 
 _ENDED = sa.select(tasks.c.id).where(tasks.c.state.not_in(UNFINISHED))
@@ -51,7 +57,8 @@ def prune(database: Database, *, dry_run: bool = False) -> Pruned:
 def _finished_batches(connection: sa.Connection) -> Sequence[int]:
     """The newest stays. SQLite would give its id out again, and trials are unique by that id."""
     newest = sa.select(sa.func.max(batches.c.id)).scalar_subquery()
-    finished = (batches.c.state == "closed", batches.c.task_id.in_(_ENDED), batches.c.id < newest)
+    is_closed = batches.c.state == BatchState.CLOSED
+    finished = (is_closed, batches.c.task_id.in_(_ENDED), batches.c.id < newest)
     return connection.scalars(sa.select(batches.c.id).where(*finished)).all()
 
 
@@ -65,20 +72,20 @@ def _spare_records(connection: sa.Connection, task_ids: Sequence[int]) -> list[i
     query = sa.select(records.c.id, records.c.task_id, records.c.schedule).where(
         records.c.task_id.in_(task_ids), records.c.withdrawn.is_(None)
     )
-    by_task: dict[int, list[Row]] = defaultdict(list)
-    for row in connection.execute(query.order_by(records.c.id.desc())):
-        by_task[row.task_id].append(row)
+    by_task: dict[int, list[tuple[int, Json]]] = defaultdict(list)
+    for id, task_id, schedule in connection.execute(query.order_by(records.c.id.desc())):
+        by_task[task_id].append((id, schedule))
     spare = []
-    for current, *earlier in by_task.values():
-        next_best = next((row for row in earlier if row.schedule != current.schedule), None)
-        spare += [row.id for row in earlier if row is not next_best]
+    for (_, current), *earlier in by_task.values():
+        next_best = next((id for id, schedule in earlier if schedule != current), None)
+        spare += [id for id, _ in earlier if id != next_best]
     return spare
 
 
 def _unused_bundles(connection: sa.Connection, spare: set[int]) -> dict[str, int]:
     """The sizes of those that only the spare records, or nothing, refer to."""
     referring = connection.execute(sa.select(records.c.id, records.c.bundle))
-    used = {row.bundle for row in referring if row.id not in spare}
+    used = {bundle for id, bundle in referring if id not in spare}
     used.update(connection.scalars(sa.select(fallbacks.c.bundle)))
     sizes = connection.execute(sa.select(bundles.c.sha256, sa.func.length(bundles.c.data)))
     return {name: size for name, size in sizes if name not in used}

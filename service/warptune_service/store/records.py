@@ -5,11 +5,10 @@ Of a task's records, the newest that is not withdrawn stands, and supersedes tho
 
 from __future__ import annotations
 
-import json
 import re
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Sequence
-from functools import lru_cache, partial
+from functools import partial
 from typing import Any
 
 import sqlalchemy as sa
@@ -17,35 +16,37 @@ import sqlalchemy as sa
 from warptune import api
 from warptune.operators.matching import Offer, breadth, serves
 from warptune.operators.workload import KernelTraits
-from warptune.workloads import Workload, parse_workload
+from warptune.workloads import Workload
 from warptune_service.errors import NotFound
 from warptune_service.store import bundles, keys
 from warptune_service.store.bundles import DamagedBundle, keep_bundle
-from warptune_service.store.database import Row, now
+from warptune_service.store.database import Query, now
 from warptune_service.store.paging import chunks, moment
+from warptune_service.store.rows import (
+    RecordRow,
+    read_all,
+    read_first,
+    stored_workload,
+)
 from warptune_service.store.tables import devices, records
-from warptune_workers.devices import answering_keys
+from warptune_workers.devices import answering_keys, closeness, split_threads
 
 ALL = sa.select(records, devices.c.emulated).join(devices)
 CURRENT = ALL.where(~records.c.superseded, records.c.withdrawn.is_(None))
 """The records that may answer a lookup."""
-_BY_KEYS = CURRENT.where(
-    records.c.lookup_key.in_(sa.bindparam("keys", expanding=True)),
-    records.c.device.in_(sa.bindparam("devices", expanding=True)),
-)
+_BY_KEYS = CURRENT.where(records.c.lookup_key.in_(sa.bindparam("keys", expanding=True)))
 _FAMILY_CONSIDERED = 500
 
 
-def workload_of(row: Row) -> Workload:
-    return _parsed(json.dumps(row.workload))
+def listed(everything: bool, device: str | None) -> Query:
+    """The current records or all, of a device's key, or of every real `cpu` or `cuda` device."""
+    query = ALL if everything else CURRENT
+    if device in ("cpu", "cuda"):
+        return query.where(devices.c.kind == device, ~devices.c.emulated)
+    return query if device is None else query.where(records.c.device == device)
 
 
-@lru_cache(maxsize=1024)
-def _parsed(text: str) -> Workload:
-    return parse_workload(json.loads(text))
-
-
-def bundle_of(connection: sa.Connection, row: Row) -> bytes:
+def bundle_of(connection: sa.Connection, row: RecordRow) -> bytes:
     try:
         return bundles.read(connection, row.bundle)
     except DamagedBundle as error:
@@ -58,7 +59,7 @@ def add(connection: sa.Connection, workload: Workload, bundle: bytes, **fields: 
     filed: dict[str, Any] = {
         "workload": workload.to_json(),
         "lookup_key": keys.lookup_key(workload),
-        "family": workload.family,
+        "family": workload.canonical.family,
         "bundle": keep_bundle(connection, bundle),
     }
     if (task_id := fields.get("task_id")) is not None:
@@ -93,12 +94,10 @@ def set_kernels_withdrawn(
 
 def _with_schedules(
     connection: sa.Connection, task_id: int, schedules: Sequence[Any] | None
-) -> list[Row]:
-    query = sa.select(records.c.id, records.c.schedule, records.c.withdrawn)
-    own = query.where(records.c.task_id == task_id).order_by(records.c.id).with_for_update()
-    return [
-        row for row in connection.execute(own) if schedules is None or row.schedule in schedules
-    ]
+) -> list[RecordRow]:
+    own = ALL.where(records.c.task_id == task_id).order_by(records.c.id)
+    rows = read_all(connection, RecordRow, own.with_for_update(of=records))
+    return [row for row in rows if schedules is None or row.schedule in schedules]
 
 
 def _mark_superseded(connection: sa.Connection, task_id: int) -> None:
@@ -110,89 +109,115 @@ def _mark_superseded(connection: sa.Connection, task_id: int) -> None:
 
 
 def find(connection: sa.Connection, workload: Workload, device: str) -> api.Lookup | None:
-    asked = {"keys": keys.lookup_keys(workload), "devices": answering_keys(device)}
-    rows = connection.execute(_BY_KEYS, asked).all()
-    if (best := _best(rows, workload)) is None:
+    """The best record of the device, or else of the same CPU at another thread count."""
+    by_closeness = defaultdict(list)
+    for row in read_all(connection, RecordRow, _BY_KEYS, {"keys": keys.lookup_keys(workload)}):
+        if (rank := closeness(row.device, device)) is not None:
+            by_closeness[rank].append(row)
+    for _, rows in sorted(by_closeness.items()):
+        if best := _best(rows, workload):
+            record = _view(best, rows)
+            return api.Lookup(
+                match="exact" if record.workload.dynamic == workload.dynamic else "range",
+                verified=True,
+                record=record,
+                bundle_url=record.bundle_url,
+                note=_thread_note(best.device, device),
+            )
+    return None
+
+
+def _thread_note(recorded: str, wanted: str) -> str | None:
+    tuned, allowed = split_threads(recorded)[1], split_threads(wanted)[1]
+    if tuned == allowed:
         return None
-    record = _view(best, rows)
-    exact = record.workload.dynamic == workload.dynamic
-    return api.Lookup(
-        match="exact" if exact else "range",
-        verified=True,
-        record=record,
-        bundle_url=record.bundle_url,
+    return (
+        f"It was tuned and timed on {_threads(tuned)}, and here runs on "
+        f"{_threads(min(tuned, allowed))}. Tuning for {_threads(allowed)} may find a faster kernel."
     )
 
 
-def answering(connection: sa.Connection, workload: Workload, everything: bool) -> list[api.Record]:
+def _threads(count: int) -> str:
+    return "1 thread" if count == 1 else f"{count} threads"
+
+
+def answering(connection: sa.Connection, workload: Workload, among: Query) -> list[api.Record]:
     """The records that serve a workload, by device, and in the order that a lookup prefers."""
     filed = records.c.lookup_key.in_(keys.lookup_keys(workload))
-    rows = connection.execute((ALL if everything else CURRENT).where(filed))
+    rows = read_all(connection, RecordRow, among.where(filed))
     fit = [row for row in rows if serves(offer_of(row), workload)]
     return views(connection, sorted(fit, key=lambda row: (row.device, _preference(workload, row))))
 
 
-def _best(rows: Iterable[Row], workload: Workload) -> Row | None:
+def _best(rows: Iterable[RecordRow], workload: Workload) -> RecordRow | None:
     fit = (row for row in rows if serves(offer_of(row), workload))
     return min(fit, key=partial(_preference, workload), default=None)
 
 
-def _preference(wanted: Workload, row: Row) -> tuple[float, bool, bool, float, int]:
+def _preference(wanted: Workload, row: RecordRow) -> tuple[float, bool, bool, float, int]:
     """The narrowest range, if it must have one. Then a quiet time, and then the fastest.
 
     A hot time is never compared with a cold one: the kind that is wanted comes first.
     """
-    made_for = workload_of(row)
+    made_for = stored_workload(row.workload)
     is_other_kind = made_for.cold_weights != wanted.cold_weights
     return breadth(made_for), row.disturbed, is_other_kind, row.latency_us, row.id
 
 
-def nearest(connection: sa.Connection, workload: Workload, device: str, count: int) -> list[Row]:
+def nearest(
+    connection: sa.Connection, workload: Workload, device: str, count: int
+) -> list[RecordRow]:
     """Records of similar workloads, with the disturbed ones last."""
     query = CURRENT.where(
-        records.c.family == workload.family, records.c.device.in_(answering_keys(device))
+        records.c.family == workload.canonical.family, records.c.device.in_(answering_keys(device))
     )
-    rows = connection.execute(query.order_by(records.c.id.desc()).limit(_FAMILY_CONSIDERED))
+    latest = query.order_by(records.c.id.desc()).limit(_FAMILY_CONSIDERED)
+    rows = read_all(connection, RecordRow, latest)
     return sorted(
         rows,
-        key=lambda row: (row.disturbed, keys.distance(workload, workload_of(row)), row.latency_us),
+        key=lambda row: (
+            row.disturbed,
+            keys.distance(workload, stored_workload(row.workload)),
+            row.latency_us,
+        ),
     )[:count]
 
 
-def get(connection: sa.Connection, id: int) -> Row:
-    row = connection.execute(ALL.where(records.c.id == id)).first()
+def get(connection: sa.Connection, id: int) -> RecordRow:
+    row = read_first(connection, RecordRow, ALL.where(records.c.id == id))
     if row is None:
         raise NotFound(f"there is no record {id}")
     return row
 
 
 def of_tasks(connection: sa.Connection, ids: Collection[int]) -> dict[int | None, api.Record]:
-    rows = connection.execute(CURRENT.where(records.c.task_id.in_(ids))).all()
+    rows = read_all(connection, RecordRow, CURRENT.where(records.c.task_id.in_(ids)))
     return {record.task_id: record for record in views(connection, rows)}
 
 
-def views(connection: sa.Connection, rows: Sequence[Row]) -> list[api.Record]:
+def views(connection: sa.Connection, rows: Sequence[RecordRow]) -> list[api.Record]:
     alike = defaultdict(list)
     for some in chunks(sorted({row.lookup_key for row in rows})):
-        for row in connection.execute(CURRENT.where(records.c.lookup_key.in_(some))):
+        for row in read_all(connection, RecordRow, CURRENT.where(records.c.lookup_key.in_(some))):
             alike[row.lookup_key, row.device].append(row)
     return [_view(row, alike[row.lookup_key, row.device]) for row in rows]
 
 
-def file_name(row: Row) -> str:
-    words = re.findall(r"[A-Za-z0-9]+", workload_of(row).describe())
+def file_name(row: RecordRow) -> str:
+    words = re.findall(r"[A-Za-z0-9]+", stored_workload(row.workload).describe())
     return f"{'_'.join(words)}_r{row.id}.wtk"
 
 
-def _view(row: Row, alike: Iterable[Row]) -> api.Record:
+def _view(row: RecordRow, alike: Iterable[RecordRow]) -> api.Record:
     """`alike` has at least the device's current records that are filed under the same key."""
-    workload = workload_of(row)
+    workload = stored_workload(row.workload)
     best = _best(alike, workload)
     derived = {
         "workload": workload,
         "description": workload.describe(),
         "flops": None if workload.dynamic else workload.flops,
         "bytes_moved": None if workload.dynamic else workload.bytes_moved,
+        "default_latency_us": None if row.disturbed else row.default_latency_us,
         "bundle_url": f"/v1/records/{row.id}/bundle",
         "file_name": file_name(row),
         "error_bound": workload.error_bound,
@@ -200,8 +225,8 @@ def _view(row: Row, alike: Iterable[Row]) -> api.Record:
         "preferred": best is not None and best.id == row.id,
         "created_at": moment(row.created_at),
     }
-    return api.Record(**row._asdict() | derived)
+    return api.Record(**vars(row) | derived)
 
 
-def offer_of(row: Row) -> Offer:
-    return Offer(workload_of(row), KernelTraits(row.error, row.algorithm, row.tf32))
+def offer_of(row: RecordRow) -> Offer:
+    return Offer(stored_workload(row.workload), KernelTraits(row.error, row.algorithm, row.tf32))

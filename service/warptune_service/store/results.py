@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import statistics
+from collections.abc import Iterable, Sequence
 from functools import cache
 from typing import Any
 
@@ -11,9 +12,16 @@ from sqlalchemy.dialects import postgresql, sqlite
 
 from warptune.errors import InputError
 from warptune_service.store import records, searching, work
-from warptune_service.store.database import Row, now
-from warptune_service.store.progress import mean_of
-from warptune_service.store.tables import searches, tasks, trial_counts, trials
+from warptune_service.store.database import now
+from warptune_service.store.rows import (
+    BatchRow,
+    stored_workload,
+)
+from warptune_service.store.states import (
+    SearchState,
+    TaskState,
+)
+from warptune_service.store.tables import tasks, trial_counts, trials
 from warptune_workers.node.protocol import BatchResult, TrialResult, Winner
 from warptune_workers.outcome import Outcome, joint_timed_from, rank
 
@@ -36,7 +44,7 @@ def _inserts(dialect: str) -> tuple[Any, Any]:
     return trial, count.on_conflict_do_update(index_elements=["task_id", "status"], set_=sums)
 
 
-def add_trials(connection: sa.Connection, batch: Row, results: Sequence[TrialResult]) -> None:
+def add_trials(connection: sa.Connection, batch: BatchRow, results: Sequence[TrialResult]) -> None:
     """Once for each position of a batch, however often it is reported."""
     if not results:
         return
@@ -57,7 +65,7 @@ def add_trials(connection: sa.Connection, batch: Row, results: Sequence[TrialRes
             _note_time(connection, batch, each)
 
 
-def _trial_row(batch: Row, result: TrialResult) -> dict[str, Any]:
+def _trial_row(batch: BatchRow, result: TrialResult) -> dict[str, Any]:
     position, outcome = result.position, result.outcome
     if position >= len(batch.schedules) or batch.kind != "trials":
         raise InputError("position", f"batch {batch.id} has no trial {position}")
@@ -65,7 +73,10 @@ def _trial_row(batch: Row, result: TrialResult) -> dict[str, Any]:
         raise InputError("outcome", "a trial that passed has a time and an error")
     return {
         **outcome.model_dump(exclude={"exact"}),
-        **{name: getattr(batch, name) for name in ("task_id", "bucket", "device", "worker_id")},
+        "task_id": batch.task_id,
+        "bucket": batch.bucket,
+        "device": batch.device,
+        "worker_id": batch.worker_id,
         "batch_id": batch.id,
         "position": position,
         "schedule": batch.schedules[position],
@@ -73,10 +84,10 @@ def _trial_row(batch: Row, result: TrialResult) -> dict[str, Any]:
     }
 
 
-def _note_time(connection: sa.Connection, batch: Row, result: TrialResult) -> None:
+def _note_time(connection: sa.Connection, batch: BatchRow, result: TrialResult) -> None:
     key, outcome = (batch.task_id, batch.bucket), result.outcome
     schedule, search = batch.schedules[result.position], searching.locked(connection, key)
-    if search.state != "open":
+    if search.state is not SearchState.OPEN:
         return
     if schedule == search.default_schedule:
         searching.update(
@@ -90,7 +101,7 @@ def _note_time(connection: sa.Connection, batch: Row, result: TrialResult) -> No
         _add_record(connection, batch, result.winner)
 
 
-def conclude(connection: sa.Connection, batch: Row, result: BatchResult) -> None:
+def conclude(connection: sa.Connection, batch: BatchRow, result: BatchResult) -> None:
     """A batch has closed for good: done, or failed for a reason that another try would not mend."""
     if batch.kind == "trials" and result.verdict == "done":
         return
@@ -101,11 +112,11 @@ def conclude(connection: sa.Connection, batch: Row, result: BatchResult) -> None
         _conclude_finalists(connection, batch, result.latencies_us, winner)
     if winner is None:
         _fail(connection, batch, result.message)
-    elif batch.kind == "whole":
+    elif batch.kind == "assembly":
         _conclude_assembly(connection, batch, result.latencies_us, winner)
 
 
-def give_up(connection: sa.Connection, batch: Row, why: str) -> None:
+def give_up(connection: sa.Connection, batch: BatchRow, why: str) -> None:
     """No worker gets through this batch."""
     if batch.kind == "trials":
         lost = Outcome(schedule={}, status="fault", message=why)
@@ -115,20 +126,20 @@ def give_up(connection: sa.Connection, batch: Row, why: str) -> None:
             [TrialResult(position=i, outcome=lost) for i in range(len(batch.schedules))],
         )
     elif batch.kind == "finalists":  # the best trial stands
-        searching.update(connection, (batch.task_id, batch.bucket), state="done")
+        searching.finish(connection, (batch.task_id, batch.bucket))
     else:
         _fail(connection, batch, why)
 
 
 def _conclude_finalists(
     connection: sa.Connection,
-    batch: Row,
+    batch: BatchRow,
     latencies_us: Sequence[float | None],
     winner: Winner | None,
 ) -> None:
     key = (batch.task_id, batch.bucket)
     search = searching.locked(connection, key)
-    if search.state != "open":
+    if search.state is not SearchState.OPEN:
         return
     timed = list(zip(batch.schedules, latencies_us, strict=False))
     failed = [schedule for schedule, latency_us in timed if latency_us is None]
@@ -140,10 +151,10 @@ def _conclude_finalists(
         records.set_kernels_withdrawn(connection, batch.task_id, failed, _FAILED_AGAIN)
     outcome = winner.outcome
     quiet_best = search.best_us is not None and not search.best_disturbed
+    searching.finish(connection, key)
     if outcome.disturbed and quiet_best and search.best_schedule not in failed:
-        searching.update(connection, key, state="done")  # the best trial stands
-        return
-    values = {"state": "done", "best_schedule": outcome.schedule, **_as_best(outcome)}
+        return  # the best trial stands
+    values = {"best_schedule": outcome.schedule, **_as_best(outcome)}
     for schedule, latency_us in timed:
         if schedule == search.default_schedule and latency_us is not None:
             values |= {"default_us": latency_us, "default_disturbed": outcome.disturbed}
@@ -152,7 +163,7 @@ def _conclude_finalists(
 
 
 def _conclude_assembly(
-    connection: sa.Connection, batch: Row, latencies_us: Sequence[float | None], winner: Winner
+    connection: sa.Connection, batch: BatchRow, latencies_us: Sequence[float | None], winner: Winner
 ) -> None:
     """The times are those of the defaults that stand in for buckets without a winner."""
     outcome = winner.outcome
@@ -162,14 +173,16 @@ def _conclude_assembly(
             values |= {"default_us": latency_us, "default_disturbed": outcome.disturbed}
             searching.update(connection, (batch.task_id, bucket), **values)
     _add_record(connection, batch, winner)
-    work.end_task(connection, batch.task_id, "done")
+    work.end_task(connection, batch.task_id, TaskState.DONE)
 
 
-def _fail(connection: sa.Connection, batch: Row, why: str) -> None:
-    if batch.kind == "whole":  # its task may have ended already, and must say why it has no record
+def _fail(connection: sa.Connection, batch: BatchRow, why: str) -> None:
+    if (
+        batch.kind == "assembly"
+    ):  # its task may have ended already, and must say why it has no record
         cause = sa.func.coalesce(tasks.c.reason + "; ", "") + f"no record was assembled: {why}"
         connection.execute(tasks.update().where(tasks.c.id == batch.task_id).values(reason=cause))
-    work.end_task(connection, batch.task_id, "failed", why)
+    work.end_task(connection, batch.task_id, TaskState.FAILED, why)
 
 
 def _as_best(outcome: Outcome) -> dict[str, Any]:
@@ -180,19 +193,19 @@ def _as_best(outcome: Outcome) -> dict[str, Any]:
     }
 
 
-def _add_record(connection: sa.Connection, batch: Row, winner: Winner) -> None:
+def _add_record(connection: sa.Connection, batch: BatchRow, winner: Winner) -> None:
     """Only for the whole of the task's workload: one bucket's winner is not yet a record."""
-    workload = records.workload_of(batch)
-    task = connection.execute(sa.select(tasks.c.workload).where(tasks.c.id == batch.task_id)).one()
-    if workload != records.workload_of(task):
+    workload = stored_workload(batch.workload)
+    of_task = sa.select(tasks.c.workload).where(tasks.c.id == batch.task_id)
+    if workload != stored_workload(connection.execute(of_task).scalar_one()):
         return
-    parts = connection.execute(sa.select(searches).where(searches.c.task_id == batch.task_id)).all()
-    latency_us = mean_of(each.best_us for each in parts)
+    parts = searching.of_tasks(connection, [batch.task_id])
+    latency_us = _mean_of(each.best_us for each in parts)
     if winner.outcome.error is None or latency_us is None:
         raise InputError("winner", "lacks a measured error or time")
     disturbed = any(each.best_disturbed for each in parts)
-    # A quiet record claims no gain over a default that was slowed by something else.
-    comparable = disturbed or not any(each.default_disturbed for each in parts)
+    # A gain is only ever worked out from two quiet times.
+    comparable = not disturbed and not any(each.default_disturbed for each in parts)
     records.add(
         connection,
         workload,
@@ -202,7 +215,13 @@ def _add_record(connection: sa.Connection, batch: Row, winner: Winner) -> None:
         task_id=batch.task_id,
         device=batch.device,
         latency_us=latency_us,
-        default_latency_us=mean_of(each.default_us for each in parts) if comparable else None,
+        default_latency_us=_mean_of(each.default_us for each in parts) if comparable else None,
         disturbed=disturbed,
         timed_from=joint_timed_from(each.timed_from for each in parts),
     )
+
+
+def _mean_of(times: Iterable[float | None]) -> float | None:
+    """None unless all are known."""
+    listed = list(times)
+    return None if None in listed else statistics.fmean(time or 0.0 for time in listed)

@@ -7,15 +7,28 @@ from typing import Any
 
 import sqlalchemy as sa
 
-from warptune.api import UNFINISHED
 from warptune.workloads import Workload
-from warptune_service.store.database import Row
+from warptune_service.store.rows import (
+    BatchRow,
+    SearchRow,
+    TaskRow,
+    TrialRow,
+    read_all,
+    read_first,
+)
+from warptune_service.store.states import (
+    OPEN,
+    UNFINISHED,
+    BatchState,
+    SearchState,
+    TaskState,
+    transition,
+)
 from warptune_service.store.tables import batches, jobs, searches, tasks, trials
 from warptune_workers.node.protocol import Batch, Kind, Lease
 
-IS_OPEN = batches.c.state.in_(("waiting", "running"))
+IS_OPEN = batches.c.state.in_(OPEN)
 
-_TRIAL_FACTS = ("schedule", "latency_us", "disturbed", "build_s", "check_s", "measure_s")
 _BEST = sa.select(searches.c.best_us, searches.c.best_disturbed).where(
     searches.c.task_id == sa.bindparam("task"), searches.c.bucket == sa.bindparam("part")
 )
@@ -24,56 +37,74 @@ Key = tuple[int, int]
 """A search's task and bucket."""
 
 
-def tasks_of(connection: sa.Connection, job_id: int) -> Sequence[Row]:
+def tasks_of(connection: sa.Connection, job_id: int) -> list[TaskRow]:
     query = sa.select(tasks).where(tasks.c.job_id == job_id).order_by(tasks.c.id)
-    return connection.execute(query).all()
+    return read_all(connection, TaskRow, query)
 
 
-def open_batches(connection: sa.Connection, job_id: int) -> Sequence[Row]:
+def open_batches(connection: sa.Connection, job_id: int) -> list[BatchRow]:
     query = sa.select(batches).join(tasks).where(tasks.c.job_id == job_id, IS_OPEN)
-    return connection.execute(query).all()
+    return read_all(connection, BatchRow, query)
 
 
-def of_unfinished_tasks(connection: sa.Connection, job_id: int) -> dict[Key, Row]:
+def of_unfinished_tasks(connection: sa.Connection, job_id: int) -> dict[Key, SearchRow]:
     unfinished = tasks.c.state.in_(UNFINISHED)
     query = sa.select(searches).join(tasks).where(tasks.c.job_id == job_id, unfinished)
-    return {(row.task_id, row.bucket): row for row in connection.execute(query)}
+    return {(row.task_id, row.bucket): row for row in read_all(connection, SearchRow, query)}
 
 
-def trials_in(connection: sa.Connection, batch_ids: Collection[int]) -> Sequence[Row]:
+def trials_in(connection: sa.Connection, batch_ids: Collection[int]) -> list[TrialRow]:
     return _trials(connection, trials.c.batch_id.in_(batch_ids))
 
 
 def trials_outside(
     connection: sa.Connection, key: Key, batch_ids: Collection[int]
-) -> Sequence[Row]:
+) -> list[TrialRow]:
     return _trials(connection, _of(trials, key) & trials.c.batch_id.not_in(batch_ids))
 
 
-def first_trial(connection: sa.Connection, key: Key) -> Row | None:
+def first_trial(connection: sa.Connection, key: Key) -> TrialRow | None:
     query = sa.select(trials).where(_of(trials, key)).order_by(trials.c.id).limit(1)
-    return connection.execute(query).first()
+    return read_first(connection, TrialRow, query)
 
 
-def locked(connection: sa.Connection, key: Key) -> Row:
-    return connection.execute(sa.select(searches).where(_of(searches, key)).with_for_update()).one()
+def locked(connection: sa.Connection, key: Key) -> SearchRow:
+    query = sa.select(searches).where(_of(searches, key)).with_for_update()
+    (search,) = read_all(connection, SearchRow, query)
+    return search
+
+
+def of_tasks(connection: sa.Connection, task_ids: Collection[int]) -> list[SearchRow]:
+    """The tasks' searches, by task and then by bucket."""
+    query = sa.select(searches).where(searches.c.task_id.in_(task_ids))
+    return read_all(connection, SearchRow, query.order_by(*searches.primary_key))
 
 
 def update(connection: sa.Connection, key: Key, **values: Any) -> None:
     connection.execute(searches.update().where(_of(searches, key)).values(values))
 
 
+def finish(connection: sa.Connection, key: Key) -> None:
+    connection.execute(transition(searches, SearchState.DONE).where(_of(searches, key)))
+
+
+def finish_all(connection: sa.Connection, task_ids: Collection[int]) -> None:
+    finishing = transition(searches, SearchState.DONE)
+    connection.execute(finishing.where(searches.c.task_id.in_(task_ids)))
+
+
 def forget_winners(connection: sa.Connection, task_id: int) -> None:
     """End a task's searches with nothing to record."""
+    finish_all(connection, [task_id])
     own = searches.update().where(searches.c.task_id == task_id)
-    connection.execute(own.values(state="done", best_us=None, best_schedule=None))
+    connection.execute(own.values(best_us=None, best_schedule=None))
 
 
 def note_proposal(connection: sa.Connection, task_id: int, seconds: float) -> None:
     """The task has started, if it had not, and has spent that much more on searching."""
-    started = sa.case((tasks.c.state == "queued", "running"), else_=tasks.c.state)
-    own = tasks.update().where(tasks.c.id == task_id)
-    connection.execute(own.values(search_s=tasks.c.search_s + seconds, state=started))
+    own = tasks.c.id == task_id
+    connection.execute(transition(tasks, TaskState.RUNNING).where(own))
+    connection.execute(tasks.update().where(own).values(search_s=tasks.c.search_s + seconds))
 
 
 def note_elapsed(connection: sa.Connection, job_id: int, elapsed_s: float) -> None:
@@ -96,7 +127,6 @@ def add_batch(
         "bucket": key[1],
         "device": device,
         "kind": kind,
-        "state": "waiting",
         "workload": workload.to_json(),
         "schedules": list(schedules),
         "predictions": list(predictions),
@@ -110,33 +140,35 @@ def stop_batches(connection: sa.Connection, ids: Collection[int]) -> None:
 
 
 def stop_where(connection: sa.Connection, which: sa.ColumnElement[bool]) -> None:
-    """A running batch is told at its next report, which is still kept."""
-    closed_if_waiting = sa.case((batches.c.state == "waiting", "closed"), else_=batches.c.state)
-    open_ones = batches.update().where(which, IS_OPEN)
-    connection.execute(open_ones.values(stopping=True, state=closed_if_waiting))
+    """Close the waiting batches. A running one is told at its next report, which is still kept."""
+    stopping = batches.update().where(which, IS_OPEN).values(stopping=True)
+    stopped = connection.execute(stopping.returning(batches.c.id, batches.c.state))
+    if waiting := [id for id, state in stopped if state is BatchState.WAITING]:
+        connection.execute(transition(batches, BatchState.CLOSED).where(batches.c.id.in_(waiting)))
 
 
-def as_claimed(connection: sa.Connection, batch: Row) -> Batch:
+def as_claimed(connection: sa.Connection, batch: BatchRow) -> Batch:
     """A batch for the worker that has claimed it, less the trials of earlier attempts."""
     done: set[int] = set()
     if batch.attempt > 1:
         reported = sa.select(trials.c.position).where(trials.c.batch_id == batch.id)
         done.update(connection.scalars(reported))
-    best = connection.execute(_BEST, {"task": batch.task_id, "part": batch.bucket}).one()
+    key = {"task": batch.task_id, "part": batch.bucket}
+    best_us, best_disturbed = connection.execute(_BEST, key).one()
     return Batch(
         lease=Lease(batch_id=batch.id, attempt=batch.attempt),
         kind=batch.kind,
         workload=batch.workload,
         schedules={i: schedule for i, schedule in enumerate(batch.schedules) if i not in done},
-        best_us=best.best_us,
-        best_disturbed=best.best_disturbed,
+        best_us=best_us,
+        best_disturbed=best_disturbed,
         allowed_s=batch.allowed_s,
     )
 
 
-def _trials(connection: sa.Connection, which: sa.ColumnElement[bool]) -> Sequence[Row]:
-    query = sa.select(*(trials.c[name] for name in _TRIAL_FACTS)).where(which)
-    return connection.execute(query.order_by(trials.c.batch_id, trials.c.position)).all()
+def _trials(connection: sa.Connection, which: sa.ColumnElement[bool]) -> list[TrialRow]:
+    query = sa.select(trials).where(which).order_by(trials.c.batch_id, trials.c.position)
+    return read_all(connection, TrialRow, query)
 
 
 def _of(table: sa.Table, key: Key) -> sa.ColumnElement[bool]:

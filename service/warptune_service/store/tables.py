@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from enum import StrEnum
 from typing import Any
 
 from sqlalchemy import (
@@ -20,6 +21,8 @@ from sqlalchemy import (
     UniqueConstraint,
     false,
 )
+
+from warptune_service.store.states import BatchState, SearchState, StateColumn, TaskState
 
 metadata = MetaData()
 
@@ -42,6 +45,10 @@ def _counter(type: Any, *names: str) -> list[Column[Any]]:
 
 def _flags(*names: str) -> list[Column[Any]]:
     return [Column(name, Boolean, nullable=False, server_default=false()) for name in names]
+
+
+def _state(first: StrEnum) -> Column[StrEnum]:
+    return Column("state", StateColumn(type(first)), nullable=False, default=first)
 
 
 def _link(name: str, to: str, type: Any = BigInteger, **options: bool) -> Column[Any]:
@@ -89,7 +96,7 @@ jobs = Table(
     metadata,
     _id(),
     _link("device", "devices.key", Text, nullable=True),
-    *_required(Text, "state"),
+    _state(TaskState.QUEUED),
     *_required(Boolean, "listed"),
     *_optional(Text, "name", "reason", "target", "idempotency_key", "request_hash"),
     *_optional(Text, "owner"),  # a `warptune tune` that runs it, in place of the service
@@ -108,7 +115,8 @@ tasks = Table(
     _id(),
     _link("job_id", "jobs.id"),
     *_required(JSON, "workload"),
-    *_required(Text, "family", "state"),
+    *_required(Text, "family"),
+    _state(TaskState.QUEUED),
     *_optional(Text, "reason"),
     *_required(Double, "weight"),
     *_counter(Double, "search_s", "finalists_s"),
@@ -123,7 +131,8 @@ searches = Table(
     metadata,
     _link("task_id", "tasks.id", primary_key=True),
     Column("bucket", Integer, primary_key=True),
-    *_required(Text, "label", "state"),  # open or done
+    *_required(Text, "label"),
+    _state(SearchState.OPEN),
     *_optional(JSON(none_as_null=True), "default_schedule", "best_schedule"),
     *_optional(Double, "default_us", "best_us"),
     *_flags("default_disturbed", "best_disturbed"),
@@ -137,7 +146,8 @@ batches = Table(
     _link("task_id", "tasks.id"),
     _link("device", "devices.key", Text),
     *_required(Integer, "bucket"),
-    *_required(Text, "kind", "state"),  # waiting, running or closed
+    *_required(Text, "kind"),
+    _state(BatchState.WAITING),
     *_required(JSON, "workload", "schedules", "predictions"),
     Column("stopping", Boolean, nullable=False, default=False),
     *_counter(Integer, "attempt", "lost_attempts", "publications"),

@@ -9,12 +9,20 @@ from contextlib import contextmanager
 import sqlalchemy as sa
 
 from warptune import __version__
-from warptune.api import UNFINISHED
 from warptune.errors import InputError
 from warptune_service.errors import DatabaseAway
 from warptune_service.store import fleet, results, searching
-from warptune_service.store.database import Database, Row, now
+from warptune_service.store.database import Database, now
 from warptune_service.store.leases import lease_s
+from warptune_service.store.rows import (
+    BatchRow,
+    read_first,
+)
+from warptune_service.store.states import (
+    UNFINISHED,
+    BatchState,
+    transition,
+)
 from warptune_service.store.tables import batches, tasks, workers
 from warptune_workers.devices import Device
 from warptune_workers.node import protocol as p
@@ -25,21 +33,22 @@ _BEATS_PER_LEASE = 5
 # Every batch goes through these, so they are built once.
 _WORKER = sa.bindparam("worker", type_=sa.BigInteger)
 _OFFER = sa.select(workers.c.device, workers.c.operators).where(workers.c.id == _WORKER)
-_THIS_BATCH = batches.update().where(batches.c.id == sa.bindparam("batch"))
-_CLOSE = _THIS_BATCH.values(state="closed")
+_IS_THIS_BATCH = batches.c.id == sa.bindparam("batch")
+_CLOSE = transition(batches, BatchState.CLOSED).where(_IS_THIS_BATCH)
 _CLAIM = (
-    _THIS_BATCH.where(batches.c.state == "waiting")
+    transition(batches, BatchState.RUNNING)
+    .where(_IS_THIS_BATCH)
     .where(batches.c.device == sa.bindparam("offered"))
     .where(fleet.operator_of(batches).in_(sa.bindparam("served", expanding=True)))
-    .values(state="running", attempt=batches.c.attempt + 1, worker_id=_WORKER, heartbeat_at=now())
+    .values(attempt=batches.c.attempt + 1, worker_id=_WORKER, heartbeat_at=now())
     .returning(batches)
 )
 _LEASED = (
     sa.select(batches)
     .where(
-        batches.c.id == sa.bindparam("batch"),
+        _IS_THIS_BATCH,
         batches.c.attempt == sa.bindparam("number"),
-        batches.c.state == "running",
+        batches.c.state == BatchState.RUNNING,
     )
     .with_for_update(key_share=True)
 )
@@ -71,8 +80,9 @@ class SqlWorkQueue:
             asked = {"batch": claim.batch_id, "worker": claim.worker_id}
             if (worker := connection.execute(_OFFER, asked).first()) is None:
                 return None
-            offer = {"offered": worker.device, "served": worker.operators or []}
-            batch = connection.execute(_CLAIM, asked | offer).first()
+            device, operators = worker
+            offer = {"offered": device, "served": operators}
+            batch = read_first(connection, BatchRow, _CLAIM, asked | offer)
             return searching.as_claimed(connection, batch) if batch else None
 
     def report(self, report: p.Report) -> p.ReportResponse:
@@ -110,18 +120,15 @@ def require_compatible(version: str) -> None:
         )
 
 
-def take_back(connection: sa.Connection, batch: Row, failure: str | None) -> None:
+def take_back(connection: sa.Connection, batch: BatchRow, failure: str | None) -> None:
     """Offer a batch again. After a `failure` that it may have caused, the attempt is lost."""
     lost_attempts = batch.lost_attempts + (failure is not None)
     exhausted = lost_attempts >= MOST_LOST_ATTEMPTS
-    state = "closed" if exhausted or batch.stopping else "waiting"
-    values = {
-        "state": state,
-        "lost_attempts": lost_attempts,
-        "published_at": None,
-        "publications": 0,
-    }
-    connection.execute(batches.update().where(batches.c.id == batch.id).values(values))
+    state = BatchState.CLOSED if exhausted or batch.stopping else BatchState.WAITING
+    change = transition(batches, state).where(batches.c.id == batch.id)
+    connection.execute(
+        change.values(lost_attempts=lost_attempts, published_at=None, publications=0)
+    )
     if exhausted and not batch.stopping:
         results.give_up(
             connection,
@@ -135,7 +142,7 @@ def _renew(connection: sa.Connection, lease: p.Lease) -> bool:
     held = batches.update().where(
         batches.c.id == lease.batch_id,
         batches.c.attempt == lease.attempt,
-        batches.c.state == "running",
+        batches.c.state == BatchState.RUNNING,
     )
     renewal = held.values(heartbeat_at=now()).returning(batches.c.task_id, batches.c.stopping)
     for task_id, is_stopping in connection.execute(renewal).all():
@@ -144,8 +151,9 @@ def _renew(connection: sa.Connection, lease: p.Lease) -> bool:
     return False
 
 
-def _leased(connection: sa.Connection, lease: p.Lease) -> Row | None:
-    return connection.execute(_LEASED, {"batch": lease.batch_id, "number": lease.attempt}).first()
+def _leased(connection: sa.Connection, lease: p.Lease) -> BatchRow | None:
+    asked = {"batch": lease.batch_id, "number": lease.attempt}
+    return read_first(connection, BatchRow, _LEASED, asked)
 
 
 def _device(registration: p.Registration) -> Device:

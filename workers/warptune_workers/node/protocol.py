@@ -17,10 +17,10 @@ Amount = Annotated[float, Field(ge=0, le=1e15)]
 Name = Annotated[str, Field(max_length=200, pattern=r"^[^\x00-\x1f]*$")]
 Message = Annotated[str, Field(max_length=MAX_MESSAGE, pattern=r"^[^\x00]*$")]
 
-Kind = Literal["trials", "finalists", "whole"]
-"""`finalists`: time a search's best again. `whole`: check the buckets' winners as one bundle.
+Kind = Literal["trials", "finalists", "assembly"]
+"""`finalists`: time a search's best again. `assembly`: check the buckets' winners as one bundle.
 
-In a `whole` batch, an empty schedule stands for a bucket's default, which is timed as well.
+In an `assembly` batch, an empty schedule stands for a bucket's default, which is timed as well.
 """
 
 WorkerState = Literal["on", "draining", "set_aside", "gone"]

@@ -39,6 +39,8 @@ class Branch:
 
 @dataclass(eq=False)
 class Layer:
+    """One call of a kernel."""
+
     branches: list[Branch]  # several are joined along their channels
     fields: dict[str, Any] = field(default_factory=dict)  # of its workload's epilogue
     residual: Node | None = None
@@ -78,7 +80,7 @@ class Layer:
         return constants
 
     def workload(self, size: int | Range, pack_once: bool = False) -> Workload:
-        """Raises `InputError` for a type or a size that warptune has not."""
+        """Its workload at this size. A type or a size that warptune lacks is an `InputError`."""
         common = {"dtype": str(self.input.dtype), "bias": self.has_bias, "pack_once": pack_once}
         fields = {**common, **self.fields, self.size_field: size}
         if self.first.is_convolution:
@@ -128,6 +130,5 @@ def name_of(node: Node) -> str:
     """The path of the module that runs it, such as `encoder.layers.0.fc1`."""
     paths = [path for path, _ in node.meta.get("nn_module_stack", {}).values()]
     words = re.findall(r"\w+", paths[-1])[2:] if paths else []  # after L['self']
-    return ".".join(word for word in words if word not in ("_modules", "__self__")) or str(
-        node.name
-    )
+    path = ".".join(word for word in words if word not in ("_modules", "__self__"))
+    return path or str(node.name)

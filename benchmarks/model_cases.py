@@ -1,7 +1,9 @@
-"""Real checkpoints, each as a module of plain tensors that every runtime can take alike."""
+"""Published models, each as a module of plain tensors that every runtime can take alike."""
 
+import json
 import sys
 from functools import partial
+from pathlib import Path
 
 # This folder goes last, or its kernels.py would hide the package that transformers imports.
 sys.path.append(sys.path.pop(0))
@@ -11,9 +13,18 @@ import transformers
 from torch import nn
 
 PROMPT_TOKENS = 128
+RESNET = "microsoft/resnet-50"
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 DISTILGPT2 = "distilbert/distilgpt2"
+
+
+def load(kind, name, random_weights, **options):
+    """A checkpoint; or, with no network, a model of its configuration."""
+    if not random_weights:
+        return kind.from_pretrained(name, dtype=torch.float32, **options).eval()
+    configs = json.loads(Path(__file__).with_name("model_configs.json").read_text())
+    return kind.from_config(transformers.AutoConfig.for_model(**configs[name]), **options).eval()
 
 
 class Plain(nn.Module):
@@ -42,19 +53,19 @@ class Step(nn.Module):
         return logits, *(each for layer in cache.layers for each in (layer.keys, layer.values))
 
 
-def resnet():
-    model = transformers.AutoModelForImageClassification.from_pretrained("microsoft/resnet-50")
+def resnet(random_weights):
+    model = load(transformers.AutoModelForImageClassification, RESNET, random_weights)
     return Plain(model, "pixel_values"), (torch.randn(1, 3, 224, 224),)
 
 
-def encoder(name, length):
-    model = transformers.AutoModel.from_pretrained(name, add_pooling_layer=False)
+def encoder(name, length, random_weights):
+    model = load(transformers.AutoModel, name, random_weights, add_pooling_layer=False)
     tokens = torch.randint(1000, (1, length))
     return Plain(model, "input_ids", "attention_mask"), (tokens, torch.ones_like(tokens))
 
 
-def decoder(name, decoding):
-    step = Step(transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)).eval()
+def decoder(name, random_weights, decoding):
+    step = Step(load(transformers.AutoModelForCausalLM, name, random_weights)).eval()
     prompt = torch.randint(1000, (1, PROMPT_TOKENS))
     if not decoding:
         return step, (prompt,)

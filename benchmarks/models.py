@@ -24,12 +24,12 @@ from warptune_workers.timing import wait_for_spinning_threads
 
 PEERS = ("eager", "inductor", "onnxruntime")
 _ROUNDS, _ROUND_S = 12, 0.25
-_TOLERANCE = 1e-3  # of the relative error; a GPU's peers convolve in TF32
+_TOLERANCES = {"cpu": 1e-3, "cuda": 1e-2}  # of the relative error; a GPU convolves in TF32
 
 
-def inductor(model, inputs):
+def inductor(model, inputs, mode):
     with torch._inductor.config.patch(freezing=True):
-        compiled = torch.compile(model, dynamic=False)
+        compiled = torch.compile(model, dynamic=False, mode=mode)
         compiled(*inputs)
     return partial(compiled, *inputs)
 
@@ -52,7 +52,7 @@ def onnx_runtime(model, inputs, path):
 def check(call, expected):
     for result, wanted in zip(call(), expected, strict=True):
         error = (torch.as_tensor(result) - wanted).norm() / wanted.norm()
-        if not error <= _TOLERANCE:
+        if not error <= _TOLERANCES[wanted.device.type]:
             raise ArithmeticError(f"its output is off by {error:.1e}")
 
 
@@ -80,15 +80,16 @@ def _median_s(call, device):
 def run_case(name, arguments, folder):
     torch.compiler.reset()
     torch.manual_seed(0)
-    model, inputs = CASES[name]()
+    model, inputs = CASES[name](arguments.random_weights)
     model, inputs = model.eval().to(arguments.device), tuple(x.to(arguments.device) for x in inputs)
-    expected, fast = model(*inputs), warptune.torch.optimize(model, inputs, arguments.time_limit)
+    expected = model(*inputs)
+    fast = warptune.torch.optimize(model, inputs, arguments.time_limit, mode=arguments.mode)
     if arguments.explain:
         print(warptune.torch.explain(fast), file=sys.stderr)
     calls, failures = {"warptune": partial(fast, *inputs), "eager": partial(model, *inputs)}, {}
     check(calls["warptune"], expected)
     makers = {
-        "inductor": inductor,
+        "inductor": partial(inductor, mode=arguments.mode),
         "onnxruntime": partial(onnx_runtime, path=folder / f"{name}.onnx"),
     }
     for peer, make in makers.items():
@@ -116,6 +117,8 @@ def parse_arguments():
     parser.add_argument("--device", choices=("cpu", "cuda"), default="cpu")
     parser.add_argument("--only", nargs="+", choices=CASES, default=list(CASES))
     parser.add_argument("--time-limit", type=float, default=180, help="seconds of tuning a model")
+    parser.add_argument("--random-weights", action="store_true", help="download no checkpoint")
+    parser.add_argument("--mode", help="of torch.compile, for both compilers: reduce-overhead")
     parser.add_argument("--exports", type=Path, help="a folder that keeps the ONNX files")
     parser.add_argument("--explain", action="store_true", help="print each model's operations")
     parser.add_argument("--json", action="store_true", help="print a line of JSON for each case")

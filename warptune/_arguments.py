@@ -50,14 +50,20 @@ def check_group_indices(name: str, tensor: Memory, group_size: int) -> None:
         raise InputError(name, f"must be a rearrangement of {expected}")
 
 
-def result_shape(signature: Signature, shapes: Mapping[str, Sequence[Any]]) -> tuple[Any, ...]:
-    """From every input's shape. Nothing is checked, so the sizes may be a tracer's symbols."""
+def sizes_in(signature: Signature, shapes: Mapping[str, Sequence[Any]]) -> dict[str, Any]:
+    """The dynamic dimensions. Nothing is checked, so the sizes may be a tracer's symbols."""
     sizes: dict[str, Any] = {}
     for spec in signature.inputs:
-        sizes |= _dimensions(spec, _with_batch(signature, spec, shapes[spec.name]))
+        if spec.name in shapes:
+            sizes |= _dimensions(spec, _with_batch(signature, spec, shapes[spec.name]))
+    return sizes
+
+
+def result_shape(signature: Signature, shapes: Mapping[str, Sequence[Any]]) -> tuple[Any, ...]:
+    """From the shapes of the first input and of any others. They too may be symbols."""
     first = signature.inputs[0]
     left_out = len(first.shape) - len(shapes[first.name])  # the result follows it in that
-    return signature.output.shape_at(sizes)[left_out:]
+    return signature.output.shape_at(sizes_in(signature, shapes))[left_out:]
 
 
 def _check_dtype(spec: TensorSpec, dtype: str) -> None:
@@ -86,7 +92,7 @@ def _dimensions(spec: TensorSpec, shape: Sequence[Any]) -> dict[str, Any]:
     for extent, size in zip(spec.shape, shape, strict=False):
         if isinstance(extent, str):
             factor, name = split_extent(extent)
-            sizes[name] = size // factor
+            sizes[name] = size if factor == 1 else size // factor
     return sizes
 
 

@@ -15,10 +15,11 @@ from warptune.internal.bundle import Bundle, Manifest
 from warptune.internal.cpu import CpuLauncher
 from warptune.internal.fast_call import FastCall, decline, fast_call
 from warptune.internal.launchers import open_launcher
-from warptune.internal.native_call import Dispatch, NativeCall
+from warptune.internal.native_call import NativeCall, Split
 from warptune.internal.plan import evaluate
 from warptune.internal.route import Caller, Launcher, make_route, workspace_layout
 from warptune.internal.tensors import (
+    DEVICE_ALIGN,
     HOST,
     READERS,
     Layout,
@@ -27,9 +28,9 @@ from warptune.internal.tensors import (
     plain_layout,
     result_maker,
 )
+from warptune.operators.signature import Signature
 from warptune.workloads import Workload
 
-DEVICE_ALIGN = 16
 _MOST_CASES = 1024
 
 
@@ -71,6 +72,22 @@ class Kernel:
     def inputs(self) -> tuple[str, ...]:
         """The names of the tensors that a call still needs."""
         return self._names
+
+    @property
+    def signature(self) -> Signature:
+        """All of its tensors, bound or not, and its dynamic dimensions."""
+        return self._signature
+
+    @property
+    def uses_tf32(self) -> bool:
+        """Whether it rounds float32 operands to TF32."""
+        return self._manifest.traits.tf32
+
+    @property
+    def bound_bytes(self) -> int:
+        """The memory that its bound inputs take. What several buckets share counts once."""
+        held = (memory for plan in self._plans for memory in plan.ready.values())
+        return sum({memory.pointer: memory.layout.bytes for memory in held}.values())
 
     def __repr__(self) -> str:
         return (
@@ -115,7 +132,7 @@ class Kernel:
     def bind(self, **tensors: Any) -> Kernel:
         """A kernel with these inputs fixed: uploaded, packed or transformed now, and only now.
 
-        Host tensors are copied. Device tensors are not, so leave them unchanged afterwards.
+        The tensors are copied, so later changes to them do not reach the kernel.
         """
         arguments.check_names(tensors, self._names, self._bound)
         given = {name: _as_memory(name, tensor) for name, tensor in tensors.items()}
@@ -137,15 +154,17 @@ class Kernel:
         chosen = self._plan_for(sizes)
         return workspace_layout(chosen.plan, sizes, chosen.ready)[1]
 
-    def _result_shape(self, shapes: Mapping[str, Sequence[Any]]) -> tuple[Any, ...]:
-        """With no checks, so that the sizes may be a tracer's symbols."""
+    def result_shape(self, shapes: Mapping[str, Sequence[Any]]) -> tuple[Any, ...]:
+        """From its inputs' shapes. Nothing is checked, so the sizes may be a tracer's symbols."""
         bound = {name: layout.shape for name, layout in self._bound.items()}
         return arguments.result_shape(self._signature, {**bound, **shapes})
 
-    def _native_call(self, dispatch: Dispatch) -> NativeCall:
-        """Of a CPU kernel whose constants are bound."""
-        assert isinstance(self._launcher, CpuLauncher)
-        return NativeCall(self._launcher, self._plans, dispatch, self._names[0])
+    def native_call(self) -> NativeCall:
+        """For hosts that call it from C, with its remaining inputs, its result and its sizes."""
+        names, device = (*self._names, "out"), self._launcher.device_for(self._bound)
+        split = Split.of(self.workload, names, on_gpu=device != HOST)
+        sizes = list(self._signature.dynamic)
+        return NativeCall(self._launcher, device, self._plans, names, sizes, split)
 
     def _check_group_indices(self, tensors: Mapping[str, Any]) -> None:
         for name, group_size in self._signature.group_indices.items():
@@ -169,7 +188,7 @@ class Kernel:
         home = _common_device(passed)
         layouts = {**self._bound, **passed}
         sizes = arguments.read_sizes(self._signature, layouts)
-        shape = self._result_shape({name: layout.shape for name, layout in passed.items()})
+        shape = self.result_shape({name: layout.shape for name, layout in passed.items()})
         result = passed.setdefault("out", Layout(shape, self._signature.output.dtype, home))
         chosen, device = self._plan_for(sizes), self._launcher.device_for(layouts)
         route = make_route(self._launcher, device, chosen.plan, sizes, names, chosen.ready)
@@ -230,10 +249,7 @@ def _stream_handle(stream: Any) -> int:
 
 def _as_memory(name: str, tensor: Any) -> Memory:
     pointer, raw = READERS[type(tensor)](name, tensor, 0)
-    layout = plain_layout(name, raw)
-    if layout.device != HOST and pointer % DEVICE_ALIGN:
-        raise InputError(name, f"must be aligned to {DEVICE_ALIGN} bytes")
-    return Memory(pointer, layout, tensor)
+    return Memory(pointer, plain_layout(name, raw), tensor)
 
 
 def _workspace(case: _Case, tensor: Any) -> int:
@@ -242,6 +258,8 @@ def _workspace(case: _Case, tensor: Any) -> int:
         raise InputError("workspace", f"must be uint8, of at least {case.workspace_bytes} bytes")
     if memory.layout.device != case.device:
         raise InputError("workspace", "must be on the device that the kernel runs on")
+    if case.device != HOST and memory.pointer % DEVICE_ALIGN:
+        raise InputError("workspace", f"must be aligned to {DEVICE_ALIGN} bytes")
     if isinstance(tensor, np.ndarray) and not tensor.flags.writeable:
         raise InputError("workspace", "is read-only")
     return memory.pointer

@@ -1,52 +1,42 @@
 """What the graph pass finds and fuses. The rewritten graph runs as it is, without Inductor."""
 
 import math
+from unittest import mock
 
 import pytest
-
-import warptune
-from tests.making import bundle_of
 
 torch = pytest.importorskip("torch")
 nn, functional = torch.nn, torch.nn.functional
 
-from warptune.torch._backend import CompiledGraph, layers_of, trace_to_aten  # noqa: E402
-from warptune.torch._binding import LayerKernel  # noqa: E402
-from warptune.torch._rewriting import rewrite  # noqa: E402
+from tests.pytorch.running import (  # noqa: E402
+    NO_FALLING_BACK,
+    OURS,
+    Model,
+    assert_agrees,
+    default_kernels,
+)
+from warptune.torch import _backend  # noqa: E402
+from warptune.torch._backend import layers_of  # noqa: E402
 
-
-class Model(nn.Module):
-    def __init__(self, formula, **parts):
-        super().__init__()
-        self.formula = formula
-        for name, part in parts.items():
-            setattr(self, name, part)
-
-    def forward(self, x):
-        return self.formula(self, x)
+pytestmark = NO_FALLING_BACK
 
 
 def fused(model, x):
     """The workloads' descriptions and the reasons for the rest. It checks the result too."""
     found = []
 
-    def compile(module, inputs):
+    def noting(module):
         layers, others = layers_of(module)
         workloads = [layer.workload(layer.size) for layer in layers]
         found.extend(
             [*(each.describe().replace(" float32", "") for each in workloads), *others.values()]
         )
-        kernels = [
-            LayerKernel(warptune.load(bundle_of(workload).to_bytes()), layer.constants)
-            for workload, layer in zip(workloads, layers, strict=True)
-        ]
-        kept = rewrite(module, layers)
-        return CompiledGraph(module.forward, kept, kernels, is_native=False)
+        return layers, others
 
     torch.compiler.reset()
-    compiled = torch.compile(model.eval(), backend=lambda *graph: trace_to_aten(*graph, compile))
-    with torch.no_grad():
-        torch.testing.assert_close(compiled(x), model(x), rtol=1e-4, atol=1e-5)
+    compiled = torch.compile(model.eval(), backend="warptune", options=OURS)
+    with default_kernels(inductor=False), mock.patch.object(_backend, "layers_of", noting):
+        assert_agrees(compiled, model, x)
     return found
 
 

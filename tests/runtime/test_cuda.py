@@ -119,9 +119,19 @@ def in_a_graph(workload, data):
     assert_close(raw.download(out, np.float16), expected, workload)
 
 
+def bound_and_then_changed(workload, data):
+    inputs, expected = problem(workload)
+    tensors = {name: raw.upload(each) for name, each in inputs.items()}
+    kernel = warptune.load(data).bind(x=tensors["x"])
+    raw.use_device()
+    check(cu.cuMemsetD8(tensors["x"].pointer, 0, tensors["x"].layout.bytes))
+    assert_close(kernel(w=inputs["w"]), expected, workload)
+
+
 @pytest.mark.parametrize("target", DRIVERS)
 @pytest.mark.parametrize(
-    "function", [with_numpy, with_dlpack, from_threads_and_streams, in_a_graph]
+    "function",
+    [with_numpy, with_dlpack, from_threads_and_streams, in_a_graph, bound_and_then_changed],
 )
 def test_calls(function, target):
     run(target, function)

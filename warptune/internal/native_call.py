@@ -1,93 +1,176 @@
-"""A bound CPU kernel as tables, which a C function runs with no Python in between.
+"""A bound kernel as tables of 64-bit words, which native_call.c runs with no Python in between.
 
-It serves a layer: one input, perhaps a residual, and at most one dynamic dimension.
+A list is its length and then its items. An expression is an operation and then its operands.
+
+    plan:    its condition; a list of its workspace's pieces' bytes; a list of launches
+    launch:  its function; a list of arguments; and on a GPU, what `cuda/native_launch.py` adds
+
+An expression's values are the call's tensors, then its sizes, then the workspace's pieces.
 """
 
 from __future__ import annotations
 
 import ctypes
+import math
 import os
 import subprocess
 import tempfile
-from collections.abc import Mapping, Sequence
+from array import array
+from collections.abc import Iterable, Mapping, Sequence
 from functools import cache
+from itertools import chain
 from pathlib import Path
-from typing import Any, NamedTuple
-
-import numpy as np
+from typing import Any, NamedTuple, get_args
 
 from warptune._binding import BoundPlan
-from warptune.errors import WarptuneError
-from warptune.internal.bundle import Manifest
+from warptune.errors import BundleError, DeviceError, WarptuneError
 from warptune.internal.cpu import CpuLauncher, load_library
-from warptune.internal.integers import round_up
-from warptune.internal.plan import SizeArgument, evaluate
-from warptune.internal.route import WORKSPACE_ALIGN
-from warptune.internal.tensors import address_of
-from warptune.operators.fields import ends
+from warptune.internal.plan import KeyArgument, Launch, Operator, Size
+from warptune.internal.route import Launcher
+from warptune.internal.tensors import DEVICE_ALIGN, HOST, Layout
+from warptune.operators.signature import TensorSpec, split_extent
+from warptune.workloads import Workload
 
-_NUMBER, _INPUT, _RESIDUAL, _OUT, _SIZE, _WORKSPACE = range(6)  # as in native_call.c's `bases`
+# As in native_call.c, whose other operations follow in the order of `Operator`.
+_NUMBER, _VALUE, _KEY, _FIRST_OPERATOR = range(4)
+_MOST_PIECES = 32
+_OUT_OF_MEMORY = 2
+_OPENMP = ("GOMP_teams", "omp_get_thread_limit", "omp_get_max_threads", "omp_get_num_procs")
 
 
-class Dispatch(NamedTuple):
-    """What all bindings of one kernel share. It takes a pass over every size to find."""
+class Split(NamedTuple):
+    """How a size beyond a kernel's range is run: in parts, each of which is within the range."""
 
-    plan_by_size: list[int]
-    workspace_bytes: list[dict[str, int]]  # of each plan's pieces, at their largest
+    dimension: str
+    step: int
+    bytes: list[int]  # for each tensor, of one unit of the dimension
 
     @staticmethod
-    def of(manifest: Manifest, dimension: str) -> Dispatch:
-        """`dimension` names the kernel's one size, which may be fixed."""
-        plans, (low, high) = manifest.plans, ends(getattr(manifest.workload, dimension))
-        found = Dispatch([0] * low, [{} for _ in plans])
-        for size in range(low, high + 1):
-            sizes = {dimension: size}
-            index = next(i for i, plan in enumerate(plans) if evaluate(plan.when, sizes))
-            found.plan_by_size.append(index)
-            largest = found.workspace_bytes[index]
-            for piece in plans[index].workspace:
-                largest[piece.name] = max(largest.get(piece.name, 0), evaluate(piece.bytes, sizes))
-        return found
+    def of(workload: Workload, names: Sequence[str], on_gpu: bool) -> Split | None:
+        """For calls that bring the tensors of these names.
+
+        Parts need no copies if the dimension is the outermost of every tensor that has it.
+        """
+        specs = {spec.name: spec for spec in (*workload.inputs, workload.output)}
+        for dimension in workload.independent_dimensions:
+            span = workload.dynamic.get(dimension)
+            units = {name: _unit_bytes(spec, dimension) for name, spec in specs.items()}
+            bound = (unit for name, unit in units.items() if name not in names)
+            if span is None or span.min > 1 or None in units.values() or any(bound):
+                continue
+            moves = [units[name] or 0 for name in names]
+            multiple = DEVICE_ALIGN // math.gcd(DEVICE_ALIGN, *moves) if on_gpu else 1
+            if step := span.max // multiple * multiple:
+                return Split(dimension, step, moves)
+        return None
+
+
+def _unit_bytes(spec: TensorSpec, dimension: str) -> int | None:
+    """0 if the tensor has no such axis, and None if its parts would not be contiguous."""
+    if dimension not in (split_extent(each)[1] for each in spec.shape if isinstance(each, str)):
+        return 0
+    outermost, *inner = (each for each in spec.shape if each != 1)
+    fixed = tuple(each for each in inner if isinstance(each, int))
+    is_contiguous = outermost == dimension and len(fixed) == len(inner)
+    return Layout(fixed, spec.dtype, HOST).bytes if is_contiguous else None
 
 
 class NativeCall:
-    """The caller answers for the tensors' shapes, and for the size being in range."""
+    """A kernel's tables. Callers answer for shapes, alignment, and sizes being in range."""
 
     def __init__(
-        self, launcher: CpuLauncher, plans: Sequence[BoundPlan], dispatch: Dispatch, input: str
+        self,
+        launcher: Launcher,
+        device: int,
+        plans: Sequence[BoundPlan],
+        tensors: Sequence[str],
+        sizes: Sequence[str],
+        split: Split | None,
     ) -> None:
         self._plans = plans  # they own the packed weights
-        self._routes = [
-            np.array(_route(launcher, plan, pieces, input), np.int64)
-            for plan, pieces in zip(plans, dispatch.workspace_bytes, strict=True)
-        ]
-        self._table = np.array(list(map(address_of, self._routes)))[dispatch.plan_by_size]
-        self.address = address_of(self._table)
+        self._tables: list[array[int]] = []
+        tables = [self._table(_plan(launcher, device, each, [*tensors, *sizes])) for each in plans]
+        parts = [0, 1, 0]
+        if split:
+            parts = [sizes.index(split.dimension), split.step, self._table(split.bytes)]
+        head = [len(tensors), len(sizes), *parts, self._table([*tables, 0])]
+        self.address = self._table([*head, *_openmp_words(launcher), *_driver_words(device)])
 
-    def __call__(self, x: int, residual: int | None, out: int, size: int) -> None:
-        if runner()(self.address, x, residual, out, size):
-            raise MemoryError("there is no memory for a kernel's workspace")
+    def _table(self, words: Iterable[int]) -> int:
+        self._tables.append(array("q", words))
+        return self._tables[-1].buffer_info()[0]
 
 
-def _route(
-    launcher: CpuLauncher, bound: BoundPlan, pieces: Mapping[str, int], input: str
+def workspace_bytes(call: int, given: Sequence[int]) -> int:
+    """What `run` needs on a GPU."""
+    return int(native_library().warptune_workspace_bytes(call, array("q", given).tobytes()))
+
+
+def run(call: int, given: Sequence[int], workspace: int = 0, stream: int = 0) -> None:
+    """`call` is a `NativeCall`'s address. `given` has the tensors' addresses, then the sizes."""
+    status = native_library().warptune_run(call, array("q", given).tobytes(), workspace, stream)
+    if status == _OUT_OF_MEMORY:
+        raise MemoryError("there is no memory for a kernel's workspace")
+    if status:
+        raise DeviceError(f"a launch failed with status {status}")
+
+
+def _plan(launcher: Launcher, device: int, bound: BoundPlan, given: Sequence[str]) -> list[int]:
+    plan = bound.plan
+    pieces = [piece for piece in plan.workspace if piece.name not in bound.ready]
+    if len(pieces) > _MOST_PIECES:
+        raise BundleError(f"a plan's workspace has more than {_MOST_PIECES} pieces")
+    names = [*given, *(piece.name for piece in pieces)]
+    known = {name: [_VALUE, i] for i, name in enumerate(names)}
+    known |= {name: [_NUMBER, memory.pointer] for name, memory in bound.ready.items()}
+    known[KeyArgument().name] = [_KEY]
+    return [
+        *expression(plan.when, known),
+        *listed([expression(piece.bytes, known) for piece in pieces]),
+        *listed([_launch(launcher, device, plan.module, each, known) for each in plan.launches]),
+    ]
+
+
+def _launch(
+    launcher: Any, device: int, module: str, launch: Launch, known: Mapping[str, list[int]]
 ) -> list[int]:
-    places = {input: (_INPUT, 0), "residual": (_RESIDUAL, 0), "out": (_OUT, 0)}
-    places |= {name: (_NUMBER, memory.pointer) for name, memory in bound.ready.items()}
-    end = 0
-    for piece in bound.plan.workspace:
-        if piece.name not in places:
-            places[piece.name] = _WORKSPACE, end
-            end += round_up(pieces.get(piece.name, 0), WORKSPACE_ALIGN)
-    words = [end, len(bound.plan.launches)]
-    for launch in bound.plan.launches:
-        words += [
-            address_of_function(launcher.function(bound.plan.module, launch)),
-            len(launch.arguments),
-        ]
-        for each in launch.arguments:
-            words += (_SIZE, 0) if isinstance(each, SizeArgument) else places[each.name]
-    return words
+    arguments = listed([known[each.name] for each in launch.arguments])
+    if isinstance(launcher, CpuLauncher):
+        return [address_of_function(launcher.function(module, launch)), *arguments]
+    from warptune.internal.cuda.native_launch import launch_words
+
+    function = launcher.modules(device).functions[module, launch.kernel]
+    return [int(function), *arguments, *launch_words(launch, known)]
+
+
+def _openmp_words(launcher: Launcher) -> list[int]:
+    """The functions that cap a bundle's fixed threads, as `fixed_threads.py` does; or nulls."""
+    if not isinstance(launcher, CpuLauncher) or not launcher.fixed_threads:
+        return [0] * len(_OPENMP)
+    module = min(launcher.fixed_threads)
+    return [address_of_function(launcher.symbol(module, name)) for name in _OPENMP]
+
+
+def _driver_words(device: int) -> list[int]:
+    if device == HOST:
+        return [0]
+    from warptune.internal.cuda.native_launch import driver_words
+
+    return driver_words(device)
+
+
+def expression(size: Size, known: Mapping[str, list[int]]) -> list[int]:
+    if isinstance(size, int):
+        return [_NUMBER, size]
+    if isinstance(size, str):
+        return known[size]
+    op, left, right = size
+    code = _FIRST_OPERATOR + get_args(Operator).index(op)
+    return [code, *expression(left, known), *expression(right, known)]
+
+
+def listed(items: Sequence[Sequence[int]]) -> list[int]:
+    return [len(items), *chain.from_iterable(items)]
 
 
 def address_of_function(function: Any) -> int:
@@ -95,14 +178,16 @@ def address_of_function(function: Any) -> int:
 
 
 @cache
-def runner() -> Any:
-    """native_call.c's function, compiled on first use."""
+def native_library() -> ctypes.CDLL:
+    """native_call.c, compiled on first use."""
     with tempfile.TemporaryDirectory() as folder:
-        source, library = Path(__file__).with_suffix(".c"), Path(folder, "native_call.so")
+        source, path = Path(__file__).with_suffix(".c"), Path(folder, "native_call.so")
         command = [os.environ.get("CC", "cc"), "-O2", "-shared", "-fPIC", "-pthread"]
-        done = subprocess.run([*command, source, "-o", library], capture_output=True, text=True)
+        done = subprocess.run([*command, source, "-o", path], capture_output=True, text=True)
         if done.returncode:
             raise WarptuneError(f"the C compiler failed: {done.stderr}")
-        function = load_library(library.read_bytes()).warptune_run
-    function.argtypes = [*[ctypes.c_void_p] * 4, ctypes.c_int64]
-    return function
+        library = load_library(path.read_bytes())
+    library.warptune_run.argtypes = [ctypes.c_void_p] * 4
+    library.warptune_workspace_bytes.argtypes = [ctypes.c_void_p] * 2
+    library.warptune_workspace_bytes.restype = ctypes.c_int64
+    return library

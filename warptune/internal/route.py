@@ -13,7 +13,6 @@ from warptune.internal.plan import (
     KeyArgument,
     Launch,
     Plan,
-    SettledArgument,
     SizeArgument,
     evaluate,
 )
@@ -60,7 +59,7 @@ class Launcher(Protocol):
     def allocate(self, layout: Layout) -> Memory: ...
 
     def keep(self, tensor: Memory, device: int) -> Memory:
-        """An input to be bound, on `device`."""
+        """A copy, on `device`, of an input to be bound."""
 
     def settle(self, route: Route, workspace: int = 0) -> None:
         """Run a route that has no tensors of a caller, and wait for it."""
@@ -95,7 +94,7 @@ def make_route(
 ) -> Route:
     """`passed` names the tensors that each call brings, and `ready` holds those that stay."""
     offsets, total = workspace_layout(plan, sizes, ready)
-    numbers = [0, 1, *sizes.values()]
+    numbers = [0, *sizes.values()]
     words: list[str | int] = [*passed, *ready, *numbers, *offsets]
 
     def word(argument: Argument) -> str | int:
@@ -103,8 +102,6 @@ def make_route(
         match argument:
             case SizeArgument():
                 return sizes[argument.name]
-            case SettledArgument():
-                return int(plan.is_settled(argument, ready))
             case KeyArgument():
                 return 0  # the step draws it
         return argument.name

@@ -17,6 +17,7 @@ from warptune.internal import dlpack
 from warptune.internal.dtypes import ITEM_BYTES, numpy_dtype
 
 HOST = -1
+DEVICE_ALIGN = 16  # bytes, of every tensor that a CUDA kernel takes
 _CACHE_LINE = 64
 
 RawLayout = tuple[Any, Any, Any]

@@ -2,128 +2,120 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+import copy
+import threading
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch._dynamo.backends.common import aot_autograd
+from torch._dynamo.exc import RestartAnalysis
 from torch._guards import TracingContext, detect_fake_mode
 from torch._inductor.compile_fx import compile_fx
 from torch._subclasses.fake_tensor import unset_fake_temporarily
-from torch.utils.weak import WeakIdKeyDictionary
 
-from warptune.torch._binding import BoundLayer, LayerKernel, require_originals, runs_on_cpu
-from warptune.torch._choosing import Chooser, Decision, describe_others
+from warptune._kernel import Kernel
+from warptune.torch._binding import LayerKernel
+from warptune.torch._choosing import Chooser
+from warptune.torch._compiled import CompiledGraph, Program
+from warptune.torch._cuda_graphs import Code, can_capture
 from warptune.torch._fusing import find_layers
 from warptune.torch._layers import Layer
-from warptune.torch._lowering import address_table
+from warptune.torch._lowering import CACHE_TAG
 from warptune.torch._rewriting import rewrite
-from warptune.torch._stamps import Stamp
+from warptune.torch._settings import Settings
+from warptune.torch._survey import Survey
 
-Compiled = Callable[..., Any]
 
+class _ThreadCalls(threading.local):
+    """How many graphs the calling thread has run."""
 
-class CompiledGraph:
-    """Inductor's code, behind a check that the packed weights are those of this call."""
+    count = 0
 
-    _boxed_call = True  # it takes its inputs as one list
-
-    def __init__(
-        self, code: Compiled, kept: list[int], kernels: list[LayerKernel], is_native: bool
-    ) -> None:
-        self._code, self._kept, self._kernels, self._is_native = code, kept, kernels, is_native
-        self._packed = sorted({i for each in kernels for i in each.positions})
-        self._bindings = WeakIdKeyDictionary()  # one graph serves every instance of a model
-        self.packed_parameters, self.read_parameters = WeakIdKeyDictionary(), WeakIdKeyDictionary()
-
-    def __call__(self, inputs: list[Any]) -> Any:
-        parameters = [inputs[i] for i in self._packed]
-        binding = self._bindings.get(parameters[0])
-        if binding is None or not binding[0].matches(parameters):
-            binding = self._bindings[parameters[0]] = Stamp(parameters), *self._bind(inputs)
-        return self._code(*[inputs[i] for i in self._kept], binding[1])
-
-    @property
-    def layers(self) -> list[BoundLayer]:
-        return [layer for _, _, layers in self._bindings.values() for layer in layers]
-
-    def _bind(self, inputs: list[Any]) -> tuple[torch.Tensor, list[BoundLayer]]:
-        read = [inputs[i] for i in self._kept if isinstance(inputs[i], torch.Tensor)]
-        require_originals(read)
-        layers = [each.bind(inputs) for each in self._kernels]
-        for tensor in read:
-            self.read_parameters[tensor] = True
-        for i in self._packed:
-            self.packed_parameters[inputs[i]] = True
-        return address_table(layers, self._is_native), layers
+    def add(self) -> None:
+        self.count += 1
 
 
 class Backend:
     """It uses stored records, and never tunes."""
 
-    def __init__(self) -> None:
-        self.chooser = Chooser()
-        self.decisions: list[list[Decision]] = []  # for each graph
+    def __init__(self, settings: Settings) -> None:
+        self.settings, self.chooser = settings, Chooser(settings)
         self.graphs: list[CompiledGraph] = []
+        self.thread_calls = _ThreadCalls()
+        self.survey: Survey | None = None  # if set, it takes the graphs that lack records
+        self.name = "the model"  # of what is being compiled
+        self.on_compile: Callable[[str], object] = lambda name: None
 
-    def __call__(self, module: torch.fx.GraphModule, inputs: Sequence[Any]) -> Compiled:
+    def __call__(self, module: torch.fx.GraphModule, inputs: Sequence[Any]) -> Code:
         tensors = [each for each in inputs if isinstance(each, torch.Tensor)]
         if torch.is_grad_enabled() and any(each.requires_grad for each in tensors):
             return module.forward  # type: ignore[no-any-return]
         return trace_to_aten(module, inputs, self._compile)
 
-    def weight_bytes(self) -> tuple[int, int]:
-        """Of the packed weights, and of the parameters that they were made from."""
-        layers = {layer for graph in self.graphs for layer in graph.layers}
-        parameters = {each for graph in self.graphs for each in graph.packed_parameters}
-        return sum(each.bytes for each in layers), sum(each.nbytes for each in parameters)
+    def _compile(self, module: torch.fx.GraphModule, inputs: list[Any]) -> Code:
+        original = torch.fx.GraphModule(module, copy.deepcopy(module.graph))
+        graph = CompiledGraph(self.name, original.forward, self.thread_calls.add)
+        try:
+            layers, others = layers_of(module)
+            with unset_fake_temporarily():
+                if self.survey and self.survey.takes(layers, self.chooser):
+                    return self.survey.counting(layers, graph)
+                self.on_compile(self.name)
+                decisions = self.chooser.decide(layers)
+                graph.decisions = [*decisions.values(), *self.chooser.describe_others(others)]
+            ours = {layer: each.kernel for layer, each in decisions.items() if each.kernel}
+            graph.use(self._program(module, inputs, ours))
+        except RestartAnalysis:  # no failure: Dynamo is to trace it again
+            raise
+        except Exception as error:
+            graph.give_up(error)
+        self.graphs.append(graph)
+        return graph
 
-    def _compile(self, module: torch.fx.GraphModule, inputs: list[Any]) -> Compiled:
-        layers, others = layers_of(module)
-        with unset_fake_temporarily():
-            self.chooser.fetch(layers)
-            decisions = {layer: self.chooser.decide(layer) for layer in layers}
-            self.decisions.append([*decisions.values(), *describe_others(others)])
-        ours = {layer: each.kernel for layer, each in decisions.items() if each.kernel}
-        if not ours:
-            return _checking_originals(compile_fx(module, inputs))
-        with detect_fake_mode(inputs):
-            table = torch.empty(1 + len(ours), dtype=torch.int64, device="cpu")
-        kept = rewrite(module, list(ours))
-        tensors = (each for each in inputs if isinstance(each, torch.Tensor))
-        is_native = all(each.is_cpu for each in tensors) and all(map(runs_on_cpu, ours.values()))
-        options = {"cpp_wrapper": is_native}
-        code = compile_fx(module, [*(inputs[i] for i in kept), table], config_patches=options)
+    def _program(
+        self, module: torch.fx.GraphModule, inputs: list[Any], ours: Mapping[Layer, Kernel]
+    ) -> Program:
+        parameters = set(_parameter_positions())
+        devices = {each.device for each in inputs if isinstance(each, torch.Tensor)}
+        gpu = next((each for each in devices if each.type == "cuda"), None)
+        replayed_on = gpu if self.settings.replays and can_capture(module.graph) else None
         kernels = [LayerKernel(kernel, layer.constants) for layer, kernel in ours.items()]
-        self.graphs.append(CompiledGraph(code, kept, kernels, is_native))
-        return self.graphs[-1]
+        options = self.settings.for_inductor([layer.input.device for layer in ours], devices)
+        kept, tables = list(range(len(inputs))), []
+        if ours:
+            kept = rewrite(module, ours)
+            with detect_fake_mode(inputs):
+                tables.append(torch.empty(2 + len(ours), dtype=torch.int64, device="cpu"))
+        tag = torch.compiler.config.cache_key_tag + CACHE_TAG
+        with torch.compiler.config.patch(cache_key_tag=tag):
+            code = compile_fx(module, [*(inputs[i] for i in kept), *tables], config_patches=options)
+        return Program(code, kept, kernels, parameters, replayed_on)
 
 
-def backend(module: torch.fx.GraphModule, inputs: Sequence[Any], **_: Any) -> Compiled:
+def backend(
+    module: torch.fx.GraphModule,
+    inputs: Sequence[Any],
+    mode: str | None = None,
+    options: Mapping[str, Any] | None = None,
+) -> Code:
     """What `torch.compile(model, backend="warptune")` calls."""
-    return Backend()(module, inputs)
+    return Backend(Settings.of(mode, options))(module, inputs)
 
 
-def trace_to_aten(module: torch.fx.GraphModule, inputs: Sequence[Any], then: Compiled) -> Compiled:
+def trace_to_aten(module: torch.fx.GraphModule, inputs: Sequence[Any], then: Code) -> Code:
     """`then` compiles the functional graph, in which activations and norms are still whole."""
     return aot_autograd(fw_compiler=then)(module, inputs)  # type: ignore[no-any-return]
 
 
 def layers_of(module: torch.fx.GraphModule) -> tuple[list[Layer], dict[torch.fx.Node, str]]:
     """Call this inside `trace_to_aten`, which knows the inputs that are parameters."""
-    layers, others = find_layers(
-        module.graph, TracingContext.get().fw_metadata.static_input_indices
-    )
+    layers, others = find_layers(module.graph, _parameter_positions())
     if module.graph.find_nodes(op="call_function", target=torch.ops.aten.as_strided.default):
         reason = "the graph uses as_strided, so its tensors must keep their strides"
         return [], others | {each.product: reason for layer in layers for each in layer.branches}
     return layers, others
 
 
-def _checking_originals(code: Compiled) -> Compiled:
-    def run(inputs: list[Any]) -> Any:
-        require_originals(inputs)
-        return code(*inputs)
-
-    run._boxed_call = True  # type: ignore[attr-defined]
-    return run
+def _parameter_positions() -> list[int]:
+    return list(TracingContext.get().fw_metadata.static_input_indices)

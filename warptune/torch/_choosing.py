@@ -3,24 +3,29 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 
+import torch
 from torch.fx import Node
 
 from warptune._kernel import Kernel
 from warptune.errors import InputError
+from warptune.internal.native_call import Split
 from warptune.operators.fields import ends
-from warptune.torch import _records, _timing
+from warptune.torch import _records
+from warptune.torch._guards import guard
+from warptune.torch._layer_calls import node_call, our_call, pytorch_call
 from warptune.torch._layers import Layer, Unsupported, hint, name_of, value_of
-from warptune.workloads import Workload
+from warptune.torch._settings import Settings
+from warptune.torch._tf32 import allows_tf32
+from warptune.torch._timing import Timer, Timing
+from warptune.workloads import Range, Workload, parse_workload
 
 USUAL_ROWS = 512  # the end of a range that `optimize` tunes, unless its example has more
-
-
-# The sizes at which some graph runs our kernel, by the layer's workload at size 1.
-_served: dict[Workload, set[tuple[int, int]]] = defaultdict(set)
+_ENOUGH_ROWS = 128  # at which reading the weights once more for each part costs little
+_MOST_SMALL_PARTS = 8
 
 
 @dataclass(frozen=True)
@@ -29,96 +34,148 @@ class Decision:
     operation: str
     reason: str
     kernel: Kernel | None = None  # if ours runs
-    ours_us: float | None = None
     pytorch_us: float | None = None
+    ours_us: float | None = None
 
 
 class Chooser:
     """It remembers records and times, which the graphs of one model have in common."""
 
-    def __init__(self) -> None:
-        self.prefers_ours = False  # whatever the times say
-        self._kernels: dict[Workload, Kernel] = {}
-        self._times: dict[tuple[Workload, int], list[float]] = {}
+    def __init__(self, settings: Settings) -> None:
+        self.timer, self._settings = Timer(), settings
+        self._kernels: dict[tuple[str, Workload], Kernel | None] = {}
+        self._timings: dict[Hashable, Timing] = {}
 
     def fetch(self, layers: Sequence[Layer]) -> None:
+        """Looks up the records of those that have no kernel yet."""
         wanted: dict[str, set[Workload]] = defaultdict(set)
         for layer in layers:
             with suppress(Unsupported):
-                wanted[layer.input.device.type].update(candidates(layer))
+                if self.kernel_for(layer) is None:
+                    wanted[layer.input.device.type].update(_candidates(layer))
         for target, workloads in wanted.items():
-            self._kernels |= _records.look_up(workloads - self._kernels.keys(), target)
+            new = {each for each in workloads if (target, each) not in self._kernels}
+            found = _records.look_up(new, target)
+            self._kernels |= {(target, each): found.get(each) for each in new}
 
-    def decide(self, layer: Layer) -> Decision:
+    def forget_records(self) -> None:
+        self._kernels.clear()
+
+    def kernel_for(self, layer: Layer) -> Kernel | None:
+        """Among the records that have been fetched. Raises `Unsupported`."""
+        for workload in _candidates(layer):
+            kernel = self._kernels.get((layer.input.device.type, workload))
+            if kernel and not kernel.signature.dynamic.keys() - {layer.size_field}:
+                low, high = _sizes_served(layer, kernel)
+                if low <= hint(layer.size) and (high is None or hint(layer.size) <= high):
+                    return kernel
+        return None
+
+    def decide(self, layers: Sequence[Layer]) -> dict[Layer, Decision]:
+        self.fetch(layers)
+        decisions = {layer: self._decide(layer) for layer in layers}
+        _guard_tf32(decisions)
+        return decisions
+
+    def describe_others(self, others: Mapping[Node, str]) -> list[Decision]:
+        """Operations that are no layer, each with PyTorch's time."""
+        decisions = []
+        for node, reason in others.items():
+            values = map(value_of, node.all_input_nodes)
+            tensors = [each for each in values if isinstance(each, torch.Tensor)]
+            operation, time_us = node.target.__name__.partition(".")[0], None
+            with suppress(Unsupported, RuntimeError):  # the time is only for `explain`
+                operation += f" {[list(map(hint, each.shape)) for each in tensors]}"
+                if operation not in self._timings:
+                    self._timings[operation] = self.timer.time([node_call(node)], tensors[0].device)
+                (time_us,) = self._timings[operation].times_us
+            decisions.append(Decision(name_of(node), operation, reason, None, time_us))
+        return decisions
+
+    def _decide(self, layer: Layer) -> Decision:
         name = " + ".join(name_of(each.product) for each in layer.branches)
         try:
-            workloads = candidates(layer)
+            kernel, workload = self.kernel_for(layer), workload_of(layer, hint(layer.size))
         except Unsupported as reason:
             return Decision(name, str(layer.first.product.target), str(reason))
-        operation = workloads[-1].describe()
-        kernel = next((self._kernels[each] for each in workloads if each in self._kernels), None)
-        if kernel is None or kernel.workload.dynamic.keys() - {layer.size_field}:
-            _guard_against_served_sizes(layer)
-            (theirs,) = self._timed(layer, workloads[-1], None)
-            return Decision(name, operation, "it has no record", None, None, theirs)
-        theirs, ours = self._timed(layer, workloads[-1], kernel)
-        if ours > theirs and not self.prefers_ours:
-            return Decision(name, operation, "PyTorch's kernel is faster", None, ours, theirs)
-        _guard_sizes(layer, kernel)
-        why = "ours is faster" if ours <= theirs else "the original weights were dropped"
-        return Decision(name, operation, why, kernel, ours, theirs)
+        timing = self._time(layer, workload, kernel)
+        is_ours, reason = self._judge(timing) if kernel else (False, "it has no record")
+        if kernel and is_ours:
+            _guard_sizes(layer, kernel)
+        chosen = kernel if is_ours else None
+        return Decision(name, workload.describe(), reason, chosen, *timing.times_us)
 
-    def _timed(self, layer: Layer, workload: Workload, kernel: Kernel | None) -> list[float]:
+    def _judge(self, timing: Timing) -> tuple[bool, str]:
+        """Whether ours runs, and why. Times taken in a stall do not overrule a tuned record."""
+        theirs, ours = timing.times_us
+        if ours <= theirs:
+            return True, "ours is faster"
+        if self._settings.prefers_ours:
+            return True, "ours is preferred"
+        if timing.disturbance:
+            return True, f"the timing was disturbed: {timing.disturbance}"
+        return False, "PyTorch's kernel is faster"
+
+    def _time(self, layer: Layer, workload: Workload, kernel: Kernel | None) -> Timing:
         """PyTorch's time, and then ours if there is a kernel."""
-        key = workload, id(kernel)
-        if key not in self._times:
-            calls = [_timing.pytorch_call(layer)]
+        key, device = (workload, kernel), layer.input.device
+        if key not in self._timings:
+            calls = [pytorch_call(layer)]
             if kernel:
-                calls.append(_timing.our_call(layer, kernel))
-            self._times[key] = _timing.times_us(calls, layer.input.device)
-        return self._times[key]
+                calls.append(our_call(layer, kernel, workload))
+            is_native = not self._settings.launches_from_python(device)
+            self._timings[key] = self.timer.time(calls, device, without_python=is_native)
+        return self._timings[key]
 
 
-def candidates(layer: Layer) -> list[Workload]:
-    """What a record may have been tuned as, for this call's size. The plain form is the last."""
-    if layer.input.device.type not in ("cpu", "cuda"):
-        raise Unsupported(f"it is on {layer.input.device.type}")
+def workload_of(layer: Layer, size: int | Range, pack_once: bool = False) -> Workload:
+    """A layer's workload, with TF32 where PyTorch's switches allow it. Raises `Unsupported`."""
+    device = layer.input.device
+    if device.type not in ("cpu", "cuda"):
+        raise Unsupported(f"it is on {device.type}")
     try:
-        return [layer.workload(hint(layer.size), pack_once) for pack_once in (True, False)]
+        workload = layer.workload(size, pack_once)
     except InputError as error:
         raise Unsupported(str(error)) from None
+    if allows_tf32(device, layer.first.is_convolution):
+        return parse_workload({**workload.to_json(), "allow_tf32": True})
+    return workload
 
 
-def describe_others(others: Mapping[Node, str]) -> list[Decision]:
-    """Operations that are no layer, each with PyTorch's time."""
-    times: dict[str, float | None] = {}
-    decisions = []
-    for node, reason in others.items():
-        tensors = [
-            value_of(each) for each in node.all_input_nodes if hasattr(value_of(each), "shape")
-        ]
-        operation = f"{node.target.__name__.partition('.')[0]} {[list(t.shape) for t in tensors]}"
-        if operation not in times:
-            times[operation] = None
-            with suppress(Unsupported):
-                (times[operation],) = _timing.times_us([_timing.node_call(node)], tensors[0].device)
-        decisions.append(Decision(name_of(node), operation, reason, pytorch_us=times[operation]))
-    return decisions
+def _candidates(layer: Layer) -> list[Workload]:
+    """What a record may have been tuned as, the best first. A size that may vary wants a range."""
+    size = hint(layer.size)
+    tops = [max(size, 2), 2] if layer.first.is_convolution else [USUAL_ROWS, max(size, 2), 2]
+    ranges = [Range(min=1, max=top) for top in dict.fromkeys(tops)]
+    sizes: list[int | Range] = [size, *ranges] if isinstance(layer.size, int) else [*ranges, size]
+    return [workload_of(layer, each, pack_once) for each in sizes for pack_once in (True, False)]
+
+
+def _sizes_served(layer: Layer, kernel: Kernel) -> tuple[int, int | None]:
+    """The least and the greatest. Sizes beyond the kernel's range run in parts."""
+    low, high = ends(getattr(kernel.workload, layer.size_field))
+    passed = [*(name for name in kernel.inputs if name not in kernel.signature.constants), "out"]
+    if Split.of(kernel.workload, passed, layer.input.is_cuda) is None:
+        return low, high
+    is_worth_it = layer.first.is_convolution or high >= _ENOUGH_ROWS
+    return low, None if is_worth_it else high * _MOST_SMALL_PARTS
 
 
 def _guard_sizes(layer: Layer, kernel: Kernel) -> None:
-    """Testing a symbolic size makes a guard, so a call outside the record is compiled anew."""
-    low, high = ends(getattr(kernel.workload, layer.size_field))
-    _served[layer.workload(1)].add((low, high))
+    """Testing a symbolic size makes a guard, so this graph takes no call that the kernel cannot."""
+    low, high = _sizes_served(layer, kernel)
     bool(layer.size >= low)
-    bool(layer.size <= high)
+    if high is not None:
+        bool(layer.size <= high)
     for size in layer.input.shape[1:]:
         int(size)
 
 
-def _guard_against_served_sizes(layer: Layer) -> None:
-    """Keeps a graph without our kernel from taking the calls that another graph has it for."""
-    bool(layer.size > USUAL_ROWS)
-    for low, high in _served.get(layer.workload(1), ()):
-        if layer.size >= low:
-            bool(layer.size > high)
+def _guard_tf32(decisions: Mapping[Layer, Decision]) -> None:
+    switches = {
+        (layer.input.device, layer.first.is_convolution)
+        for layer, each in decisions.items()
+        if each.kernel and each.kernel.uses_tf32
+    }
+    if switches:
+        guard(lambda: all(allows_tf32(*each) for each in switches), "TF32 is allowed")

@@ -14,6 +14,7 @@ import torch
 
 from warptune.errors import InputError
 from warptune.operators.gemv import MAX_GEMV_ROWS
+from warptune.torch._tf32 import allows_tf32
 from warptune.workloads import Workload, parse_workload
 
 Shape = tuple[int, ...]
@@ -88,7 +89,11 @@ def _in_fused_encoders(root: Any) -> set[Any]:
 def _layer(name: str, module: Any, shapes: set[Shape]) -> Layer:
     if why := _why_not(name, module, shapes):
         return Layer(name, module, (), why)
-    common = {"dtype": str(module.weight.dtype), "bias": module.bias is not None}
+    common = {
+        "dtype": str(module.weight.dtype),
+        "bias": module.bias is not None,
+        "allow_tf32": allows_tf32(module.weight.device, isinstance(module, torch.nn.Conv2d)),
+    }
     options = (
         _linear(module, shapes)
         if isinstance(module, torch.nn.Linear)

@@ -9,17 +9,22 @@ from collections.abc import Callable
 import torch
 
 from warptune._kernel import Kernel
+from warptune.internal.tensors import DEVICE_ALIGN
 
 _kernels: weakref.WeakValueDictionary[str, Kernel] = weakref.WeakValueDictionary()
 _numbers = itertools.count()
 
 
+def dense(tensor: torch.Tensor) -> torch.Tensor:
+    """The tensor as a kernel takes it: contiguous, and on a GPU also aligned. It may be a copy."""
+    tensor = tensor.contiguous()
+    return tensor.clone() if tensor.is_cuda and tensor.data_ptr() % DEVICE_ALIGN else tensor
+
+
 @torch.library.custom_op("warptune::call", mutates_args=())  # type: ignore[untyped-decorator]
 def _call(inputs: list[torch.Tensor], kernel: str) -> torch.Tensor:
     found = _kernels[kernel]
-    return found(
-        **{name: each.contiguous() for name, each in zip(found.inputs, inputs, strict=True)}
-    )
+    return found(**{name: dense(each) for name, each in zip(found.inputs, inputs, strict=True)})
 
 
 @_call.register_fake  # type: ignore[untyped-decorator]
@@ -27,7 +32,7 @@ def _(inputs: list[torch.Tensor], kernel: str) -> torch.Tensor:
     found = _kernels[kernel]
     shapes = {name: each.shape for name, each in zip(found.inputs, inputs, strict=True)}
     return inputs[0].new_empty(
-        found._result_shape(shapes), dtype=getattr(torch, found.workload.output.dtype)
+        found.result_shape(shapes), dtype=getattr(torch, found.workload.output.dtype)
     )
 
 
@@ -46,6 +51,6 @@ def as_op(kernel: Kernel) -> Callable[..., torch.Tensor]:
         if torch.compiler.is_compiling() or torch.jit.is_tracing() or tracked:
             return _call(inputs, handle)
         # Directly, since the dispatcher costs 20 us.
-        return kernel(**{name: given[name].contiguous() for name in names})
+        return kernel(**{name: dense(given[name]) for name in names})
 
     return op

@@ -2,29 +2,34 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import operator
+from collections.abc import Callable, Collection, Mapping
 from itertools import accumulate
+from typing import Any
 
 import torch
 from torch.fx import Node
+from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
+from warptune._arguments import result_shape, sizes_in
+from warptune._kernel import Kernel
 from warptune.fusion.aten import VIEWS
-from warptune.torch._layers import Branch, Layer, hint, value_of
+from warptune.torch._layers import Branch, Layer, hint
 from warptune.torch._lowering import LAYER
 
 aten = torch.ops.aten
 
 
-def rewrite(module: torch.fx.GraphModule, layers: Sequence[Layer]) -> list[int]:
+def rewrite(module: torch.fx.GraphModule, kernels: Mapping[Layer, Kernel]) -> list[int]:
     """Returns the positions of the inputs that the graph still takes. The table follows them."""
     graph = module.graph
     inputs = graph.find_nodes(op="placeholder")
     with graph.inserting_after(inputs[-1]):
         table = graph.placeholder("warptune_table")
-    _keep_output_strides(graph)
+    _keep_output_strides(graph, {each.result for layer in kernels for each in layer.branches})
     replacements: dict[Node, Node] = {}
-    for index, layer in enumerate(layers):
-        replacements |= _insert(graph, layer, table, index)
+    for index, (layer, kernel) in enumerate(kernels.items()):
+        replacements |= _insert(graph, layer, _layer_function(layer, kernel, index), table)
     for old, new in replacements.items():  # only now, as one layer's result is another's input
         old.replace_all_uses_with(new)
     for node in graph.nodes:
@@ -40,23 +45,19 @@ def rewrite(module: torch.fx.GraphModule, layers: Sequence[Layer]) -> list[int]:
     return [i for i, each in enumerate(inputs) if each not in unused]
 
 
-def _insert(graph: torch.fx.Graph, layer: Layer, table: Node, index: int) -> dict[Node, Node]:
+def _insert(
+    graph: torch.fx.Graph, layer: Layer, function: Callable[..., torch.Tensor], table: Node
+) -> dict[Node, Node]:
     first, is_joined = layer.first, len(layer.branches) > 1 and not layer.is_gated
+    operands = [first.input, layer.residual] if layer.residual else [first.input]
     with graph.inserting_before(first.product if is_joined else first.result.next):
-        if first.is_convolution:
-            tail = [*map(hint, value_of(first.product).shape[2:]), first.channels]
-            arguments = (table, index, first.input, layer.residual, tail)
-            return {first.result: graph.call_function(_convolve, arguments)}
-        widths = [each.channels for each in layer.branches] if is_joined else [first.channels]
-        rows = graph.call_function(
-            _multiply, (table, index, first.input, layer.residual, sum(widths))
-        )
+        result = graph.call_function(function, (table, *operands))
         if not is_joined:
-            return {first.result: _shaped(graph, rows, first)}
-    replacements = {}
-    for branch, end in zip(layer.branches, accumulate(widths), strict=True):
+            return {first.result: _shaped(graph, result, first)}
+    replacements, ends = {}, accumulate(each.channels for each in layer.branches)
+    for branch, end in zip(layer.branches, ends, strict=True):
         with graph.inserting_before(branch.result.next):
-            own = graph.call_function(aten.slice.Tensor, (rows, 1, end - branch.channels, end))
+            own = graph.call_function(aten.slice.Tensor, (result, 1, end - branch.channels, end))
             replacements[branch.result] = _shaped(graph, own, branch)
     return replacements
 
@@ -67,34 +68,67 @@ def _shaped(graph: torch.fx.Graph, rows: Node, branch: Branch) -> Node:
     return graph.call_function(aten.reshape.default, (rows, branch.shape))
 
 
-def _multiply(
-    table: torch.Tensor, index: int, x: torch.Tensor, residual: torch.Tensor | None, n: int
-) -> torch.Tensor:
-    return LAYER(table, index, x, None if residual is None else residual.reshape(-1, n), [n])
+def _layer_function(layer: Layer, kernel: Kernel, index: int) -> Callable[..., torch.Tensor]:
+    """A function of the table and the layer's operands, which are as the graph has them."""
+    signature = kernel.signature
+    names = [name for name in kernel.inputs if name not in signature.constants]
+
+    def call(table: torch.Tensor, inputs: list[torch.Tensor]) -> Any:
+        shapes = {name: each.shape for name, each in zip(names, inputs, strict=True)}
+        sizes = sizes_in(signature, shapes)
+        in_order = [sizes[name] for name in signature.dynamic]
+        return LAYER(table, index, inputs, in_order, result_shape(signature, shapes))
+
+    def multiply(table: torch.Tensor, *operands: torch.Tensor) -> Any:
+        return call(table, [each.reshape(-1, each.shape[-1]) for each in operands])
+
+    def convolve(table: torch.Tensor, *images: torch.Tensor) -> Any:
+        """Images stay channels-last in memory, so between two layers these moves cost nothing."""
+        is_flat = images[0].ndim == 3
+        inputs = [(x.unsqueeze(2) if is_flat else x).permute(0, 2, 3, 1) for x in images]
+        result = call(table, inputs).permute(0, 3, 1, 2)
+        return result.squeeze(2) if is_flat else result
+
+    return convolve if layer.first.is_convolution else multiply
 
 
-def _convolve(
-    table: torch.Tensor, index: int, x: torch.Tensor, residual: torch.Tensor | None, tail: list[int]
-) -> torch.Tensor:
-    """Images stay channels-last in memory, so between two layers these moves cost nothing."""
-
-    def channels_last(image: torch.Tensor) -> torch.Tensor:
-        return (image if image.ndim == 4 else image.unsqueeze(2)).permute(0, 2, 3, 1)
-
-    added = None if residual is None else channels_last(residual)
-    result = LAYER(table, index, channels_last(x), added, [1, *tail][-3:]).permute(0, 3, 1, 2)
-    return result if x.ndim == 4 else result.squeeze(2)
-
-
-def _keep_output_strides(graph: torch.fx.Graph) -> None:
-    """Callers may view a result that was contiguous."""
-    output = graph.output_node()
-    for node in output.all_input_nodes:
+def _keep_output_strides(graph: torch.fx.Graph, results: Collection[Node]) -> None:
+    """Gives every tensor that the outputs are views of its axes' order in eager mode."""
+    bases = {_base(each, results) for each in graph.output_node().all_input_nodes}
+    for node in sorted(bases):
         value = node.meta.get("val")
-        is_computed = node.op == "call_function" and isinstance(value, torch.Tensor)
-        if is_computed and torch._prims_common.is_contiguous_or_false(value):
-            with graph.inserting_before(output):
-                output.replace_input_with(node, graph.call_method("contiguous", (node,)))
+        if node.op != "call_function" or not isinstance(value, torch.Tensor) or value.ndim < 2:
+            continue
+        with graph.inserting_after(node):
+            ordered = graph.call_function(_in_order, (node, _axis_order(value)))
+        for user in list(node.users):
+            if user.op == "output" or _is_view(user):
+                user.replace_input_with(node, ordered)
+
+
+def _base(node: Node, results: Collection[Node]) -> Node:
+    while node not in results and _is_view(node):
+        node = node.args[0]
+    return node
+
+
+def _is_view(node: Node) -> bool:
+    if node.target is operator.getitem:
+        return _is_view(node.args[0])
+    return node.target in VIEWS or bool(getattr(node.target, "is_view", False))
+
+
+def _axis_order(value: torch.Tensor) -> list[int]:
+    """From the outermost in memory to the innermost."""
+    axes = list(range(value.ndim))
+    if free_unbacked_symbols(value):
+        return axes
+    return sorted(axes, key=lambda axis: (-hint(value.stride(axis)), hint(value.size(axis)) == 1))
+
+
+def _in_order(tensor: torch.Tensor, order: list[int]) -> torch.Tensor:
+    back = sorted(range(len(order)), key=order.__getitem__)
+    return tensor.permute(order).contiguous().permute(back)
 
 
 def _is_static_tensor(node: Node) -> bool:

@@ -1,39 +1,80 @@
-"""Quick times of a layer and of PyTorch's kernels, to choose between them."""
+"""Quick times of a few calls side by side, taken again if something else disturbed them."""
 
 from __future__ import annotations
 
 import math
 import time
 from collections.abc import Callable, Sequence
-from functools import partial
-from typing import Any
+from typing import NamedTuple
 
 import torch
-from torch.fx import Node
 
-from warptune._kernel import Kernel
-from warptune.torch._binding import BoundLayer
-from warptune.torch._layers import Layer, hint
-
-aten = torch.ops.aten
+from warptune.internal.stalls import watch_for_stalls
+from warptune.torch._cuda_graphs import capture
 
 Call = Callable[[], object]
 
-_ROUNDS = 5
+_FEWEST_ROUNDS, _MOST_ROUNDS = 2, 5
 _ROUND_S = 0.003
+_LONG_CALL_S = 0.2  # which needs no warming up
+_LONG_TIMING_S = 4.0
+_CALLS_IN_A_GRAPH = 10
+_PATIENCE_S, _PAUSE_S = 2.0, 0.1
 
 
-def times_us(calls: Sequence[Call], device: torch.device, round_s: float = _ROUND_S) -> list[float]:
+class Timing(NamedTuple):
+    times_us: list[float]
+    disturbance: str | None  # why these times cannot be trusted
+
+
+class Timer:
+    """It waits for a quiet CPU, but no longer than a few seconds over all of its timings."""
+
+    def __init__(self) -> None:
+        self._patience_s = _PATIENCE_S
+
+    def time(
+        self,
+        calls: Sequence[Call],
+        device: torch.device,
+        round_s: float = _ROUND_S,
+        *,
+        without_python: bool = False,
+    ) -> Timing:
+        """`without_python` leaves out the cost of launching on a GPU, by replaying graphs."""
+        if device.type == "cuda" and without_python:
+            graphs = [capture(_repeated(each), device)[0] for each in calls]
+            times = times_us([each.replay for each in graphs], device, round_s)
+            return Timing([each / _CALLS_IN_A_GRAPH for each in times], None)
+        while True:
+            start, stalled = time.perf_counter(), watch_for_stalls()
+            timing = Timing(times_us(calls, device, round_s), stalled())
+            again_s = time.perf_counter() - start + _PAUSE_S
+            if timing.disturbance is None or again_s > self._patience_s:
+                return timing
+            self._patience_s -= again_s
+            time.sleep(_PAUSE_S)
+
+
+def times_us(calls: Sequence[Call], device: torch.device, round_s: float) -> list[float]:
     """The best of a few interleaved rounds, since a disturbance can only add time."""
-    best = [math.inf] * len(calls)
-    for _ in range(_ROUNDS):
+    best, start = [math.inf] * len(calls), time.perf_counter()
+    for done in range(_MOST_ROUNDS):
+        if done >= _FEWEST_ROUNDS and time.perf_counter() - start > _LONG_TIMING_S:
+            break
         for i, call in enumerate(calls):
-            count, start = 0, _now(device)
-            while count == 0 or time.perf_counter() - start < round_s:
-                call()
-                count += 1
-            best[i] = min(best[i], (_now(device) - start) / count * 1e6)
+            first_s = _seconds_each(call, device, 0)
+            later_s = first_s if first_s > _LONG_CALL_S else _seconds_each(call, device, round_s)
+            best[i] = min(best[i], 1e6 * later_s)
     return best
+
+
+def _seconds_each(call: Call, device: torch.device, round_s: float) -> float:
+    count, start = 0, _now(device)
+    while count == 0 or time.perf_counter() - start < round_s:
+        call()
+        count += 1
+    return (_now(device) - start) / count
 
 
 def _now(device: torch.device) -> float:
@@ -42,47 +83,9 @@ def _now(device: torch.device) -> float:
     return time.perf_counter()
 
 
-def our_call(layer: Layer, kernel: Kernel) -> Call:
-    sizes = {layer.size_field: hint(layer.size)}
-    x, *rest, out = (
-        _filled(spec.shape_at(sizes), layer.input)
-        for spec in (*kernel.workload.inputs, kernel.workload.output)
-    )
-    residual = rest.pop() if layer.residual else None
-    if not layer.first.is_convolution:
-        x, out, residual = x[0], out[0], None if residual is None else residual[0]
-    return partial(BoundLayer(kernel, rest), x, residual, out)
+def _repeated(call: Call) -> Call:
+    def repeated() -> None:
+        for _ in range(_CALLS_IN_A_GRAPH):
+            call()
 
-
-def pytorch_call(layer: Layer) -> Call:
-    """Its products, and the one pass over the result that Inductor would make of the rest."""
-    products = [node_call(each.product) for each in layer.branches]
-
-    def call() -> None:
-        results: list[Any] = [each() for each in products]
-        if layer.fields:
-            results[0].relu_()
-
-    return call
-
-
-def node_call(node: Node) -> Call:
-    """One operator on tensors like its own. Images get the layout that Inductor gives them."""
-
-    def like(argument: Node) -> Any:
-        value = argument.meta["val"]
-        if not isinstance(value, torch.Tensor):
-            return hint(value)
-        shape = list(map(hint, value.shape))
-        if node.target == aten.convolution.default and value.ndim == 4:
-            return _filled(shape, value).contiguous(memory_format=torch.channels_last)
-        is_transposed = value.ndim == 2 and hint(value.stride(1)) > 1
-        return _filled(shape[::-1], value).t() if is_transposed else _filled(shape, value)
-
-    arguments, keywords = torch.fx.map_arg((node.args, node.kwargs), like)
-    return partial(node.target, *arguments, **keywords)
-
-
-def _filled(shape: Sequence[int], like: torch.Tensor) -> torch.Tensor:
-    """Not random, which would move the caller's generator."""
-    return torch.full(tuple(shape), 0.01, dtype=like.dtype, device=like.device)
+    return repeated

@@ -8,11 +8,14 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
+from torch._prims_common import suggest_memory_format
 
 from warptune._kernel import Kernel
 from warptune.errors import InputError
 from warptune.operators.fields import ends
-from warptune.torch._stamps import Stamp
+from warptune.torch._op import dense
+from warptune.torch._tf32 import allows_tf32
+from warptune.torch._watching import Version, unwatched, version
 from warptune.workloads import Conv2d
 
 _by_handle: weakref.WeakValueDictionary[int, _Kernels] = weakref.WeakValueDictionary()
@@ -25,9 +28,10 @@ class _Kernels:
     def __init__(self, kernels: Sequence[Kernel]) -> None:
         self.unbound, self.handle = kernels, next(_handles)
         self._bound: dict[Kernel, Kernel] = {}
-        self._stamp = Stamp([])
+        self._versions: list[Version] = []
         # Each kernel's least and greatest first axis, and its other axes.
         self._shapes = [_input_shapes(each) for each in kernels]
+        self.uses_tf32 = [each.uses_tf32 for each in kernels]
         _by_handle[self.handle] = self
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -45,16 +49,16 @@ class _Kernels:
         return None
 
     def run(self, index: int, x: torch.Tensor, parameters: list[torch.Tensor]) -> torch.Tensor:
-        if not self._stamp.matches(parameters):
-            self._bound, self._stamp = {}, Stamp(parameters)
+        if (versions := list(map(version, parameters))) != self._versions:
+            self._bound, self._versions = {}, versions
         kernel = self.unbound[index]
-        if kernel not in self._bound:
-            self._bound[kernel] = _bind(kernel, parameters)
+        if (bound := self._bound.get(kernel)) is None:
+            bound = self._bound[kernel] = _bind(kernel, parameters)
         if x.ndim == 2:
-            return self._bound[kernel](a=x.contiguous())
+            return bound(a=dense(x))
         if _is_channels_last(kernel):
-            return self._bound[kernel](x=x.permute(0, 2, 3, 1).contiguous()).permute(0, 3, 1, 2)
-        return self._bound[kernel](x=x.contiguous())
+            return bound(x=dense(x.permute(0, 2, 3, 1))).permute(0, 3, 1, 2)
+        return bound(x=dense(x))
 
 
 def _is_channels_last(kernel: Kernel) -> bool:
@@ -70,7 +74,7 @@ def _input_shapes(kernel: Kernel) -> tuple[int, int, tuple[int, ...]]:
 
 
 def _bind(kernel: Kernel, parameters: list[torch.Tensor]) -> Kernel:
-    weight, *bias = (each.detach() for each in parameters)
+    weight, *bias = (unwatched(each).detach() for each in parameters)
     weight = weight.permute(2, 3, 1, 0) if _is_channels_last(kernel) else weight
     return kernel.bind(**dict(zip(kernel.inputs[1:], [weight.contiguous(), *bias], strict=True)))
 
@@ -93,6 +97,11 @@ def _(x: torch.Tensor, parameters: list[torch.Tensor], handle: int, index: int) 
     return result.permute(0, 3, 1, 2) if _is_channels_last(kernel) else result
 
 
+def _may_round(x: torch.Tensor) -> bool:
+    """Whether PyTorch's switches allow TF32. Dynamo cannot read them, so there it is not used."""
+    return not torch.compiler.is_compiling() and allows_tf32(x.device, is_convolution=x.ndim > 2)
+
+
 class _Tuned(torch.nn.Module):  # type: ignore[misc]
     _kernels: _Kernels
     _strict: bool
@@ -107,6 +116,8 @@ class _Tuned(torch.nn.Module):  # type: ignore[misc]
             raise InputError("x", f"must have the shape of a tuned kernel, not {list(x.shape)}")
         parameters = [self.weight] if self.bias is None else [self.weight, self.bias]
         if index is None or not self._is_plain_inference(x, parameters):
+            return None
+        if self._kernels.uses_tf32[index] and not _may_round(x):
             return None
         if torch.compiler.is_compiling():
             return _traced(x, parameters, self._kernels.handle, index)
@@ -130,7 +141,14 @@ class TunedLinear(_Tuned, torch.nn.Linear):  # type: ignore[misc]
 class TunedConv2d(_Tuned, torch.nn.Conv2d):  # type: ignore[misc]
     def forward(self, input: torch.Tensor) -> torch.Tensor:
         result = self._run(input)
-        return torch.nn.Conv2d.forward(self, input) if result is None else result
+        if result is None:
+            return torch.nn.Conv2d.forward(self, input)
+        # PyTorch's result is channels-last if its input or its weights are.
+        layouts = {suggest_memory_format(each) for each in (input, self.weight)}
+        is_last = torch.channels_last in layouts
+        return result.contiguous(
+            memory_format=torch.channels_last if is_last else torch.contiguous_format
+        )
 
 
 def tuned_module(layer: torch.nn.Module, kernels: Sequence[Kernel], strict: bool) -> _Tuned:

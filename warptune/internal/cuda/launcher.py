@@ -61,9 +61,7 @@ class CudaLauncher:
     def keep(self, tensor: Memory, device: int) -> Memory:
         if tensor.layout.device == HOST:
             return memory.upload(tensor, device)
-        with driver.on_device(device):
-            check(cu.cuCtxSynchronize())  # any stream may still be writing it
-        return tensor
+        return memory.snapshot(tensor)
 
     def settle(self, route: Route, workspace: int = 0) -> None:
         with driver.on_device(route.device):

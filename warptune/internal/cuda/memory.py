@@ -44,3 +44,13 @@ def upload(source: Memory, device: int) -> Memory:
         check(cu.cuMemcpyHtoD(copy.pointer, source.pointer, source.layout.bytes))
         check(cu.cuStreamSynchronize(0))  # from pageable memory, the copy may still be under way
     return copy
+
+
+def snapshot(source: Memory) -> Memory:
+    """A copy of device memory, taken after all earlier work, and complete on return."""
+    copy = allocate(source.layout)
+    with on_device(source.layout.device):
+        check(cu.cuCtxSynchronize())  # any stream may still be writing it
+        check(cu.cuMemcpyDtoD(copy.pointer, source.pointer, source.layout.bytes))
+        check(cu.cuStreamSynchronize(0))
+    return copy

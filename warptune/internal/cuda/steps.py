@@ -15,7 +15,7 @@ from warptune.internal.route import Picker
 
 _MOST_BLOCKS = 2**31 - 1
 _MAPS_KEPT = 256
-_SWIZZLES = {0: 0, 32: 1, 64: 2, 128: 3}
+SWIZZLES = {0: 0, 32: 1, 64: 2, 128: 3}
 _KEYS = random.Random()  # seeded by the system, whatever the application does with `random`
 
 
@@ -77,9 +77,13 @@ def _overlapping(blocks: int, launch: Launch) -> Any:
     return config
 
 
+def element_type(argument: TensorMapArgument) -> Any:
+    name = f"CU_TENSOR_MAP_DATA_TYPE_UINT{8 * argument.element_bytes}"
+    return getattr(cu.CUtensorMapDataType, name)
+
+
 def _map_maker(argument: TensorMapArgument, sizes: Mapping[str, int]) -> Callable[[int], Any]:
-    kind = f"CU_TENSOR_MAP_DATA_TYPE_UINT{8 * argument.element_bytes}"
-    head = getattr(cu.CUtensorMapDataType, kind), len(argument.extents)
+    head = element_type(argument), len(argument.extents)
     extents = [cu.cuuint64_t(evaluate(extent, sizes)) for extent in argument.extents]
     strides = [cu.cuuint64_t(evaluate(stride, sizes)) for stride in argument.stride_bytes]
     box, im2col = [cu.cuuint32_t(side) for side in argument.box], argument.im2col
@@ -95,7 +99,7 @@ def _map_maker(argument: TensorMapArgument, sizes: Mapping[str, int]) -> Callabl
         *shape,
         [cu.cuuint32_t(step) for step in steps],
         cu.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
-        cu.CUtensorMapSwizzle(_SWIZZLES[argument.swizzle_bytes]),
+        cu.CUtensorMapSwizzle(SWIZZLES[argument.swizzle_bytes]),
         cu.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
         cu.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
     )

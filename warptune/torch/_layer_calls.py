@@ -1,0 +1,74 @@
+"""A layer's kernel and PyTorch's, as calls on made-up tensors, so that the two can be timed."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch.fx import Node
+
+from warptune._kernel import Kernel
+from warptune.internal.integers import round_up
+from warptune.torch import _lowering
+from warptune.torch._binding import BoundLayer
+from warptune.torch._layers import Layer, hint
+from warptune.torch._timing import Call
+from warptune.workloads import Workload
+
+
+def our_call(layer: Layer, kernel: Kernel, workload: Workload) -> Call:
+    """At the sizes of `workload`, which is fixed."""
+    specs = (*workload.inputs, workload.output)
+    tensors = {spec.name: _filled(spec.shape_at({}), layer.input) for spec in specs}
+    bound = BoundLayer(kernel, [tensors.pop(name) for name in workload.constants])
+    table, passed = _lowering.address_table([bound]), list(tensors.values())
+    sizes = [getattr(workload, name) for name in kernel.signature.dynamic]
+
+    def call() -> BoundLayer:
+        _lowering.run_layer(table, 0, passed, sizes)
+        return bound  # the table has only its address
+
+    return call
+
+
+def pytorch_call(layer: Layer) -> Call:
+    """Its products, and the one pass over the result that Inductor would make of the rest."""
+    products = [node_call(each.product) for each in layer.branches]
+
+    def call() -> None:
+        results: list[Any] = [each() for each in products]
+        if layer.fields:
+            results[0].relu_()
+
+    return call
+
+
+def node_call(node: Node) -> Call:
+    """One operator on tensors like its own. Images get the layout that Inductor gives them."""
+
+    def like(argument: Node) -> Any:
+        value = argument.meta["val"]
+        if not isinstance(value, torch.Tensor):
+            return hint(value)
+        shape = list(map(hint, value.shape))
+        if node.target == torch.ops.aten.convolution.default and value.ndim == 4:
+            return _filled(shape, value).contiguous(memory_format=torch.channels_last)
+        is_transposed = value.ndim == 2 and hint(value.stride(1)) > 1
+        return _filled(shape[::-1], value).t() if is_transposed else _padded(shape, value)
+
+    arguments, keywords = torch.fx.map_arg((node.args, node.kwargs), like)
+    return partial(node.target, *arguments, **keywords)
+
+
+def _padded(shape: Sequence[int], like: torch.Tensor) -> torch.Tensor:
+    """Rows of four-dimensional tensors are aligned, as attention on a GPU requires."""
+    if len(shape) < 4 or hint(like.stride(-1)) != 1:
+        return _filled(shape, like)
+    return _filled([*shape[:-1], round_up(shape[-1], 8)], like)[..., : shape[-1]]
+
+
+def _filled(shape: Sequence[int], like: torch.Tensor) -> torch.Tensor:
+    """Not random, which would move the caller's generator."""
+    return torch.full(tuple(shape), 0.01, dtype=like.dtype, device=like.device)

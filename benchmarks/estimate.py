@@ -18,7 +18,7 @@ from scipy.stats import spearmanr
 
 from warptune.internal.integers import cdiv
 from warptune_compiler.space import ESTIMATE
-from warptune_compiler.templates.cuda import cost
+from warptune_compiler.parts.cuda import cost
 
 LARGE = 1024  # in each of m, n and k
 MOST_FITTED = 200  # workloads

@@ -55,6 +55,9 @@ class CudaTarget:
     def is_hopper(self) -> bool:
         return self.capability == 90
 
+    def resident_clusters(self, size: int, blocks_each: int) -> int:
+        return max(blocks_each * self.multiprocessors // size, 1)
+
     def to_json(self) -> dict[str, Any]:
         return {"kind": "cuda", **asdict(self)}
 

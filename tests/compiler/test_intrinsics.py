@@ -9,6 +9,7 @@ from warptune_compiler.errors import VerifyError
 from warptune_compiler.intrinsics import tma, wgmma
 from warptune_compiler.intrinsics.async_copy import copy_async, copy_commit, copy_wait
 from warptune_compiler.intrinsics.eviction import load_once
+from warptune_compiler.intrinsics.mma import TENSOR_OPS
 from warptune_compiler.intrinsics.scalar import permute_bytes, tanh
 from warptune_compiler.ir.builder import Builder
 from warptune_compiler.ir.expr import const, lanes_of
@@ -174,7 +175,7 @@ def product_from_registers(waits):
             b.store(a.at(i), left[row + i % 2 * 8, pair + i // 2 * 4])
             b.do(wgmma.pin_word(a.at(i)))
             b.do(wgmma.pin_register(sums.at(i)))
-        multiply = wgmma.wgmma_from_registers(F16, 8, wgmma.Descriptor(True, 32, 256))
+        multiply = wgmma.wgmma_from_registers(TENSOR_OPS[F16], 8, wgmma.Descriptor(True, 32, 256))
         b.do(wgmma.wgmma_fence())
         b.do(multiply(sums.at(0), a.at(0), tile.at(0), 0, 0))
         b.do(wgmma.wgmma_commit())

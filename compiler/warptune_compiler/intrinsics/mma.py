@@ -2,23 +2,46 @@
 
 from __future__ import annotations
 
+from dataclasses import dataclass
 from functools import cache
 
 from warptune_compiler.intrinsics.spelling import asm, device, elements, registers, shared
 from warptune_compiler.ir.intrinsic import Effect, Intrinsic
-from warptune_compiler.ir.types import F32, Type
+from warptune_compiler.ir.types import BF16, F16, F32, Type
+
+STEP_BYTES = 32  # of k, in every tensor-core instruction
 
 
-def ptx_type(operand: Type) -> str:
-    return "tf32" if operand == F32 else operand.scalar
+@dataclass(frozen=True)
+class TensorOp:
+    """One kind of tensor-core multiplication, which mma.sync and wgmma both offer."""
+
+    operand: Type
+    ptx: str  # the operands' type, as the instructions spell it
+    sums: Type = F32
+    transposes: bool = False  # operands in shared memory may be contiguous along m or n
+    rounds: bool = False  # it drops bits of its operands
+
+    @property
+    def depth(self) -> int:
+        """The elements of k that one instruction takes."""
+        return STEP_BYTES // self.operand.bytes
+
+
+TENSOR_OPS = {
+    op.operand: op
+    for op in (
+        TensorOp(F16, "f16", transposes=True),
+        TensorOp(BF16, "bf16", transposes=True),
+        TensorOp(F32, "tf32", rounds=True),
+    )
+}
 
 
 @cache
-def mma(operand: Type) -> Intrinsic:
-    """(d, a, b): d[4] += a[4] x b[2], for a 16x8 tile and 32 bytes of k. a and b are u32."""
-    kind = ptx_type(operand)
-    name = f"mma_{kind}"
-    shape = f"m16n8k{32 // operand.bytes}"
+def mma(op: TensorOp) -> Intrinsic:
+    """(d, a, b): d[4] += a[4] x b[2], for a 16x8 tile. a and b are u32."""
+    kind, name, shape = op.ptx, f"mma_{op.ptx}", f"m16n8k{op.depth}"
     total = registers(0, 4)
     statement = asm(
         f"mma.sync.aligned.{shape}.row.col.f32.{kind}.{kind}.f32 "

@@ -5,10 +5,9 @@ from __future__ import annotations
 from dataclasses import dataclass
 from functools import cache
 
-from warptune_compiler.intrinsics.mma import ptx_type
+from warptune_compiler.intrinsics.mma import TensorOp
 from warptune_compiler.intrinsics.spelling import asm, device, elements, registers
 from warptune_compiler.ir.intrinsic import Effect, Intrinsic, Queue
-from warptune_compiler.ir.types import Type
 
 _SWIZZLE_CODES = {128: 1, 64: 2, 32: 3}
 
@@ -37,14 +36,14 @@ def _describe(name: str, descriptor: Descriptor) -> str:
     return f"const u64 {name}_descriptor = {high} | ({low} + {descriptor.low_word:#x});"
 
 
-def _multiply(operand: Type, n: int, a: list[str], described: list[Descriptor]) -> str:
+def _multiply(op: TensorOp, n: int, a: list[str], described: list[Descriptor]) -> str:
     """The instruction. `a` is its inputs for that operand: a descriptor, or four registers."""
-    kind, count = ptx_type(operand), n // 2
+    kind, count = op.ptx, n // 2
     left, b = f"%{count}" if len(a) == 1 else registers(count, len(a)), count + len(a)
-    transposes = "" if kind == "tf32" else "".join(f", {int(not x.k_major)}" for x in described)
+    transposes = "".join(f", {int(not x.k_major)}" for x in described if op.transposes)
     return asm(
         f"{{ .reg .pred adds; setp.ne.b32 adds, %{b + 1}, 0; "
-        f"wgmma.mma_async.sync.aligned.m64n{n}k{32 // operand.bytes}.f32.{kind}.{kind} "
+        f"wgmma.mma_async.sync.aligned.m64n{n}k{op.depth}.f32.{kind}.{kind} "
         f"{registers(0, count)}, {left}, %{b}, adds, 1, 1{transposes}; }}",
         elements("+f", "d", count),
         [*a, '"l"(b_descriptor)', '"r"(adds)'],
@@ -53,13 +52,13 @@ def _multiply(operand: Type, n: int, a: list[str], described: list[Descriptor]) 
 
 
 @cache
-def wgmma(operand: Type, n: int, a: Descriptor, b: Descriptor) -> Intrinsic:
+def wgmma(op: TensorOp, n: int, a: Descriptor, b: Descriptor) -> Intrinsic:
     """(d, a, a_step, b, b_step, adds): d[n/2] = a x b, plus d if it adds; 64 x n, 32 bytes of k.
 
     Each operand starts `step` bytes after its pointer, before swizzling.
     """
-    name, count = f"wgmma_{ptx_type(operand)}_n{n}", n // 2
-    statement = _multiply(operand, n, ['"l"(a_descriptor)'], [a, b])
+    name, count = f"wgmma_{op.ptx}_n{n}", n // 2
+    statement = _multiply(op, n, ['"l"(a_descriptor)'], [a, b])
     operands = "const void* a, u32 a_step, const void* b, u32 b_step"
     signature = f"void {name}(f32* d, {operands}, int adds)"
     return Intrinsic(
@@ -78,13 +77,13 @@ def wgmma(operand: Type, n: int, a: Descriptor, b: Descriptor) -> Intrinsic:
 
 
 @cache
-def wgmma_from_registers(operand: Type, n: int, b: Descriptor) -> Intrinsic:
+def wgmma_from_registers(op: TensorOp, n: int, b: Descriptor) -> Intrinsic:
     """(d, a, b, b_step, adds): as `wgmma`, with a[4] as mma.sync takes it for the warp's 16 rows.
 
     Pin the words of `a` before the fence, and leave its buffer alone until the wait.
     """
-    name, count = f"wgmma_{ptx_type(operand)}_n{n}_from_registers", n // 2
-    statement = _multiply(operand, n, elements("r", "a", 4), [b])
+    name, count = f"wgmma_{op.ptx}_n{n}_from_registers", n // 2
+    statement = _multiply(op, n, elements("r", "a", 4), [b])
     signature = f"void {name}(f32* d, const u32* a, const void* b, u32 b_step, int adds)"
     return Intrinsic(
         name,

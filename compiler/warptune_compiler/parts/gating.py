@@ -49,5 +49,9 @@ class Gating:
         columns = self.columns(len(sums))
         return [sums[column::columns] for column in range(columns)]
 
+    def separated(self, sums: Sequence[T]) -> list[Sequence[T]]:
+        """A run for each half, from sums in which the halves of each column are neighbours."""
+        return [sums[half :: self.halves] for half in range(self.halves)]
+
 
 UNGATED = Gating()

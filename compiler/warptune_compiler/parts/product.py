@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from math import gcd
-from typing import Generic
+from typing import Any, Generic
 
 from typing_extensions import TypeVar
 
@@ -272,6 +272,10 @@ def suits(workload: ProductOrConv) -> bool:
 def product_of(workload: ProductOrConv, arguments: Arguments) -> Product:
     if isinstance(workload, Conv2d):
         return _implicit_gemm(workload, arguments)
+    return matrix_product(workload, arguments)
+
+
+def matrix_product(workload: ProductWorkload, arguments: Arguments) -> Product[Any, Dense]:
     a = Dense(arguments["a"], workload.layout[0] == "n")
     b = Dense(arguments["b"], workload.layout[1] == "t", Gating.of(workload))
     batch, m, n = arguments["out"].shape

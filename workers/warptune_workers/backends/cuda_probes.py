@@ -16,7 +16,8 @@ from warptune.internal.dtypes import numpy_dtype
 from warptune.internal.tensors import Layout, Memory
 from warptune.workloads import Workload
 from warptune_compiler.intrinsics import mma, tma, wgmma
-from warptune_compiler.ir.types import DTYPES, Type
+from warptune_compiler.intrinsics.mma import TENSOR_OPS, TensorOp
+from warptune_compiler.ir.types import DTYPES
 from warptune_compiler.toolchain import nvrtc
 from warptune_workers.backends import graphs
 from warptune_workers.backends.nvml import Card
@@ -88,11 +89,11 @@ class CudaProbes:
     def _rate(self, workload: Workload) -> float:
         """On tensor cores, unless the workload is float32 and forbids their rounding."""
         plain = workload.dtype == "float32" and not getattr(workload, "allow_tf32", False)
-        operand = None if plain else DTYPES[workload.dtype]
-        products = 1 if operand is None else 32 // operand.bytes
+        op = None if plain else TENSOR_OPS[DTYPES[workload.dtype]]
+        products = op.depth if op else 1
         flops = 2 * self._blocks * _THREADS * _SUMS * products * self._steps
         data = self._random_operands(workload.dtype)
-        multiply = self._sampler("multiply", self._blocks, self._steps, operand, data=data.pointer)
+        multiply = self._sampler("multiply", self._blocks, self._steps, op, data=data.pointer)
         return best_rate(multiply, flops)
 
     def _random_operands(self, dtype: str) -> Memory:
@@ -107,12 +108,12 @@ class CudaProbes:
         name: str,
         blocks: int,
         steps: int,
-        operand: Type | None = None,
+        op: TensorOp | None = None,
         *,
         data: int = 0,
         count: int = 0,
     ) -> Sampler:
-        function = check(cu.cuModuleGetFunction(_module(self._device, operand), name.encode()))
+        function = check(cu.cuModuleGetFunction(_module(self._device, op), name.encode()))
         values = (data, self._out.pointer, count, steps)
         types = (ctypes.c_void_p, ctypes.c_void_p, ctypes.c_int, ctypes.c_int)
         threads = _THREADS if blocks > 1 else 32
@@ -123,19 +124,19 @@ class CudaProbes:
 
 
 @cache
-def _module(device: int, operand: Type | None) -> Any:
-    """With an operand, `multiply` uses the fastest instruction that the templates have for it."""
+def _module(device: int, op: TensorOp | None) -> Any:
+    """With an `op`, `multiply` uses the fastest instruction that the templates have for it."""
     capability = max(each for each in nvrtc.architectures() if each <= driver.capability(device))
     arch, parts = f"sm_{capability}", [_PRELUDE]
-    if operand is not None and capability == 90:
+    if op is not None and capability == 90:
         rows = wgmma.Descriptor(k_major=True, swizzle_bytes=128, panel_bytes=0)
-        multiply = wgmma.wgmma(operand, 2 * _SUMS, rows, rows)
+        multiply = wgmma.wgmma(op, 2 * _SUMS, rows, rows)
         controls = (wgmma.wgmma_fence, wgmma.wgmma_commit, wgmma.wgmma_wait(0), wgmma.pin_register)
         parts += [each.definition for each in (multiply, tma.proxy_fence, *controls)]
         parts.append(f"#define WGMMA {multiply.name}")
         arch = "sm_90a"
-    elif operand is not None:
-        multiply = mma.mma(operand)
+    elif op is not None:
+        multiply = mma.mma(op)
         parts += [multiply.definition, f"#define MMA {multiply.name}"]
     source = "\n".join([*parts, Path(__file__).with_suffix(".cu").read_text()])
     return check(cu.cuModuleLoadData(nvrtc.compile_cuda(source, arch).ptx + b"\0"))

@@ -5,27 +5,26 @@ from __future__ import annotations
 from typing import Any
 
 from warptune_compiler.parts.template import Template
-from warptune_compiler.templates.cuda import matmul, winograd
+from warptune_compiler.templates.cuda import int4, mma, simt, wgmma
 from warptune_compiler.templates.cuda.depthwise import Depthwise
-from warptune_compiler.templates.cuda.gemv import GemvSimt
 from warptune_compiler.templates.cuda.gemv_mma import GemvMma
 from warptune_compiler.templates.cuda.gemv_ring import GemvRing
-from warptune_compiler.templates.cuda.int4_matmul import Int4Mma, Int4Wgmma
+from warptune_compiler.templates.cuda.gemv_simt import GemvSimt
 
 TEMPLATES: tuple[type[Template[Any, Any]], ...] = (
     Depthwise,
-    Int4Wgmma,
-    Int4Mma,
+    int4.Int4Wgmma,
+    int4.Int4Mma,
     GemvMma,
     GemvRing,
     GemvSimt,
-    matmul.MatmulWgmma,
-    matmul.MatmulMma,
-    matmul.MatmulSimt,
-    matmul.ImplicitGemmWgmma,
-    matmul.ImplicitGemmMma,
-    matmul.ImplicitGemmSimt,
-    winograd.WinogradWgmma,
-    winograd.WinogradMma,
-    winograd.WinogradSimt,
+    wgmma.MatmulWgmma,
+    mma.MatmulMma,
+    simt.MatmulSimt,
+    wgmma.ImplicitGemmWgmma,
+    mma.ImplicitGemmMma,
+    simt.ImplicitGemmSimt,
+    wgmma.WinogradWgmma,
+    mma.WinogradMma,
+    simt.WinogradSimt,
 )

@@ -13,13 +13,14 @@ from warptune_compiler.ir.builder import Builder
 from warptune_compiler.ir.expr import Expr
 from warptune_compiler.ir.memory import Index
 from warptune_compiler.ir.types import F32
-from warptune_compiler.templates.cuda.epilogue import RegisterRun
-from warptune_compiler.templates.cuda.split_k import PartialSums, SharedSums, loaded
+from warptune_compiler.parts.cuda.epilogue import RegisterRun
+from warptune_compiler.parts.cuda.shared_sums import PartialSums, SharedSums, loaded
+from warptune_compiler.parts.gating import Gating
 
 
 @dataclass(frozen=True)
 class WarpGrid:
-    halves: int
+    gating: Gating
     groups: int  # of 8 rows, in one warp
     strips: int  # of 8 pairs of columns, the same
     down: int  # warps along m
@@ -37,7 +38,7 @@ class WarpGrid:
     @property
     def columns(self) -> int:
         """Of the result."""
-        return 16 * self.strips * self.across // self.halves
+        return self.gating.columns(16 * self.strips * self.across)
 
     @property
     def thread_sums(self) -> int:
@@ -46,7 +47,7 @@ class WarpGrid:
     @property
     def shared_sums(self) -> SharedSums:
         """Lanes store to every second row, which this padding puts in other banks."""
-        return SharedSums(self.along, self.rows, self.columns, self.halves, padding=4)
+        return SharedSums(self.along, self.rows, self.columns, self.gating, padding=4)
 
 
 class WarpSums:
@@ -63,7 +64,7 @@ class WarpSums:
 
     def column(self, strip: Index) -> Expr:
         """Where the lane's pair in one of the warp's strips starts, within the tile."""
-        return ((self._strip + strip) * 8 + self.g) * (2 // self.grid.halves)
+        return ((self._strip + strip) * 8 + self.g) * self.grid.gating.columns(2)
 
     def runs(self) -> Iterator[RegisterRun]:
         b, grid = self.b, self.grid
@@ -73,7 +74,7 @@ class WarpSums:
                 for i in b.unrolled("i", 2):
                     pair = [self.acc.at(strip, group, i + 2 * c) for c in range(2)]
                     row = b.let("row", self.row + self.q * 2 + (group * 8 + i))
-                    yield row, column, [pair[half :: grid.halves] for half in range(grid.halves)]
+                    yield row, column, grid.gating.separated(pair)
 
     def put(self) -> PartialSums:
         """Stores the sums in shared memory, for the layers to be added up."""

@@ -24,8 +24,8 @@ from warptune_compiler.ir.builder import Builder
 from warptune_compiler.ir.expr import Expr, bitcast, cast, const, lanes_of, minimum, vector
 from warptune_compiler.ir.memory import Index, Ref, Tensor
 from warptune_compiler.ir.types import DTYPES, F16, F32, U16, U32, Type, bits
+from warptune_compiler.parts.cuda.runs import unpack
 from warptune_compiler.parts.int4 import MLC_ZERO, Checkpoint
-from warptune_compiler.templates.cuda.epilogue import unpack
 
 FRAGMENT_PAIRS, FRAGMENT_DEPTH, FRAGMENT_WORDS = 8, 64, 128
 

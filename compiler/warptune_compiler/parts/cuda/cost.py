@@ -53,6 +53,11 @@ def tensor_flops_per_us(target: CudaTarget, element_bytes: int, wgmma: bool = Fa
     return (_WGMMA_FLOPS_PER_US if wgmma else rates(target).mma_flops_per_us) * 2 / element_bytes
 
 
+def launch_us(overlaps: bool) -> float:
+    """What one more launch adds to a call."""
+    return LAUNCH_US / 2 if overlaps else LAUNCH_US
+
+
 def streaming_us(target: CudaTarget, size: float) -> float:
     """The time to move this many bytes to or from device memory."""
     return size / (rates(target).dram_bytes_per_us * target.multiprocessors)
@@ -100,6 +105,7 @@ class Launch:
     serial_us: float = 0.0  # a block's start-up and epilogue, which only other blocks can hide
     steps: int = 0  # of the main loop
     copying_warps: float = 0.0  # those that compute addresses and issue copies in each step
+    cluster: int = 1
     run_bytes: float = LINE_BYTES  # contiguous in global memory, in one step's loads
 
 

@@ -7,18 +7,23 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from typing import Any
 
 from warptune.internal.integers import cdiv, round_up
-from warptune.workloads import Conv2d
+from warptune.workloads import Conv2d, Workload
 from warptune_compiler.ir.builder import Builder
 from warptune_compiler.ir.expr import Expr, ceil_div, const, select
 from warptune_compiler.ir.memory import Ref, Tensor
 from warptune_compiler.ir.types import bits
-from warptune_compiler.parts.product import Dense, Operand, Product, ProductOrConv, image_matrix
+from warptune_compiler.parts.cuda import cost
+from warptune_compiler.parts.cuda.operands import GpuProduct, Matrix, Operand, Window, on_gpu
+from warptune_compiler.parts.cuda.runs import join_bits, load_run, store_run, widest
+from warptune_compiler.parts.cuda.tiles import spread
+from warptune_compiler.parts.product import Dense, Patches, Product, image_matrix
 from warptune_compiler.targets import CudaTarget
-from warptune_compiler.templates.cuda import cost
-from warptune_compiler.templates.cuda.epilogue import load_run, store_run, widest
-from warptune_compiler.templates.cuda.tiles import spread
+
+Source = Callable[[Expr, Expr], tuple[Ref, Expr]]
+"""Gives the origin of the element at a line and a position, and whether it has one."""
 
 _THREADS = 256
 # A transposed tile, in pixels and in 16-byte runs of channels. With two elements of padding after
@@ -28,10 +33,10 @@ _PIXELS, _RUNS, _PADDING = 128, 4, 2
 
 @dataclass(frozen=True)
 class _Gather:
-    """Fills `to`, which is [line, element]. `source` gives an element's origin, if it has one."""
+    """Fills `to`, which is [line, element]."""
 
     to: Tensor
-    source: Callable[[Expr, Expr], tuple[Ref, Expr]]
+    source: Source
     constant: bool
 
     @property
@@ -43,27 +48,22 @@ class _Gather:
         across = self.to.shape[1] // run
         line, first = b.let("line", index // across), b.let("first", index % across * run)
         sources = (self.source(line, first + i) for i in range(run))
-        values = [load_run(b, ref, 1, exists)[0] for ref, exists in sources]
-        store_run(b, self.to.at(line, first), values)
+        element = bits(self.to.type.bytes)
+        values = [b.let("element", select(exists, ref.load(element), 0)) for ref, exists in sources]
+        b.store(self.to.at(line, first), join_bits(values))
 
 
-def needs_repacking(product: Product) -> bool:
-    return not (_is_aligned(product.a) and _is_aligned(product.b)) or product.result.planes
+def needs_repacking(product: GpuProduct) -> bool:
+    return not (product.a.is_aligned and product.b.is_aligned) or product.result.planes
 
 
 class Repacking:
-    """Declares the copies. `product` reads them, once `emit` has written their launches."""
+    """Declares copies of operands. They may be read once `emit` has written their launches."""
 
-    def __init__(self, b: Builder, workload: ProductOrConv, product: Product) -> None:
+    def __init__(self, b: Builder, workload: Workload) -> None:
         self._b, self._workload = b, workload
         self._gathers: list[_Gather] = []
         self._transposed: tuple[Tensor, Tensor] | None = None  # from, and to
-        if isinstance(workload, Conv2d):
-            self.product = self._of_convolution(workload, product)
-        else:
-            assert isinstance(product.a, Dense)
-            a, right = self._padded("a", product.a), self._padded("b", product.b)
-            self.product = replace(product, a=a, b=right)
 
     @property
     def bytes(self) -> int:
@@ -76,8 +76,9 @@ class Repacking:
     def time_us(self, target: CudaTarget, overlaps: bool) -> float:
         if not self.bytes:
             return 0.0
-        launch_us = cost.LAUNCH_US / 2 if overlaps else cost.LAUNCH_US
-        return launch_us + cost.LATENCY_US + cost.streaming_us(target, 2 * self.bytes)
+        return (
+            cost.launch_us(overlaps) + cost.LATENCY_US + cost.streaming_us(target, 2 * self.bytes)
+        )
 
     def emit(self, target: CudaTarget, overlaps: bool) -> None:
         threads = min(_THREADS, target.max_threads_per_block // 32 * 32)
@@ -89,42 +90,47 @@ class Repacking:
         if self._transposed:
             self._transpose(*self._transposed, threads, overlaps)
 
-    def _padded(self, name: str, operand: Dense) -> Dense:
-        if _is_aligned(operand):
-            return operand
-        given, run = operand.tensor, _run(operand.tensor)
+    def padded(self, name: str, operand: Operand[Any]) -> Matrix:
+        """The matrix, or a copy of it whose lines are aligned."""
+        view: Dense = operand.view
+        if operand.is_aligned:
+            return Matrix(view)
+        given, run = view.tensor, _run(view.tensor)
         # Each half of a line starts at a multiple of 16 bytes.
-        parts = 1 if operand.k_major else operand.halves
-        length, (batch, outer, _) = operand.contiguous, given.shape
+        parts = 1 if view.k_major else view.gating.halves
+        length, (batch, outer, _) = view.contiguous, given.shape
         pitch, lines = ceil_div(length, run) * run, batch * outer * parts
         copy = self._b.workspace(f"padded_{name}", given.type, [batch, outer, pitch * parts])
+        flat = replace(operand, view=Dense(given.reshape(1, lines, length), k_major=True))
 
         def source(line: Expr, element: Expr) -> tuple[Ref, Expr]:
-            return given.reshape(lines, length).at(line, element), element < length
+            return flat.locate(
+                Window(const(0), line, lines, element, length), const(0), 1, const(0)
+            )
 
         self._add(name, copy.reshape(lines, pitch), source)
-        return replace(operand, tensor=copy)
+        return Matrix(replace(view, tensor=copy))
 
-    def _of_convolution(self, conv: Conv2d, product: Product) -> Product:
-        a, channels = product.a, conv.in_channels // conv.groups
+    def convolution(self, conv: Conv2d, p: GpuProduct) -> GpuProduct:
+        """The same product, over an aligned nhwc image and filters to match."""
+        a, right, channels = p.a.view, p.b.view, conv.in_channels // conv.groups
         padded = channels
-        if conv.layout == "nchw" or not _is_aligned(a):
+        if conv.layout == "nchw" or not p.a.is_aligned:
             # im2col loads take at least 32 bytes of channels, which would be waste for a few.
-            run = 16 // a.type.bytes
+            run = _run(a.tensor)
             padded = round_up(channels, run if channels <= run else 2 * run)
-            a = self._channels_last(conv, a, padded)
-        right = product.b
-        if padded != channels or conv.layout == "nchw" or not _is_aligned(right):
+            a = self._channels_last(conv, a.tensor, padded)
+        if padded != channels or conv.layout == "nchw" or not p.b.is_aligned:
             right = self._filters(conv, right, padded)
-        return replace(product, a=a, b=right, k=const(padded * conv.kernel[0] * conv.kernel[1]))
+        k = const(padded * conv.kernel[0] * conv.kernel[1])
+        return on_gpu(Product(p.batch, p.m, p.n, k, a, right, p.result))
 
-    def _channels_last(self, conv: Conv2d, a: Operand, padded: int) -> Operand:
-        given = a.tensor if isinstance(a, Dense) else a.image
+    def _channels_last(self, conv: Conv2d, given: Tensor, padded: int) -> Dense | Patches:
         channels = conv.in_channels // conv.groups
         pixels = conv.height * conv.width
         images = given.buffer.size // (pixels * conv.in_channels)
         shape = images, conv.height, conv.width, conv.groups * padded
-        copy = self._b.workspace("nhwc", a.type, shape)
+        copy = self._b.workspace("nhwc", given.type, shape)
         lines = images * (pixels * conv.groups)
 
         def source(line: Expr, channel: Expr) -> tuple[Ref, Expr]:
@@ -152,7 +158,7 @@ class Repacking:
         self._add("w", copy.reshape(conv.out_channels, taps * padded), source)
         return Dense(copy, k_major=True)
 
-    def _add(self, name: str, to: Tensor, source: Callable[[Expr, Expr], tuple[Ref, Expr]]) -> None:
+    def _add(self, name: str, to: Tensor, source: Source) -> None:
         self._gathers.append(_Gather(to, source, name in self._workload.constants))
 
     def _gather(self, name: str, gathers: list[_Gather], threads: int, **options: bool) -> None:
@@ -191,7 +197,3 @@ class Repacking:
 
 def _run(tensor: Tensor) -> int:
     return 16 // tensor.type.bytes
-
-
-def _is_aligned(operand: Operand) -> bool:
-    return operand.contiguous.is_multiple_of(16 // operand.type.bytes)

@@ -10,6 +10,8 @@ from warptune_compiler.ir.builder import Builder
 from warptune_compiler.ir.expr import Expr, cast, ceil_div, const, select
 from warptune_compiler.ir.memory import Ref, Tensor
 from warptune_compiler.ir.types import F32, Type, bits
+from warptune_compiler.parts.cuda.epilogue import finish
+from warptune_compiler.parts.cuda.tiles import spread
 from warptune_compiler.parts.product import (
     Dense,
     Product,
@@ -21,8 +23,6 @@ from warptune_compiler.parts.product import (
 )
 from warptune_compiler.parts.template import Arguments
 from warptune_compiler.parts.winograd import Tiling, both_ways
-from warptune_compiler.templates.cuda.epilogue import finish
-from warptune_compiler.templates.cuda.tiles import spread
 
 _CHANNEL_STEP = 8  # transformed tensors are padded to this, so every fast path takes them
 
@@ -73,7 +73,9 @@ class Stages:
         self._v = b.workspace("inputs", type, [points, tiles, k])
         self._m = b.workspace("products", F32, [points, tiles, n])
         operands = Dense(self._v, True), Dense(self._u, True)
-        self.product = Product(const(points), tiles, const(n), const(k), *operands, Result(self._m))
+        self.product: Product = Product(
+            const(points), tiles, const(n), const(k), *operands, Result(self._m)
+        )
 
     @staticmethod
     def shared_bytes(span: int, threads: int) -> int:

@@ -3,34 +3,34 @@
 from __future__ import annotations
 
 from abc import abstractmethod
+from collections.abc import Callable
 from dataclasses import replace
 from itertools import chain
 
 from warptune.internal.integers import cdiv
 from warptune.operators.product import ProductWorkload
 from warptune_compiler.intrinsics import wgmma
-from warptune_compiler.intrinsics.mma import load_matrices, mma
-from warptune_compiler.ir.builder import Builder
+from warptune_compiler.intrinsics.mma import STEP_BYTES, TENSOR_OPS, load_matrices, mma
 from warptune_compiler.ir.expr import Expr, lanes_of
+from warptune_compiler.ir.intrinsic import Intrinsic
 from warptune_compiler.ir.memory import Index, Ref, Tensor
-from warptune_compiler.ir.types import F32, U32
+from warptune_compiler.ir.types import DTYPES, U32
+from warptune_compiler.parts.cuda import cost
+from warptune_compiler.parts.cuda.int4_weights import Int4Weights
+from warptune_compiler.parts.cuda.packed_int4 import FRAGMENT_DEPTH, Factors
+from warptune_compiler.parts.cuda.streaming_template import REGISTER_MARGIN, RingTemplate, StepWork
+from warptune_compiler.parts.cuda.tiled_template import Block, Choices, Kernel
+from warptune_compiler.parts.cuda.tiles import Tile
+from warptune_compiler.parts.cuda.warp_grid import WarpGrid, WarpSums
+from warptune_compiler.parts.cuda.weights import Stage, Weights
+from warptune_compiler.parts.cuda.wgmma_multiply import WARPGROUP, descriptor, pin
 from warptune_compiler.parts.template import covering
 from warptune_compiler.space import Config
 from warptune_compiler.targets import CudaTarget
-from warptune_compiler.templates.cuda import cost
-from warptune_compiler.templates.cuda.gemv_base import REGISTER_MARGIN, Shape
-from warptune_compiler.templates.cuda.gemv_ring import RingTemplate, copy_instructions, open_ring
-from warptune_compiler.templates.cuda.gemv_warps import WarpGrid, WarpSums
-from warptune_compiler.templates.cuda.main_loop import Choices
-from warptune_compiler.templates.cuda.packed_int4 import FRAGMENT_DEPTH, Factors
-from warptune_compiler.templates.cuda.partition import Work
-from warptune_compiler.templates.cuda.split_k import Output
-from warptune_compiler.templates.cuda.tiles import Layout, Tile
-from warptune_compiler.templates.cuda.weights import Int4Weights, Stage, Weights
 
 _DECODING = 36  # instructions of a lane for one fragment, for each byte of an element
 _MOST_UNROLLED = 4  # fragments in the loop's body; more would only take long to compile
-_CONSUMER_REGISTERS = 232  # of two warpgroups, with what a third gives up
+_REALLOCATED = 232, 40  # the registers of two consuming warpgroups, and of the producer's
 
 
 class _Codes:
@@ -80,14 +80,7 @@ class _Int4Matmul(RingTemplate):
     """`tile_n` counts the weights' columns, so a gated tile has half as many of the result's."""
 
     tensor_cores, kernel_name = True, "int4_matmul"
-
-    @classmethod
-    def applies(cls, workload: ProductWorkload, target: CudaTarget) -> bool:
-        return workload.quant is not None and (workload.dtype != "float32" or workload.allow_tf32)
-
-    def preferred(self) -> bool:
-        """It rounds each weight, times its scale, to the dtype or to TF32."""
-        return self.workload.error_bound >= self.workload.default_error_bound
+    wait: Callable[[int], Intrinsic] | None = None  # for the products, if they are asynchronous
 
     @abstractmethod
     def warps(self, config: Config) -> tuple[int, int, int]:
@@ -97,11 +90,46 @@ class _Int4Matmul(RingTemplate):
     def multiply(self, sums: WarpSums, codes: _Codes, a: Tile, k: Expr) -> None:
         """Adds a fragment of each of the warp's strips, times the activations from `k` on."""
 
-    def choices(self) -> Choices:
-        group_m = covering(self.largest[1] // 128, (1, 2, 4, 8, 16))
-        return {**super().choices(), **self.ring_choices(), "group_m": group_m}
+    def kernel(self, kernel: Kernel, weights: Weights, config: Config) -> None:
+        b, ring = kernel.b, self.open_ring(kernel, weights, config)
+        grid, fragments = self._grid(weights, config), self._fragments(config)
+        unroll = max(1, min(fragments, _MOST_UNROLLED // (grid.strips * (1 + grid.groups // 4))))
+        for work in ring.works():
+            sums = WarpSums(b, grid)
+            for step in ring.steps(work, self.wait):
+                step.refill()
+                stage = Stage(ring.tiles[1:], work.tiling.k, step.k)
+                for i in b.loop("fragment", fragments, unroll=unroll):
+                    first = b.let("first", (i * grid.along + sums.layer) * FRAGMENT_DEPTH)
+                    self.multiply(sums, _Codes(weights, stage, sums, first), ring.tiles[0], first)
+            if grid.along > 1:
+                kernel.output.write(work, sums.put().runs())
+            else:
+                kernel.output.write_registers(work, sums.runs)
 
-    def why_misshapen(self, weights: Weights, config: Config) -> str | None:
+    def block(self, weights: Weights, config: Config) -> Block:
+        grid, depth = self._grid(weights, config), int(config["tile_k"])
+        tiling = self.tiling(weights.product, config, grid.rows, grid.columns, depth)
+        activations = weights.activations.hardware_layout(tiling.m, depth, by_tma=True)
+        ring = self.ring_shape(weights, tiling, activations, config)
+        addresses = 32 if ring.by_tma else 48
+        return Block(
+            tiling,
+            grid.threads,
+            registers=grid.thread_sums + 2 * grid.groups + 10 * grid.strips + addresses,
+            ring=ring,
+            after=[grid.shared_sums.request()] if grid.along > 1 else (),
+        )
+
+    @classmethod
+    def applies(cls, workload: ProductWorkload, target: CudaTarget) -> bool:
+        rounds = TENSOR_OPS[DTYPES[workload.dtype]].rounds
+        return workload.quant is not None and (workload.allow_tf32 or not rounds)
+
+    def choices(self) -> Choices:
+        return {**super().choices(), **self.group_choices()}
+
+    def why_unfit(self, weights: Weights, config: Config) -> str | None:
         grid, fragments = self._grid(weights, config), self._fragments(config)
         if not (grid.groups and grid.strips and fragments):
             return "a warp needs at least 8 rows, 16 columns and 64 of k"
@@ -109,52 +137,28 @@ class _Int4Matmul(RingTemplate):
             return f"a warp has at most {16 * _MOST_UNROLLED} columns"
         return None
 
-    def shape(self, weights: Weights, config: Config) -> Shape:
+    def preferred(self) -> bool:
+        """It rounds each weight, times its scale, to the dtype or to TF32."""
+        return self.workload.error_bound >= self.workload.default_error_bound
+
+    def step_work(self, weights: Weights, block: Block, config: Config) -> StepWork:
         grid, fragments = self._grid(weights, config), self._fragments(config)
-        cut = self.partition(weights, config, grid.rows, grid.columns, int(config["tile_k"]))
-        activations = Layout(weights.product.a.type, cut.m, cut.k, swizzled=True, by_hardware=True)
-        ring = self.ring_design(weights, cut, activations, config)
         element = weights.product.a.type.bytes
         each_fragment = element * (grid.strips * (_DECODING + 2 * grid.groups) + grid.groups)
-        copying = copy_instructions(weights, ring, grid.threads)
-        addresses = 32 if ring.by_tma else 48
-        return Shape(
-            cut,
-            grid.threads,
-            registers=grid.thread_sums + 2 * grid.groups + 10 * grid.strips + addresses,
-            instructions=fragments * each_fragment + copying,
+        return StepWork(
+            instructions=fragments * each_fragment,
             shared_reads=grid.threads * fragments * (24 * grid.strips + 16 * element * grid.groups),
             run_bytes=512,
-            sums=grid.shared_sums if grid.along > 1 else None,
-            ring=ring,
             tensor_flops_per_us=cost.tensor_flops_per_us(self.target, element),
         )
-
-    def compute(
-        self, b: Builder, weights: Weights, work: Work, output: Output, config: Config
-    ) -> None:
-        shape, grid = self.shape(weights, config), self._grid(weights, config)
-        ring, fragments = open_ring(b, weights, shape, work), self._fragments(config)
-        unroll = max(1, min(fragments, _MOST_UNROLLED // (grid.strips * (1 + grid.groups // 4))))
-        with ring.consumers():
-            sums = WarpSums(b, grid)
-            for k in ring.each_step():
-                stage = Stage(ring.tiles[1:], shape.cut.k, k)
-                for i in b.loop("fragment", fragments, unroll=unroll):
-                    first = b.let("first", (i * grid.along + sums.layer) * FRAGMENT_DEPTH)
-                    self.multiply(sums, _Codes(weights, stage, sums, first), ring.tiles[0], first)
-            if shape.sums:
-                output.write(work, sums.put().runs())
-            else:
-                output.write_registers(work, sums.runs)
 
     def _grid(self, weights: Weights, config: Config) -> WarpGrid:
         down, across, along = self.warps(config)
         groups, strips = int(config["tile_m"]) // (8 * down), int(config["tile_n"]) // (16 * across)
-        return WarpGrid(weights.product.halves, groups, strips, down, across, along)
+        return WarpGrid(weights.product.gating, groups, strips, down, across, along)
 
     def _fragments(self, config: Config) -> int:
-        """Of each of a warp's strips, in one step."""
+        """The fragments of each of a warp's strips, in one step."""
         return int(config["tile_k"]) // (FRAGMENT_DEPTH * self.warps(config)[2])
 
 
@@ -186,7 +190,7 @@ class Int4Mma(_Int4Matmul):
         return int(config["warps_m"]), int(config["warps_n"]), int(config["warps_k"])
 
     def multiply(self, sums: WarpSums, codes: _Codes, a: Tile, k: Expr) -> None:
-        b, strips, instruction = sums.b, sums.grid.strips, mma(a.layout.type)
+        b, strips, instruction = sums.b, sums.grid.strips, mma(TENSOR_OPS[a.layout.type])
         lane, run = b.group.thread % 32, 16 // a.layout.type.bytes
         for part in b.unrolled("part", codes.parts):
             left = codes.decode(part)
@@ -203,7 +207,7 @@ class Int4Mma(_Int4Matmul):
 class Int4Wgmma(_Int4Matmul):
     """The weights come from registers. One warpgroup decodes while another multiplies."""
 
-    name = "int4_wgmma"
+    name, wait = "int4_wgmma", staticmethod(wgmma.wgmma_wait)
 
     @classmethod
     def applies(cls, workload: ProductWorkload, target: CudaTarget) -> bool:
@@ -237,32 +241,33 @@ class Int4Wgmma(_Int4Matmul):
     def warps(self, config: Config) -> tuple[int, int, int]:
         return 1, 4 * int(config["consumers"]), 1
 
-    def shape(self, weights: Weights, config: Config) -> Shape:
-        shape, grid = super().shape(weights, config), self._grid(weights, config)
-        assert shape.ring is not None
-        element, fragments = weights.product.a.type.bytes, self._fragments(config)
+    def block(self, weights: Weights, config: Config) -> Block:
+        block, grid = super().block(weights, config), self._grid(weights, config)
+        assert block.ring is not None
+        element, ring = weights.product.a.type.bytes, block.ring
         registers = grid.thread_sums + (8 * element + 2) * grid.strips + 30
-        ring = replace(shape.ring, feeds_wgmma=True)
-        is_tight = registers * REGISTER_MARGIN > shape.register_limit
+        is_tight = registers * REGISTER_MARGIN > block.register_limit
         if ring.by_tma and is_tight and config["consumers"] == 2:
-            ring = replace(ring, consumer_registers=_CONSUMER_REGISTERS)
-        # Most of the decoding hides behind another warpgroup's products.
-        instructions = fragments * grid.strips * element * _DECODING / 2
-        return replace(
-            shape,
-            registers=registers,
-            instructions=instructions + copy_instructions(weights, ring, grid.threads),
-            shared_reads=grid.threads * fragments * grid.strips * (24 + 4 * element * grid.groups),
-            ring=ring,
+            ring = replace(ring, producer_threads=WARPGROUP, registers=_REALLOCATED)
+        return replace(block, registers=registers, ring=ring)
+
+    def step_work(self, weights: Weights, block: Block, config: Config) -> StepWork:
+        grid, element = self._grid(weights, config), weights.product.a.type.bytes
+        fragments = self._fragments(config) * grid.strips
+        return StepWork(
+            # Most of the decoding hides behind another warpgroup's products.
+            instructions=fragments * element * _DECODING / 2,
+            shared_reads=grid.threads * fragments * (24 + 4 * element * grid.groups),
+            run_bytes=512,
             tensor_flops_per_us=cost.tensor_flops_per_us(self.target, element, wgmma=True),
         )
 
     def multiply(self, sums: WarpSums, codes: _Codes, a: Tile, k: Expr) -> None:
         """Each part has its own registers, so that decoding it overlaps the product before."""
         b, layout = sums.b, a.layout
-        described = wgmma.Descriptor(True, layout.span, layout.outer * layout.span)
-        instruction = wgmma.wgmma_from_registers(layout.type, layout.outer, described)
-        self._pin(sums)
+        op = TENSOR_OPS[layout.type]
+        instruction = wgmma.wgmma_from_registers(op, layout.outer, descriptor(layout, True))
+        pin(b, sums.acc)
         for part in range(codes.parts):
             left, panel = codes.decode(part), a.panel(k // layout.width + part // 2)
             for i in b.unrolled("i", left.buffer.size):
@@ -270,12 +275,8 @@ class Int4Wgmma(_Int4Matmul):
             b.do(wgmma.wgmma_fence())
             for i in b.unrolled("i", 2):
                 for strip in b.unrolled("strip", sums.grid.strips):
-                    total, step = sums.acc.at(strip, 0, 0), (part % 2 * 2 + i) * 32
+                    total, step = sums.acc.at(strip, 0, 0), (part % 2 * 2 + i) * STEP_BYTES
                     b.do(instruction(total, left.at(strip, i, 0), panel, step, 1))
             b.do(wgmma.wgmma_commit())
         b.do(wgmma.wgmma_wait(0)())
-        self._pin(sums)
-
-    def _pin(self, sums: WarpSums) -> None:
-        for i in sums.b.unrolled("i", sums.acc.buffer.size):
-            sums.b.do(wgmma.pin_register(Ref(F32, sums.acc.buffer, i)))
+        pin(b, sums.acc)

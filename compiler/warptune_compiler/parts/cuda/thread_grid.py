@@ -10,14 +10,22 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from warptune.internal.integers import cdiv
+from warptune.operators.product import ProductWorkload
 from warptune_compiler.intrinsics.scalar import shuffle_xor
 from warptune_compiler.ir.builder import Builder
 from warptune_compiler.ir.expr import Expr
 from warptune_compiler.ir.memory import Index
 from warptune_compiler.ir.types import F32
+from warptune_compiler.parts.cuda.shared_sums import PartialSums, SharedSums
+from warptune_compiler.parts.cuda.weights import Loaded, Weights
 from warptune_compiler.space import Config
-from warptune_compiler.templates.cuda.split_k import PartialSums, SharedSums
-from warptune_compiler.templates.cuda.weights import Int4Weights, Loaded, Weights
+
+BATCH_ROWS = (1, 2, 3, 4, 6, 8, 12, 16)
+
+
+def suits_cuda_cores(workload: ProductWorkload, m: int) -> bool:
+    """Whether `m` rows are too few for tensor cores to pay, or the sums too fine for them."""
+    return workload.quant is not None or m <= (16 if workload.dtype == "float32" else 4)
 
 
 @dataclass(frozen=True)
@@ -49,7 +57,7 @@ class ThreadGrid:
     @property
     def load_sums(self) -> int:
         """That one load adds to, in each row."""
-        return self.weights.columns * self.weights.product.halves
+        return self.weights.product.gating.sums(self.weights.columns)
 
     @property
     def thread_sums(self) -> int:
@@ -64,14 +72,13 @@ class ThreadGrid:
 
     @property
     def shared_sums(self) -> SharedSums:
-        halves = self.weights.product.halves
-        return SharedSums(self.layers, self.rows, self.tile[1], halves, padding=0)
+        gating = self.weights.product.gating
+        return SharedSums(self.layers, self.rows, self.tile[1], gating, padding=0)
 
     @property
     def instructions(self) -> int:
         """Of one thread, in one step."""
-        decoding = 3 if isinstance(self.weights, Int4Weights) else 1
-        each_k = self.own * self.load_sums * (self.rows + decoding) + self.rows
+        each_k = self.own * self.load_sums * (self.rows + self.weights.decoding) + self.rows
         return self.loads * self.weights.depth * each_k + 10
 
     @property
@@ -79,7 +86,7 @@ class ThreadGrid:
         """That the block reads in one step, less the activations that a warp's lanes share."""
         weights, (rows, n, k) = self.weights, self.tile
         activations = rows * k * weights.product.a.type.bytes * self.threads / 32 / self.layers
-        return n * weights.product.halves * k * weights.bytes_per_weight + activations
+        return weights.product.gating.sums(n) * k * weights.bytes_per_weight + activations
 
     @property
     def multiplies(self) -> int:
@@ -121,7 +128,7 @@ class ThreadSums:
 
     def put(self) -> PartialSums:
         """Adds up each warp's sums along k, and stores them in shared memory."""
-        b, grid, halves = self._b, self._grid, self._grid.weights.product.halves
+        b, grid, gating = self._b, self._grid, self._grid.weights.product.gating
         partial, together = grid.shared_sums.declare(b), grid.along // grid.layers
         stride = 1 if grid.weights.k_major else grid.across
         for i in b.unrolled("i", grid.rows):
@@ -130,8 +137,7 @@ class ThreadSums:
                 for bit in range(together.bit_length() - 1):
                     totals = [b.let("total", x + shuffle_xor(x, stride << bit)) for x in totals]
                 with b.when((self._z % together).eq(0)):
-                    runs = [totals[half::halves] for half in range(halves)]
-                    partial.put(self._z // together, i, self._column(j), runs)
+                    partial.put(self._z // together, i, self._column(j), gating.separated(totals))
         return partial
 
     def _column(self, load: Index) -> Expr:

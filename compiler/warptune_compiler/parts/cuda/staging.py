@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import partial
 
 from warptune_compiler.intrinsics.async_copy import SIZES, copy_async, copy_commit, copy_wait
@@ -12,40 +12,42 @@ from warptune_compiler.ir.builder import Builder
 from warptune_compiler.ir.expr import Expr, cast, select
 from warptune_compiler.ir.memory import Ref
 from warptune_compiler.ir.types import F32, bits
+from warptune_compiler.parts.cuda.epilogue import Corner, finish_in_place
+from warptune_compiler.parts.cuda.fragments import Fragments
+from warptune_compiler.parts.cuda.operands import Matrix
+from warptune_compiler.parts.cuda.runs import load_run, pack, widest
+from warptune_compiler.parts.cuda.tiles import Layout, spread
+from warptune_compiler.parts.cuda.tiling import Tiling, Work
 from warptune_compiler.parts.epilogue import ElementInput, nodes
 from warptune_compiler.parts.product import Result
-from warptune_compiler.templates.cuda.boxes import box_corner, is_boxable, tensor_map
-from warptune_compiler.templates.cuda.epilogue import (
-    Corner,
-    finish_in_place,
-    load_run,
-    pack,
-    widest,
-)
-from warptune_compiler.templates.cuda.fragments import Fragments
-from warptune_compiler.templates.cuda.partition import Partition, Work
-from warptune_compiler.templates.cuda.tiles import Layout, spread
 
 
-def tile_layout(cut: Partition, columns: int | None = None) -> Layout:
+def has_tensor_map(result: Result) -> bool:
+    """Whether TMA can store it."""
+    return not result.planes and Matrix(result.matrix).has_tensor_map
+
+
+def tile_layout(tiling: Tiling, columns: int | None = None) -> Layout:
     """For `columns` of the tile, or all. A line runs along the result's contiguous axis."""
-    result, columns = cut.product.result, columns or cut.n
-    if cut.splits > 1:
-        return Layout(F32, cut.m, columns, swizzled=False)
-    shape = (columns, cut.m) if result.planes else (cut.m, columns)
+    result, columns = tiling.product.result, columns or tiling.n
+    if tiling.splits > 1:
+        return Layout(F32, tiling.m, columns, swizzled=False)
+    shape = (columns, tiling.m) if result.planes else (tiling.m, columns)
     return Layout(result.type, *shape, swizzled=False)
 
 
-def slice_layout(cut: Partition, by_tma: bool) -> Layout:
+def slice_layout(tiling: Tiling, by_tma: bool) -> Layout:
     """For a slice of about 256 bytes a row, which leaves room for another stage.
 
     A tile that only narrow slices divide is one slice.
     """
-    type = F32 if cut.splits > 1 else cut.product.result.type
-    width = next((w for w in (256 // type.bytes, 64, 32, 112, 80, 48) if cut.n % w == 0), cut.n)
+    type = F32 if tiling.splits > 1 else tiling.product.result.type
+    width = next(
+        (w for w in (256 // type.bytes, 64, 32, 112, 80, 48) if tiling.n % w == 0), tiling.n
+    )
     if by_tma:
-        return Layout(type, cut.m, width, swizzled=True, by_hardware=True)
-    return tile_layout(cut, width)
+        return Layout(type, tiling.m, width, swizzled=True, by_hardware=True)
+    return tile_layout(tiling, width)
 
 
 class StagedWriter:
@@ -55,24 +57,22 @@ class StagedWriter:
     which `leads` holds issues them, and `wait` must then be called before the block ends.
     """
 
-    def __init__(
-        self, b: Builder, layout: Layout, result: Result, leads: Expr | None = None
-    ) -> None:
+    def __init__(self, b: Builder, layout: Layout, result: Result, leads: Expr) -> None:
         self._b, self._layout, self._result = b, layout, result
-        self._leads = b.group.thread.eq(0) if leads is None else leads
+        self._leads = leads
         self._tile = layout.declare(b, "staging")
         self._columns = layout.outer if result.planes else layout.inner
         inputs = (each for each in nodes(result.epilogue) if isinstance(each, ElementInput))
         self._residual = next(inputs, None)
         self._map = None
-        if layout.by_hardware and not result.planes and is_boxable(result.matrix):
-            self._map = tensor_map(b, "out_map", result.matrix, layout.outer, layout)
+        if layout.by_hardware and has_tensor_map(result):
+            self._map = Matrix(result.matrix).tensor_map(b, "out_map", layout, layout.outer)
 
     def write(self, fragments: Fragments, work: Work) -> None:
-        b, pieces = self._b, min(self._columns // 8, fragments.across)
-        for first in b.loop("first", fragments.across, step=pieces, unroll=16):
+        b, across = self._b, min(self._columns // 8, fragments.across)
+        for first in b.loop("first", fragments.across, step=across, unroll=16):
             corner = Corner(work.slot, work.m, work.n + first * 8)
-            runs = partial(fragments.runs, b, first, pieces)
+            runs = partial(fragments.runs, first, across)
             if self._residual:
                 self.wait()
                 self._load_residual(self._residual, corner)
@@ -120,7 +120,7 @@ class StagedWriter:
             return load_run(self._b, self._tile.at(row, column), 2)
         return [load_run(self._b, self._tile.at(column + x, row), 1)[0] for x in range(2)]
 
-    def _stage_pair(self, row: Expr, column: Expr, pair: list[Ref]) -> None:
+    def _stage_pair(self, row: Expr, column: Expr, pair: Sequence[Ref]) -> None:
         b, type = self._b, self._layout.type
         if not self._result.planes:
             b.store(self._tile.at(row, column), pack([ref.load() for ref in pair], type))
@@ -133,8 +133,8 @@ class StagedWriter:
         for i in b.unrolled("i", fragments.down):
             for j in b.loop("j", self._columns // 8, step=2, unroll=16):
                 pairs = (
-                    fragments.pair(i, first + j + piece, lower)
-                    for piece, lower in ((0, 0), (0, 1), (1, 0), (1, 1))
+                    fragments.pair(i, first + j + x, lower)
+                    for x, lower in ((0, 0), (0, 1), (1, 0), (1, 1))
                 )
                 words = [pack([ref.load() for ref in pair], self._layout.type) for pair in pairs]
                 row = fragments.row + i * fragments.row_step
@@ -152,6 +152,6 @@ class StagedWriter:
         with b.when(self._leads):
             for panel in range(layout.inner // layout.width):
                 column = corner.column + panel * layout.width
-                at = box_corner(result.matrix, corner.batch, corner.row, column)
+                at = Matrix(result.matrix).coordinates(corner.batch, corner.row, column)
                 b.do(store(self._map, self._tile.panel(panel), *at))
             b.do(store_commit())

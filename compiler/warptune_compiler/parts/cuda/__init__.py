@@ -1,0 +1,1 @@
+"""What the CUDA templates are made of."""

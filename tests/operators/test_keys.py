@@ -18,7 +18,7 @@ from warptune_service.store.keys import lookup_key
         (
             gemv(span(1, 16), 64, 128, quant=("awq", 32), bias=True),
             "bd1381e5d6e7fdb47e4b2e57183e8268",
-            "0bc79fc0a72f92748590d647cf77c032",
+            "9e03cbdaf718b21246a7bbd4f49d592c",
         ),
         (
             conv(8, 4, 4, padding=1, activation="relu", max_error=1e-3),

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from importlib import import_module
 from typing import Any
 
 import numpy as np
@@ -37,7 +38,5 @@ ALIASES = {alias: name for name, row in DATA_TYPES.items() for alias in row.alia
 
 def numpy_dtype(name: str) -> np.dtype[Any]:
     if name in DATA_TYPES and not DATA_TYPES[name].in_numpy:
-        import ml_dtypes  # slow to import, and most programs never need it
-
-        return np.dtype(getattr(ml_dtypes, name))
+        import_module("ml_dtypes")  # it teaches NumPy the name, and is slow to import
     return np.dtype(name)

@@ -49,6 +49,11 @@ class ProductWorkload(FusedWorkload):
         return self._most("n") * (2 if self.gated else 1)
 
     @property
+    def largest(self) -> tuple[int, int, int, int]:
+        """Batch, m, n and k, at the upper ends of their ranges."""
+        return self._most("batch"), self._most("m"), self._most("n"), self.terms
+
+    @property
     def has_few_rows(self) -> bool:
         """Whether it could be written as a `gemv`, and so may use the templates for few rows."""
         is_short = self._most("m") <= MAX_GEMV_ROWS

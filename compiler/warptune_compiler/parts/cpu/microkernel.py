@@ -87,11 +87,9 @@ class Microkernel:
         """How many columns of the result they make."""
         return self.gating.columns(self.width)
 
-    def why_invalid(self) -> str | None:
-        needed = self.rows * self.vectors + min(self.rows, self.vectors) + 1
-        if needed > self.simd.registers:
-            return f"the tile needs {needed} vector registers, of {self.simd.registers}"
-        return None
+    @property
+    def registers(self) -> int:
+        return self.rows * self.vectors + min(self.rows, self.vectors) + 1
 
     def cycles(self, rows: int, b_cycles_per_vector: float) -> float:
         """For a step of k with that many rows: bound by the multipliers, their latency, or loads.

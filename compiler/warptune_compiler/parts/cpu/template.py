@@ -36,6 +36,16 @@ class CpuTemplate(Template[W, CpuTarget]):
     @abstractmethod
     def work(self, config: Config) -> cost.Work: ...
 
+    @abstractmethod
+    def registers(self, config: Config) -> int:
+        """How many vector registers the innermost loop needs."""
+
+    def why_invalid(self, config: Config) -> str | None:
+        needed, present = self.registers(config), Vectors(self.target).registers
+        if needed > present:
+            return f"the tile needs {needed} vector registers, of {present}"
+        return None
+
     def features(self, config: Config) -> Mapping[str, float]:
         target, balanced = self.simd(config).target, bool(config["balanced"])
         size = self.workload.bytes_moved

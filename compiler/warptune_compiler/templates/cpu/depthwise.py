@@ -72,11 +72,8 @@ class CpuDepthwise(CpuTemplate[Conv2d]):
             pixels=(4, 7, 8, 14), block_rows=(1, 4, 8, 16), block_channels=(16, 64, 256, 1024)
         )
 
-    def why_invalid(self, config: Config) -> str | None:
-        held = min(self.workload.kernel[1], _WIDEST_UNROLLED) + 2
-        if int(config["pixels"]) + held > Vectors(self.target).registers:
-            return "the sums do not fit in the vector registers"
-        return None
+    def registers(self, config: Config) -> int:
+        return int(config["pixels"]) + min(self.workload.kernel[1], _WIDEST_UNROLLED) + 2
 
     def work(self, config: Config) -> cost.Work:
         conv, plan = self.workload, self._plan(config)

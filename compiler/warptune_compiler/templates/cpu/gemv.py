@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from functools import cached_property
 
 from warptune.internal.integers import cdiv
 from warptune.operators.product import ProductWorkload
@@ -13,7 +12,6 @@ from warptune_compiler.ir.expr import Expr, ceil_div, const, minimum
 from warptune_compiler.parts.cpu import cost
 from warptune_compiler.parts.cpu.output import Output
 from warptune_compiler.parts.cpu.template import CpuTemplate
-from warptune_compiler.parts.cpu.vectors import Vectors
 from warptune_compiler.parts.product import Product, product_of
 from warptune_compiler.parts.template import Arguments, covering
 from warptune_compiler.space import Config, Value
@@ -30,16 +28,12 @@ class CpuGemv(CpuTemplate[ProductWorkload]):
         return in_place and workload.has_few_rows
 
     def preferred(self) -> bool:
-        _, m, n, _ = self._largest
+        _, m, n, _ = self.workload.largest
         most_rows = 3 if "b" in self.workload.constants else 8  # constants are packed for free
         return m <= most_rows or n < 16
 
-    @cached_property
-    def _largest(self) -> tuple[int, int, int, int]:
-        return product_of(self.workload, self.sketch()).largest
-
     def choices(self) -> Mapping[str, Sequence[Value]]:
-        _, m, n, _ = self._largest
+        _, m, n, _ = self.workload.largest
         return {
             "rows": covering(m, (1, 2, 3, 4, 6, 8)),
             "streams": covering(n, (1, 2, 3, 4, 6, 8, 12, 16)),
@@ -58,14 +52,11 @@ class CpuGemv(CpuTemplate[ProductWorkload]):
             spread=(False, True),
         )
 
-    def why_invalid(self, config: Config) -> str | None:
-        rows, streams = int(config["rows"]), int(config["streams"])
-        if rows * self.gating.sums(streams) + rows + 1 > Vectors(self.target).registers:
-            return "the sums do not fit in the vector registers"
-        return None
+    def registers(self, config: Config) -> int:
+        return int(config["rows"]) * (self.gating.sums(int(config["streams"])) + 1) + 1
 
     def work(self, config: Config) -> cost.Work:
-        batch, m, n, k = self._largest
+        batch, m, n, k = self.workload.largest
         rows, streams, simd = int(config["rows"]), int(config["streams"]), self.simd(config)
         tiles = batch * cdiv(m, rows) * cdiv(n, streams)
         run = k * (self._block(config) // streams if config["spread"] else 1)  # of one stream
@@ -98,7 +89,7 @@ class CpuGemv(CpuTemplate[ProductWorkload]):
                     self._tile(b, p, batch, lines, columns, config)
 
     def _block(self, config: Config) -> int:
-        return cost.evened(self._largest[2], int(config["block_n"]), int(config["streams"]))
+        return cost.evened(self.workload.largest[2], int(config["block_n"]), int(config["streams"]))
 
     def _tile(
         self,

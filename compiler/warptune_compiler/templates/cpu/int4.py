@@ -6,7 +6,7 @@ Zero points come off once a group, times the group's sum of activations.
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from functools import cached_property, partial
+from functools import partial
 from typing import ClassVar
 
 from warptune.internal.integers import cdiv
@@ -88,15 +88,10 @@ class CpuInt4(CpuTemplate[ProductWorkload]):
         return workload.quant is not None and ends(workload.m)[0] <= MAX_GEMV_ROWS
 
     def preferred(self) -> bool:
-        return self._largest[0] <= _FEW_ROWS
-
-    @cached_property
-    def _largest(self) -> tuple[int, int]:
-        _, m, n = self.sketch()["out"].shape
-        return m.high, n.high
+        return self.workload.largest[1] <= _FEW_ROWS
 
     def choices(self) -> Mapping[str, Sequence[Value]]:
-        m, n = self._largest
+        _, m, n, _ = self.workload.largest
         return {
             "rows": covering(m, (1, 2, 3, 4, 6, 8)),
             "vectors": vector_choices(cdiv(n, Vectors(self.target).lanes), self.gating, _VECTORS),
@@ -107,14 +102,11 @@ class CpuInt4(CpuTemplate[ProductWorkload]):
     def choose_default(self) -> Config:
         return self.fastest(rows=(1, 2, 4, 8), vectors=(1, 2, 4), prefetch=(8,))
 
-    def why_invalid(self, config: Config) -> str | None:
-        rows, vectors = int(config["rows"]), int(config["vectors"])
-        if (rows + 1) * vectors + 3 > Vectors(self.target).registers:
-            return "the sums do not fit in the vector registers"
-        return None
+    def registers(self, config: Config) -> int:
+        return (int(config["rows"]) + 1) * int(config["vectors"]) + 3
 
     def work(self, config: Config) -> cost.Work:
-        (m, n), tile = self._largest, self._tile(config)
+        (_, m, n, _), tile = self.workload.largest, self._tile(config)
         k, panels = self.workload.groups * self.workload.group_size, cdiv(n, tile.columns)
         tiles = panels * cdiv(m, tile.rows)
         step_cycles = max(4, tile.vectors * (tile.rows + 2) / 2.5 + tile.rows / 4)

@@ -201,7 +201,10 @@ class CpuMatmul(CpuTemplate[ProductOrConv]):
             return "a has fewer rows than the tile, so it must be packed"
         if config["pack_b"] == PackB.NONE and least(self._product.n) < tile.columns:
             return "b has fewer columns than the tile, so it must be packed"
-        return tile.why_invalid()
+        return super().why_invalid(config)
+
+    def registers(self, config: Config) -> int:
+        return self._tile(config).registers
 
     def work(self, config: Config) -> cost.Work:
         return BlockedCost(self._product, self._blocking(config), self._b_is_constant).work()

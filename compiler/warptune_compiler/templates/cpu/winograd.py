@@ -76,8 +76,8 @@ class CpuWinograd(CpuTemplate[Conv2d]):
             block_n=(64, 128, 256),
         )
 
-    def why_invalid(self, config: Config) -> str | None:
-        return self._kernel(config).why_invalid()
+    def registers(self, config: Config) -> int:
+        return self._kernel(config).registers
 
     def work(self, config: Config) -> cost.Work:
         plan, conv = self._plan(config), self.workload

@@ -17,8 +17,8 @@ from scipy.optimize import least_squares
 from scipy.stats import spearmanr
 
 from warptune.internal.integers import cdiv
-from warptune_compiler.space import ESTIMATE
 from warptune_compiler.parts.cuda import cost
+from warptune_compiler.space import ESTIMATE
 
 LARGE = 1024  # in each of m, n and k
 MOST_FITTED = 200  # workloads

@@ -13,8 +13,8 @@ from torch import nn
 import warptune
 import warptune.torch
 from tests.making import bundle_of
+from warptune.fusion.graph import Unsupported
 from warptune.torch import _backend, _choosing
-from warptune.torch._layers import Unsupported
 from warptune.workloads import Range
 
 OURS = {"warptune.prefer_ours": True}

@@ -1,22 +1,34 @@
 """What the graph pass finds and fuses. The rewritten graph runs as it is, without Inductor."""
 
 import math
+from collections import Counter
 from unittest import mock
 
 import pytest
 
+from tests.importers.reading import read
+from tests.making import span
+
 torch = pytest.importorskip("torch")
 nn, functional = torch.nn, torch.nn.functional
+
+from functorch.compile import make_boxed_func  # noqa: E402
 
 from tests.pytorch.running import (  # noqa: E402
     NO_FALLING_BACK,
     OURS,
     Model,
     assert_agrees,
+    assert_ours_agrees,
     default_kernels,
+    events,
+    optimized,
+    runs_ours,
+    tiny_llama,
 )
 from warptune.torch import _backend  # noqa: E402
-from warptune.torch._backend import layers_of  # noqa: E402
+from warptune.torch._backend import layers_of, trace_to_aten  # noqa: E402
+from warptune.torch._choosing import workload_of  # noqa: E402
 
 pytestmark = NO_FALLING_BACK
 
@@ -51,7 +63,8 @@ def tanh_gelu(x):
     return 0.5 * x * (1 + torch.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x.pow(3))))
 
 
-PLAIN = "gemv 1x6x8x8 nt +bias"
+UNBIASED = "gemv 1x6x8x8 nt"
+PLAIN = f"{UNBIASED} +bias"
 
 
 @pytest.mark.parametrize(
@@ -68,11 +81,16 @@ PLAIN = "gemv 1x6x8x8 nt +bias"
             ["gemv 1x6x8x8 nt +alpha=3 +bias +relu6"],
         ),
         (lambda m, x: functional.leaky_relu(m.a(x)), [PLAIN]),
+        (lambda m, x: (y := m.a(x)) * functional.hardsigmoid(y), [f"{PLAIN} +hardswish"]),
+        (lambda m, x: (y := m.a(x)) / ((-y).exp() + 1), [f"{PLAIN} +silu"]),
+        (lambda m, x: m.a(x).relu().clamp(max=6.001), [f"{PLAIN} +relu"]),
+        (lambda m, x: m.a(x) / 64 - m.b(x), ["gemv 1x6x8x8 nt +alpha=0.015625 +bias", UNBIASED]),
+        (lambda m, x: x @ (m.w @ m.w), [UNBIASED, "it multiplies parameters alone"]),
         (lambda m, x: torch.cat([(y := m.a(x)).relu(), y]), [PLAIN]),
         (lambda m, x: m.a(x) + x[:, :1], [PLAIN]),
         (lambda m, x: m.a(x).view(2, 24).relu(), [PLAIN]),
         (lambda m, x: m.b(x) * functional.silu(m.a(x)) + x, [f"{PLAIN} +silu gate +residual"]),
-        (lambda m, x: m.b(x.sin()) * m.a(x).relu(), ["gemv 1x6x8x8 nt", f"{PLAIN} +relu"]),
+        (lambda m, x: m.b(x.sin()) * m.a(x).relu(), [UNBIASED, f"{PLAIN} +relu"]),
         (lambda m, x: m.a(x) + m.a(x.sin()), [PLAIN, f"{PLAIN} +residual"]),
         (
             lambda m, x: (m.a(x) / 2) @ m.b(x).mT,
@@ -112,3 +130,80 @@ def test_a_one_dimensional_convolution():
     model = nn.Sequential(nn.Conv1d(4, 6, 3, 2, 1), norm(nn.BatchNorm1d, 6), nn.GELU("tanh"))
     found = fused(model, torch.randn(2, 4, 9))
     assert found == ["conv2d 2x1x9 4->6 1x3 s1,2 p0,1 nhwc +bias +gelu"]
+
+
+@pytest.mark.parametrize(
+    "after",
+    [
+        lambda y: y.clamp(min=1e-6).log(),
+        lambda y: 1 / (y.relu() + 1e-6),
+        lambda y: functional.threshold(y, 0.2, 0),
+        lambda y: y + 12582912 - 12582912,  # which rounds to whole numbers
+        lambda y: (functional.dropout(y, 0.5, False).relu_(), y),
+        lambda y: (torch.dropout(y, 0.5, train=False).relu_(), y),
+        lambda y: (functional.dropout1d(y, 0.0).relu_(), y),
+    ],
+)
+def test_what_only_resembles_an_epilogue_gives_eagers_result(after):
+    """Every sum is exact, so the results agree also where they are steep."""
+    layer, x = nn.Linear(1024, 1024, bias=False), torch.randint(-2, 3, (8, 1024)) / 4
+    layer.weight.data = torch.randint(-2, 3, (1024, 1024)) / 64
+    model = Model(lambda m, x: after(m.layer(x)), layer=layer)
+    with default_kernels(inductor=False):
+        assert_ours_agrees(optimized(model, x), model, x)
+
+
+@pytest.mark.parametrize(
+    "taps", [lambda: torch.ones(4, 4, 3, 3) / 9, lambda: torch.tensor([[[[1.0, -1.0]]] * 4] * 4)]
+)
+def test_taps_that_forward_computes_from_no_parameter_stay_pytorchs(taps):
+    model = Model(lambda m, x: m.conv(functional.conv2d(x, taps())), conv=nn.Conv2d(4, 4, 1))
+    x = torch.randn(1, 4, 6, 6)
+    ours, reason = fused(model, x)
+    assert (ours[:6], reason) == ("conv2d", "its weights are not the model's parameters")
+    with default_kernels(inductor=False):
+        fast = optimized(model, x)
+        assert_agrees(fast, model, x)
+        assert events(fast, x).count("aten::convolution") == 1
+
+
+def test_taps_that_forward_computes_from_a_parameter_are_ours():
+    def blur(m, x):
+        return functional.conv2d(x, (torch.arange(3.0) * m.width).exp().expand(4, 4, 3, 3))
+
+    model, x = Model(blur, width=nn.Parameter(torch.tensor(-0.5))), torch.randn(1, 4, 6, 6)
+    with default_kernels(inductor=False):
+        assert_ours_agrees(optimized(model, x), model, x)
+
+
+def test_a_small_scale_stays_out_of_float16_weights():
+    scale = nn.Parameter(torch.full((64,), 2e-6))
+    model = Model(lambda m, x: m.a(x) * m.scale, a=nn.Linear(64, 64), scale=scale).half()
+    x = torch.randn(4, 64).half() * 1000
+    with default_kernels(inductor=False):
+        fast = torch.compile(model, backend="warptune", options=OURS)
+        torch.testing.assert_close(fast(x), model(x), rtol=4e-3, atol=2e-7)
+        assert runs_ours(fast, x)
+
+
+def test_a_division_by_zero_is_not_folded_into_the_weights():
+    model = Model(lambda m, x: m.a(x) / m.v, a=nn.Linear(8, 8), v=nn.Parameter(torch.arange(8.0)))
+    with default_kernels(inductor=False), pytest.warns(UserWarning, match="infinite or NaN"):
+        fast = torch.compile(model, backend="warptune", options=OURS)
+        assert_agrees(fast, model, torch.randn(4, 8))
+
+
+def test_a_checkpoint_lists_the_workloads_that_optimize_asks_for(tmp_path):
+    model, asked = tiny_llama(blocks=2), Counter()
+    model.config.save_pretrained(tmp_path)
+
+    def note(module, inputs):
+        layers, _ = layers_of(module)
+        asked.update(workload_of(layer, span(1, 512), pack_once=True) for layer in layers)
+        return make_boxed_func(module.forward)
+
+    with torch.no_grad():
+        traced = torch.compile(model, backend=lambda *graph: trace_to_aten(*graph, note))
+        traced(torch.ones(1, 5, dtype=torch.int64))
+    assert read(tmp_path, batch="1..512", dtype="float32", epilogues=True).counts == asked
+    assert sum(count for each, count in asked.items() if each.gated) == 2

@@ -19,6 +19,7 @@ from warptune.torch._binding import LayerKernel
 from warptune.torch._choosing import Chooser
 from warptune.torch._compiled import CompiledGraph, Program
 from warptune.torch._cuda_graphs import Code, can_capture
+from warptune.torch._dropout import remove_idle_dropouts
 from warptune.torch._fusing import find_layers
 from warptune.torch._layers import Layer
 from warptune.torch._lowering import CACHE_TAG
@@ -105,6 +106,7 @@ def backend(
 
 def trace_to_aten(module: torch.fx.GraphModule, inputs: Sequence[Any], then: Code) -> Code:
     """`then` compiles the functional graph, in which activations and norms are still whole."""
+    remove_idle_dropouts(module)
     return aot_autograd(fw_compiler=then)(module, inputs)  # type: ignore[no-any-return]
 
 

@@ -12,12 +12,13 @@ from torch.fx import Node
 
 from warptune._kernel import Kernel
 from warptune.errors import InputError
+from warptune.fusion.graph import Unsupported
 from warptune.internal.native_call import Split
 from warptune.operators.fields import ends
 from warptune.torch import _records
 from warptune.torch._guards import guard
 from warptune.torch._layer_calls import node_call, our_call, pytorch_call
-from warptune.torch._layers import Layer, Unsupported, hint, name_of, value_of
+from warptune.torch._layers import Layer, hint, name_of, value_of
 from warptune.torch._settings import Settings
 from warptune.torch._tf32 import allows_tf32
 from warptune.torch._timing import Timer, Timing

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from warptune.fusion.graph import Unsupported as Unsupported
+from warptune.fusion.graph import Unsupported
 from warptune.operators.product import product_workload
 from warptune.torch._weights import Call, WeightExpression, joined
 from warptune.workloads import Range, Workload, parse_workload

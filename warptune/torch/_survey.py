@@ -7,11 +7,12 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
 
+from warptune.fusion.graph import Unsupported
 from warptune.internal.host import host_cpu
 from warptune.torch._choosing import USUAL_ROWS, Chooser, workload_of
 from warptune.torch._cuda_graphs import Code
 from warptune.torch._guards import guard
-from warptune.torch._layers import Layer, Unsupported, hint
+from warptune.torch._layers import Layer, hint
 from warptune.workloads import Conv2d, Range, Workload
 
 _USUAL_SEQUENCES = 4

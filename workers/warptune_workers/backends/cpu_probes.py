@@ -5,16 +5,15 @@ from __future__ import annotations
 import ctypes
 import time
 from collections.abc import Callable
-from contextlib import suppress
 from functools import partial
 from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
 
 from warptune.internal.cpu import load_library
 from warptune.internal.host import HostCpu
 from warptune.internal.integers import cdiv
+from warptune.internal.stalls import watch_for_stalls
 from warptune.internal.tensors import host_array
 from warptune.workloads import Workload
 from warptune_compiler.toolchain import cc
@@ -28,15 +27,6 @@ _LEAST_READ = 4 << 20  # bytes a thread in one call, so that starting the thread
 
 _PROBE_S = 0.004
 _MOST_SLOWDOWN = 1.7  # two threads on one core take twice as long
-_MOST_WAITING = 0.4  # of one thread's time
-_LONG_WAIT_S = 2e-4  # waking a thread takes less, and another process's time slice more
-
-
-class _Waits(NamedTuple):
-    """How long this process's threads have stood ready without a core, and how often."""
-
-    seconds: float
-    slices: int
 
 
 class CpuProbes:
@@ -68,17 +58,7 @@ class CpuProbes:
         return f"a known kernel took {slowdown:.1f} times as long on all cores as on one"
 
     def watch(self) -> Callable[[], str | None]:
-        start, before = time.perf_counter(), _waits()
-
-        def since() -> str | None:
-            after = _waits()
-            waited_s, count = after.seconds - before.seconds, after.slices - before.slices
-            share = waited_s / (time.perf_counter() - start)
-            if share <= _MOST_WAITING or waited_s <= _LONG_WAIT_S * count:
-                return None
-            return f"its threads waited {waited_s * 1000:.0f} ms for cores that were in use"
-
-        return since
+        return watch_for_stalls()
 
     def limits(self, workload: Workload) -> Limits:
         rates = self._flops_per_s
@@ -126,13 +106,3 @@ class CpuProbes:
         start = time.perf_counter()
         self._library.follow_chain(threads)
         return time.perf_counter() - start
-
-
-def _waits() -> _Waits:
-    """From the scheduler's own accounts. A kernel that keeps none reports no waits."""
-    nanoseconds = count = 0
-    for thread in Path("/proc/self/task").iterdir():
-        with suppress(OSError):
-            _, waited, slices = map(int, (thread / "schedstat").read_text().split())
-            nanoseconds, count = nanoseconds + waited, count + slices
-    return _Waits(nanoseconds / 1e9, count)

@@ -15,7 +15,7 @@ from warptune.workloads import TensorSpec, Workload
 
 Sizes = Mapping[str, int]
 
-_PIECE = 1 << 20  # elements
+_CHUNK = 1 << 20  # elements
 
 
 def draw_inputs(workload: Workload, kind: InputKind, seed: int) -> dict[str, NDArray[Any]]:
@@ -31,9 +31,9 @@ def draw_inputs(workload: Workload, kind: InputKind, seed: int) -> dict[str, NDA
 def draw_flat(
     workload: Workload, spec: TensorSpec, kind: InputKind, count: int, rng: np.random.Generator
 ) -> NDArray[Any]:
-    """That many elements of this input, in its type. Pieces keep the float32 copy small."""
+    """That many elements of this input, in its type. Chunks keep the float32 copy small."""
     values = np.empty(count, numpy_dtype(spec.dtype))
-    step = count if spec.name in workload.group_indices else _PIECE  # those are drawn together
+    step = count if spec.name in workload.group_indices else _CHUNK  # those are drawn together
     for start in range(0, count, step):
         values[start : start + step] = workload.draw(spec, kind, min(step, count - start), rng)
     return values

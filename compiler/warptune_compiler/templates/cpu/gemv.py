@@ -28,9 +28,10 @@ class CpuGemv(CpuTemplate[ProductWorkload]):
         return in_place and workload.has_few_rows
 
     def preferred(self) -> bool:
-        _, m, n, _ = self.workload.largest
+        """Each result ends with a sum across a vector, which only a long k makes up for."""
+        _, m, n, k = self.workload.largest
         most_rows = 3 if "b" in self.workload.constants else 8  # constants are packed for free
-        return m <= most_rows or n < 16
+        return (m <= most_rows or n < 16) and k >= 16 * min(m, 8)
 
     def choices(self) -> Mapping[str, Sequence[Value]]:
         _, m, n, _ = self.workload.largest

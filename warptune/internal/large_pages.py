@@ -29,7 +29,7 @@ def map_large_pages(size: int) -> mmap.mmap:
 
 
 class _Arena:
-    """One mapping, handed out from start to end. It is unmapped with its last piece."""
+    """One mapping, handed out from start to end. It is unmapped with its last block."""
 
     def __init__(self, size: int) -> None:
         self._map = map_large_pages(size + _LARGE_PAGE)
@@ -40,11 +40,11 @@ class _Arena:
         return len(self._map) - self._next
 
     def take(self, size: int, layout: Layout) -> Memory:
-        piece = np.frombuffer(self._map, np.uint8, size, self._next)
-        release = weakref.finalize(piece, self._map.madvise, mmap.MADV_DONTNEED, self._next, size)
+        block = np.frombuffer(self._map, np.uint8, size, self._next)
+        release = weakref.finalize(block, self._map.madvise, mmap.MADV_DONTNEED, self._next, size)
         release.atexit = False
         self._next += size
-        return Memory(address_of(piece), layout, piece)
+        return Memory(address_of(block), layout, block)
 
 
 _arena: _Arena | None = None

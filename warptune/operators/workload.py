@@ -32,7 +32,7 @@ InputKind = Literal["real", "integer"]
 
 
 class RangeRule(NamedTuple):
-    """How a dimension's range is cut into buckets."""
+    """How a dimension's range is split into buckets."""
 
     smallest_tile: int = 16  # sizes below this are alike to a kernel
     one_is_apart: bool = False  # whether the size 1 deserves a bucket of its own

@@ -64,8 +64,12 @@ def encoder(name, length, random_weights):
     return Plain(model, "input_ids", "attention_mask"), (tokens, torch.ones_like(tokens))
 
 
+def language_model(name, random_weights):
+    return load(transformers.AutoModelForCausalLM, name, random_weights)
+
+
 def decoder(name, random_weights, decoding):
-    step = Step(load(transformers.AutoModelForCausalLM, name, random_weights)).eval()
+    step = Step(language_model(name, random_weights)).eval()
     prompt = torch.randint(1000, (1, PROMPT_TOKENS))
     if not decoding:
         return step, (prompt,)
@@ -81,3 +85,4 @@ CASES = {
     "smollm2-prompt": partial(decoder, SMOLLM, decoding=False),
     "smollm2-decoding": partial(decoder, SMOLLM, decoding=True),
 }
+GENERATING = {"distilgpt2-generate": DISTILGPT2, "smollm2-generate": SMOLLM}

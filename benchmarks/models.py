@@ -1,7 +1,7 @@
 """Times whole models under warptune.torch.optimize, eager, Inductor and ONNX Runtime, in one run.
 
 Every runtime's outputs are checked against eager's. Records go to the usual database, so a model's
-second case, or a second run, tunes nothing.
+second case, or a second run, tunes nothing. The cases named `generate` are those of generation.py.
 """
 
 import argparse
@@ -16,7 +16,8 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from model_cases import CASES
+from generation import run_generation
+from model_cases import CASES, GENERATING
 
 import warptune.torch
 from warptune.internal.host import host_cpu
@@ -113,9 +114,10 @@ def print_row(row):
 
 
 def parse_arguments():
+    names = [*CASES, *GENERATING]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", choices=("cpu", "cuda"), default="cpu")
-    parser.add_argument("--only", nargs="+", choices=CASES, default=list(CASES))
+    parser.add_argument("--only", nargs="+", choices=names, default=names)
     parser.add_argument("--time-limit", type=float, default=180, help="seconds of tuning a model")
     parser.add_argument("--random-weights", action="store_true", help="download no checkpoint")
     parser.add_argument("--mode", help="of torch.compile, for both compilers: reduce-overhead")
@@ -125,23 +127,45 @@ def parse_arguments():
     return parser.parse_args()
 
 
-def main():
-    arguments, ratios = parse_arguments(), []
-    name = torch.cuda.get_device_name() if arguments.device == "cuda" else host_cpu().model
+def compare_forward(cases, arguments, device_name):
+    ratios = []
     if not arguments.json:
-        print(f"{name}, PyTorch {torch.__version__}, float32, in milliseconds\n")
-        print("| case | eager | Inductor | ONNX Runtime | warptune | over the fastest peer |")
+        print(
+            "\n| case, in ms | eager | Inductor | ONNX Runtime | warptune | over the fastest peer |"
+        )
         print("|---|---|---|---|---|---|")
     with tempfile.TemporaryDirectory() as folder, torch.no_grad():
-        for case in arguments.only:
+        for case in cases:
             row = run_case(case, arguments, arguments.exports or Path(folder))
             ratios.append(row["ratio"])
             if arguments.json:
-                print(json.dumps({"device": name, **row}), flush=True)
+                print(json.dumps({"device": device_name, **row}), flush=True)
             else:
                 print_row(row)
     if not arguments.json:
         print(f"\ngeometric mean {statistics.geometric_mean(ratios):.2f}, least {min(ratios):.2f}")
+
+
+def compare_generate(case, arguments, device_name):
+    rows = run_generation(GENERATING[case], arguments)
+    if arguments.json:
+        print(json.dumps({"device": device_name, "case": case, "eager_and_ours": rows}), flush=True)
+        return
+    print(f"\n| {case} | eager | warptune |\n|---|--:|--:|")
+    for figure, values in rows.items():
+        cells = ("-" if each is None else f"{each:.4g}" for each in values)
+        print(f"| {figure} | {' | '.join(cells)} |", flush=True)
+
+
+def main():
+    arguments = parse_arguments()
+    name = torch.cuda.get_device_name() if arguments.device == "cuda" else host_cpu().model
+    if not arguments.json:
+        print(f"{name}, PyTorch {torch.__version__}, float32")
+    if cases := [each for each in arguments.only if each in CASES]:
+        compare_forward(cases, arguments, name)
+    for case in (each for each in arguments.only if each in GENERATING):
+        compare_generate(case, arguments, name)
 
 
 if __name__ == "__main__":

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import operator
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -26,6 +27,8 @@ from warptune.torch._lowering import CACHE_TAG
 from warptune.torch._rewriting import rewrite
 from warptune.torch._settings import Settings
 from warptune.torch._survey import Survey
+
+_PRODUCTS = (torch.nn.functional.linear, torch.matmul, operator.matmul, "matmul")
 
 
 class _ThreadCalls(threading.local):
@@ -107,7 +110,19 @@ def backend(
 def trace_to_aten(module: torch.fx.GraphModule, inputs: Sequence[Any], then: Code) -> Code:
     """`then` compiles the functional graph, in which activations and norms are still whole."""
     remove_idle_dropouts(module)
+    _fold_batches(module)
     return aot_autograd(fw_compiler=then)(module, inputs)  # type: ignore[no-any-return]
+
+
+def _fold_batches(module: torch.fx.GraphModule) -> None:
+    """Makes a batch of rows contiguous before its product, or that may become a batched one."""
+    for node in module.graph.nodes:
+        operands = [each.meta.get("example_value") for each in node.all_input_nodes[:2]]
+        ranks = [getattr(each, "ndim", 0) for each in operands]
+        if node.target in _PRODUCTS and len(node.args) > 1 and ranks[0] > 2 and ranks[1:] == [2]:
+            with module.graph.inserting_before(node):
+                node.update_arg(0, module.graph.call_method("contiguous", node.args[:1]))
+    module.recompile()
 
 
 def layers_of(module: torch.fx.GraphModule) -> tuple[list[Layer], dict[torch.fx.Node, str]]:

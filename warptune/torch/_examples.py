@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import copy
+from collections import UserDict
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from itertools import product
 from typing import Any
 
 import torch
-from torch.utils._pytree import keystr, tree_leaves, tree_map, tree_map_with_path
+from torch.utils._pytree import keystr, tree_leaves, tree_map_with_path
 
 Example = Callable[[Any], Any]
 Inputs = tuple[tuple[Any, ...], dict[str, Any]]
@@ -27,13 +29,27 @@ def as_function(example: Any) -> Example:
     return example if callable(example) else lambda model: model(example)
 
 
-def copied(values: Any) -> Any:
+def copied(values: Any, change: Callable[[str, Any], Any] = lambda path, leaf: leaf) -> Any:
     """With new containers, since a model may add to those that it is given."""
-    return tree_map(lambda each: copied(dict(each)) if isinstance(each, Mapping) else each, values)
+
+    def one(path: Any, leaf: Any) -> Any:
+        if not isinstance(leaf, UserDict):  # such as a tokenizer's output
+            return change(keystr(path), leaf)
+        mapping = copy.copy(leaf)
+        mapping.data = copied(leaf.data, change)
+        return mapping
+
+    return tree_map_with_path(one, values)
 
 
 def tensors_in(values: Any) -> list[torch.Tensor]:
-    return [each for each in tree_leaves(copied(values)) if isinstance(each, torch.Tensor)]
+    found: list[torch.Tensor] = []
+    for leaf in tree_leaves(values):
+        if isinstance(leaf, torch.Tensor):
+            found.append(leaf)
+        elif isinstance(leaf, Mapping):
+            found += tensors_in(dict(leaf))
+    return found
 
 
 def has_tokens(inputs: Inputs) -> bool:
@@ -76,13 +92,13 @@ def _call_with(inputs: Inputs, model: Any) -> Any:
 def _rebatched(inputs: Any, batch: int, is_padded: bool) -> Any:
     """The first sequence, so many times. If `is_padded`, the last copy lacks its first token."""
 
-    def one(path: Any, value: Any) -> Any:
+    def one(path: str, value: Any) -> Any:
         if not isinstance(value, torch.Tensor) or value.ndim < 2:
             return value
         repeated = torch.cat([value[:1]] * batch)
-        if "attention_mask" in keystr(path) and value.ndim == 2:
+        if "attention_mask" in path and value.ndim == 2:
             repeated.fill_(1)
             repeated[-1, 0] = not is_padded
         return repeated
 
-    return tree_map_with_path(one, inputs)
+    return copied(inputs, one)

@@ -7,7 +7,7 @@ are set. The original runs as it always did.
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Iterator, Mapping, MutableMapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from types import MethodType
 from typing import Any, ClassVar
@@ -28,15 +28,15 @@ class Link:
     owner: object
 
 
-class _Children(MutableMapping[str, Any]):
-    """The original's children, each as its proxy if it has one."""
+class _Children(dict[str, Any]):
+    """The original's children as they now are, each as its proxy if it has one.
+
+    It is a real dict, as Dynamo requires. Changes go to the original.
+    """
 
     def __init__(self, link: Link) -> None:
-        self._originals, self._proxies = link.original._modules, link.children
-
-    def __getitem__(self, name: str) -> Any:
-        child = self._originals[name]
-        return self._proxies.get(child, child)
+        self._originals = link.original._modules
+        super().__init__((name, link.children.get(x, x)) for name, x in self._originals.items())
 
     def __setitem__(self, name: str, child: Any) -> None:
         self._originals[name] = original_of(child)
@@ -44,11 +44,8 @@ class _Children(MutableMapping[str, Any]):
     def __delitem__(self, name: str) -> None:
         del self._originals[name]
 
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._originals)
-
-    def __len__(self) -> int:
-        return len(self._originals)
+    def clear(self) -> None:
+        self._originals.clear()
 
 
 class _Proxy:

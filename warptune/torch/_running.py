@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 import torch.fx.experimental._config as shape_config
+from torch.nn.modules.module import _has_any_global_hook
 from torch.utils._pytree import tree_leaves
 
 from warptune.torch import _caches
@@ -85,8 +86,12 @@ class Runner:
         graphs_run = self.backend.thread_calls.count
         focused = [] if index is None else _caches.focus((*arguments, *keywords.values()), index)
         try:
-            # Below autograd, a graph's guards do not tell inference mode from `no_grad`.
-            with torch.set_grad_enabled(False), torch._C._AutoDispatchBelowADInplaceOrView():
+            # With these keys, a graph's guards do not tell inference mode from `no_grad`.
+            with (
+                torch.set_grad_enabled(False),
+                torch._C._AutoDispatchBelowAutograd(),
+                torch._C._IncludeDispatchKeyGuard(torch._C.DispatchKey.ADInplaceOrView),
+            ):
                 result = run(module, arguments, keywords)
         finally:
             for each in focused:
@@ -98,6 +103,8 @@ class Runner:
 
     def _needs_pytorch(self, module: Module, inputs: Any) -> bool:
         if self.why_off or self.model.training or module.training or _is_traced():
+            return True
+        if _has_any_global_hook():  # Dynamo has no guard for these
             return True
         if not torch.is_grad_enabled():
             return False

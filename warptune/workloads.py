@@ -8,8 +8,8 @@ from warptune.errors import InputError
 from warptune.internal.files import read_json
 from warptune.operators.conv2d import Conv2d
 from warptune.operators.fields import Range
-from warptune.operators.int4 import Quant
 from warptune.operators.product import BatchMatmul, Gemv
+from warptune.operators.quant import Quant
 from warptune.operators.signature import TensorSpec
 from warptune.operators.workload import Workload, parse_workload
 

@@ -117,3 +117,26 @@ def test_a_null_option_is_its_default_at_any_depth():
 def test_a_product_names_its_types_apart():
     assert matmul(8, 8, 8, "bf16", out_dtype="fp32").types == ("bfloat16",) * 2 + ("float32",) * 2
     assert gemv(1, 8, 64, quant=("awq", 32)).types == ("float16", "int32", "float32", "float16")
+
+
+def test_8_bit_weights_have_float32_scales_and_integer_sums():
+    quant = {"format": "int8", "group_size": 32, "activations": "int8"}
+    workload = matmul(3, 5, 70, "float16", quant=quant, gated=True)
+    weights = (("qweight", "int8", (10, 70)), ("scales", "float32", (10, 3)))
+    assert (workload.inputs[1:], workload.constants) == (weights, ("qweight", "scales"))
+    assert workload.types == ("int8", "int8", "int32", "float16")
+
+
+@pytest.mark.parametrize(
+    ("quant", "layout", "message"),
+    [
+        ({"format": "int8", "activations": "fp8"}, "nt", "quant.activations: must be none or int8"),
+        ({"format": "awq", "activations": "fp8"}, "nt", "quant.activations: must be none or int8"),
+        ({"format": "fp8", "activations": "int8"}, "nt", "quant.activations: must be none or fp8"),
+        ({"format": "int8", "act_order": True}, "nt", "quant.act_order: needs gptq"),
+        ({"format": "fp8"}, "nn", "layout: must be nt with fp8"),
+    ],
+)
+def test_8_bit_fields_that_do_not_fit_are_refused(quant, layout, message):
+    with pytest.raises(InputError, match=message):
+        matmul(8, 8, 64, quant={"group_size": 32, **quant}, layout=layout)

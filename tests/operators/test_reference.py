@@ -68,6 +68,23 @@ def test_act_order():
     np.testing.assert_allclose(result, t["a"].double() @ weights, atol=1e-12)
 
 
+@pytest.mark.parametrize("rounds", [False, True])
+@pytest.mark.parametrize(("form", "largest"), [("int8", 127), ("fp8", 448)])
+def test_8_bits(form, largest, rounds):
+    quant = {"format": form, "group_size": 16, "activations": form if rounds else "none"}
+    inputs, result = problem(matmul(3, 5, 40, quant=quant))
+    t = {name: torch.from_numpy(array.astype(np.float32)) for name, array in inputs.items()}
+    expected = 0
+    for a, q, scale in zip(
+        t["a"].split(16, 2), t["qweight"].split(16, 1), t["scales"].T, strict=True
+    ):
+        unit = a.abs().amax(2, keepdim=True) / largest
+        codes = (a / unit).round() if form == "int8" else (a / unit).to(torch.float8_e4m3fn)
+        values = codes.double() * unit if rounds else a.double()
+        expected += values @ q.double().T * scale
+    np.testing.assert_allclose(result, expected, atol=1e-12)
+
+
 @pytest.mark.parametrize("groups", [1, 2, 4])
 @pytest.mark.parametrize("layout", ["nchw", "nhwc"])
 def test_convolution(layout, groups):
@@ -92,6 +109,7 @@ def test_convolution(layout, groups):
         gemv(4, 64, 4096, gated=True),
         gemv(4, 64, 4096, quant=("awq", 128), gated=True),
         gemv(4, 64, 4096, alpha=4096),
+        gemv(4, 64, 4096, quant=("int8", 32)),
     ],
     ids=lambda workload: workload.describe(),
 )

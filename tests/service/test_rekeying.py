@@ -46,7 +46,7 @@ def write_first_release(location, workloads):
 
 def test_every_record_still_answers(location):
     later = {"cold_weights", "alpha", "residual", "pack_once", "gated", "groups"}
-    fields = dict.fromkeys(later, True) | {"quant": {"act_order"}}
+    fields = dict.fromkeys(later, True) | {"quant": {"act_order", "activations"}}
     stored = [each.model_dump(mode="json", exclude=fields, exclude_none=True) for each in STORED]
     write_first_release(location, stored)
     with closing(Database(location)) as database, database.reading() as connection:

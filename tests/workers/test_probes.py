@@ -56,6 +56,17 @@ def test_only_bfloat16_takes_its_limit_from_the_pair_instruction():
         assert limits.flops_per_s >= probes._flops_per_s["multiply_pairs"] > 0
 
 
+@pytest.mark.skipif(host_cpu().isa not in ("avx2", "avx512"), reason="needs AVX2")
+@pytest.mark.parametrize(
+    ("form", "kernel"), [("int8", "multiply_16_bits"), ("mlc", "multiply_8_bits")]
+)
+def test_int8_activations_take_their_limit_from_an_integer_instruction(form, kernel):
+    probes = CpuProbes(host_cpu())
+    quant = {"format": form, "group_size": 32, "activations": "int8"}
+    limits = probes.limits(matmul(8, 8, 64, quant=quant))
+    assert limits.flops_per_s >= probes._flops_per_s[kernel] > 0
+
+
 def test_the_slower_of_the_two_limits_sets_the_least_time():
     limits = Limits(bytes_per_s=1e9, flops_per_s=1e10)
     thin, square = gemv(1, 1000, 1000, "float32"), matmul(1000, 1000, 1000)

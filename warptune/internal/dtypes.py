@@ -27,7 +27,10 @@ DATA_TYPES = {
         DataType("float32", 4, "f32", 1, ("fp32", "f32", "float", "single"), error_bound=1e-4),
         DataType("float16", 2, "f16", 10, ("fp16", "f16", "half"), error_bound=2e-3),
         DataType("bfloat16", 2, "bf16", 16, ("bf16",), error_bound=1.6e-2, in_numpy=False),
-        DataType("int32", 4, "u32", 6, sums="int32"),  # kernels read it as words of packed bits
+        # Kernels read the rest as bits, and decode them.
+        DataType("int32", 4, "u32", 6),
+        DataType("int8", 1, "u8", 3, sums="int32"),
+        DataType("float8_e4m3fn", 1, "u8", 17, in_numpy=False),
     )
 }
 ITEM_BYTES = {name: row.bytes for name, row in DATA_TYPES.items()}

@@ -59,7 +59,7 @@ def _alpha(value: object) -> float:
 
 
 class ProductTypes(NamedTuple):
-    """The types of a product's two operands as they are stored, of its sums and of its result."""
+    """The types of a product's two operands in memory, of its sums and of its result."""
 
     a: str
     b: str

@@ -2,66 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Annotated, Any, Literal, Self
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from pydantic import BeforeValidator, model_validator
 
-from warptune.errors import InputError
-from warptune.internal import normalize
 from warptune.internal.integers import cdiv
-from warptune.operators.fields import MAX_DIMENSION, Model, one_of
+from warptune.operators.quant import Quant
 from warptune.operators.signature import TensorSpec
 from warptune.operators.workload import Exact, Tensors
-
-CODE_RMS = 5.5  # of a random code less its zero point
 
 _IN_ORDER = tuple(range(8))
 _AWQ_ORDER = (0, 2, 4, 6, 1, 3, 5, 7)  # the element that each nibble holds
 _MLC_ZERO = 7
-_CHECKPOINT_NAMES = ("g_idx", "desc_act")  # what checkpoints call `act_order`
-
-
-class Quant(Model):
-    """Four-bit weights, as checkpoints store them."""
-
-    format: Annotated[
-        Literal["mlc", "gptq", "gptq_v2", "awq"], one_of("mlc", "gptq", "gptq_v2", "awq")
-    ]
-    group_size: Annotated[int, BeforeValidator(lambda v: normalize.whole(v, -1, MAX_DIMENSION))]
-    act_order: bool = False
-
-    @model_validator(mode="before")
-    @classmethod
-    def _no_checkpoint_names(cls, data: Any) -> Any:
-        if not isinstance(data, Mapping):
-            return data
-        for name in _CHECKPOINT_NAMES:
-            if data.get(name) not in (None, False):
-                raise InputError(name, 'reordered groups are asked for with "act_order": true')
-        return {name: value for name, value in data.items() if name not in _CHECKPOINT_NAMES}
-
-    @model_validator(mode="after")
-    def _consistent(self) -> Self:
-        if self.group_size != -1 and (self.group_size < 8 or self.group_size % 8):
-            raise InputError("group_size", "must be a multiple of 8, or -1 for one group")
-        if self.act_order and self.format not in ("gptq", "gptq_v2"):
-            raise InputError("act_order", f"needs gptq or gptq_v2: {self.format} has no g_idx")
-        return self
-
-    @property
-    def packed_axes(self) -> tuple[str, ...]:
-        """The dimensions that must fill whole words of eight codes."""
-        if self.format == "mlc":  # it pads its last group
-            return ("k",) if self.group_size == -1 else ()
-        return ("n",) if self.format == "awq" else ("k", "n")
-
-    def describe(self) -> str:
-        name = f"{self.format}/{self.group_size}"
-        return f"{name} act_order" if self.act_order else name
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""The matrix product `out[i] = a[i] @ b[i]`, whose weights may be gated or in 4 bits.
+"""The matrix product `out[i] = a[i] @ b[i]`, whose weights may be gated or quantized.
 
 It is one operator with two names, `batch_matmul` and `gemv`, which differ only in their defaults.
 """
@@ -13,15 +13,26 @@ import numpy as np
 from numpy.typing import NDArray
 
 from warptune.errors import InputError
+from warptune.internal.dtypes import DATA_TYPES
 from warptune.internal.integers import cdiv
 from warptune.operators.fields import Dimension, Range, Size, one_of
-from warptune.operators.fused import FusedWorkload, chunks
-from warptune.operators.int4 import CODE_RMS, Int4Matrix, Quant
+from warptune.operators.fused import FusedWorkload, ProductTypes, chunks
+from warptune.operators.int4 import Int4Matrix
+from warptune.operators.int8 import ByteMatrix, round_activations
+from warptune.operators.quant import BYTE_TYPES, LARGEST, Quant
 from warptune.operators.signature import TensorSpec
-from warptune.operators.workload import Exact, InputKind, RangeRule, Tensors, parse_workload
+from warptune.operators.workload import (
+    Exact,
+    InputKind,
+    RangeRule,
+    Tensors,
+    draw_from,
+    parse_workload,
+)
 
 MAX_GEMV_ROWS = 64
 _LONGEST_EXACT_GATE = 2**16  # terms, up to which the product of two sums fits float32's 24 bits
+_LONGEST_EXACT_ROUNDED = 2**14  # the same for a sum whose activations are rounded to 8 bits
 _GATE_RMS = 8  # of a gated layer's integer sums, so that their product fits float16
 
 
@@ -71,6 +82,17 @@ class ProductWorkload(FusedWorkload):
         return cdiv(self.terms, self.group_size)
 
     @property
+    def types(self) -> ProductTypes:
+        if not self.quant or not self.quant.rounds_activations:
+            return super().types
+        a = BYTE_TYPES[self.quant.activations]
+        return super().types._replace(a=a, sums=DATA_TYPES[a].sums)
+
+    @property
+    def has_8_bit_operand(self) -> bool:
+        return self.quant is not None and (self.quant.bits == 8 or self.quant.rounds_activations)
+
+    @property
     def flops(self) -> int:
         return super().flops * (2 if self.gated else 1)
 
@@ -88,7 +110,8 @@ class ProductWorkload(FusedWorkload):
     def is_exact_on_integers(self) -> bool:
         if self.gated and (self.quant or self.terms > _LONGEST_EXACT_GATE):
             return False
-        return super().is_exact_on_integers
+        is_plain = self.alpha == 1 and self.terms <= _LONGEST_EXACT_ROUNDED
+        return super().is_exact_on_integers and (is_plain or not self.has_8_bit_operand)
 
     @property
     def default_constants(self) -> tuple[str, ...]:
@@ -100,25 +123,41 @@ class ProductWorkload(FusedWorkload):
 
     @property
     def family(self) -> str:
-        return f"{super().family} int4" if self.quant else super().family
+        if self.quant is None:
+            return super().family
+        weights = "int4" if self.quant.bits == 4 else self.quant.format
+        activations = f" a={self.quant.activations}" if self.quant.rounds_activations else ""
+        return f"{super().family} {weights}{activations}"
 
     def draw(
         self, spec: TensorSpec, kind: InputKind, count: int, rng: np.random.Generator
     ) -> NDArray[Any]:
+        if self.quant is None:
+            return super().draw(spec, kind, count, rng)
         if spec.name == "g_idx":
             return rng.permutation(count) // self.group_size
-        if spec.dtype == "int32":  # every nibble, padding included, takes every value
-            return rng.integers(-(2**31), 2**31, count, np.int32)
+        if spec.dtype in ("int32", "int8"):  # every code, padding included, takes every value
+            limits = np.iinfo(spec.dtype)
+            return rng.integers(limits.min, limits.max + 1, count, limits.dtype)
+        if spec.name == "qweight" and kind == "real":
+            weights = rng.standard_normal(count, np.float32) * np.float32(self.quant.code_rms)
+            return weights.clip(-LARGEST["fp8"], LARGEST["fp8"])
         if spec.name == "scales" and kind == "real":
-            unit = np.float32(CODE_RMS * math.sqrt(self.terms))
+            unit = np.float32(self.quant.code_rms * math.sqrt(self.terms))
             return (rng.random(count, np.float32) + 0.5) / unit
+        if spec.name == "a" and kind == "integer" and self.quant.rounds_activations:
+            # With this one magnitude, every group's scale is a power of two.
+            magnitude = math.frexp(LARGEST[self.quant.activations])[0] * self._input_scale(kind)
+            return draw_from((-1, 1), count, rng) * np.float32(magnitude)
         return super().draw(spec, kind, count, rng)
 
     def _input_scale(self, kind: InputKind) -> float:
         scale = super()._input_scale(kind)
         if self.gated and kind == "integer":
-            rms = 2.5 * math.sqrt(self.terms) * (CODE_RMS if self.quant else 1)
+            rms = 2.5 * math.sqrt(self.terms) * (self.quant.code_rms if self.quant else 1)
             scale /= 2.0 ** max(0, math.ceil(math.log2(rms / _GATE_RMS)))
+        elif kind == "integer" and self.types.b == "int8":
+            scale /= 16  # so that the result fits float16, as with 4-bit codes
         return scale
 
     def _check(self) -> None:
@@ -140,20 +179,24 @@ class ProductWorkload(FusedWorkload):
             if (self.columns if name == "n" else self.terms) % 8:
                 cause = f"{quant.format} packs it by 8, so it must be a multiple of 8"
                 raise InputError(name, cause)
+        if quant.bits == 8 and self.layout != "nt":
+            raise InputError("layout", f"must be nt with {quant.format}, whose qweight is [n, k]")
         if quant.format != "mlc":
             self._normalise(layout="nt")
         if self.group_size == self.k or (quant.format != "mlc" and self.groups == 1):
             self._normalise(quant=quant.model_copy(update={"group_size": -1}))
 
-    def _int4(self) -> Int4Matrix:
+    def _weights(self) -> Int4Matrix | ByteMatrix:
         assert self.quant is not None
+        if self.quant.bits == 8:
+            return ByteMatrix(self.quant, self.columns, self.terms, self.group_size)
         return Int4Matrix(self.quant, self.columns, self.terms, self.group_size, self.layout)
 
     def _operands(self) -> tuple[TensorSpec, ...]:
         batch, m, k = self._axes("batch", "m", "k")
         a = TensorSpec("a", self.dtype, (batch, m, k) if self.layout[0] == "n" else (batch, k, m))
         if self.quant:
-            return (a, *self._int4().specs(self.dtype))
+            return (a, *self._weights().specs(self.dtype))
         n = self._bias_size()
         b = TensorSpec("b", self.dtype, (batch, k, n) if self.layout[1] == "n" else (batch, n, k))
         return a, b
@@ -182,7 +225,7 @@ class ProductWorkload(FusedWorkload):
         return super()._activated(gate) * up
 
     def _biased_product(self, tensors: Tensors) -> Exact:
-        product = self._int4_product(tensors) if self.quant else self._dense_product(tensors)
+        product = self._quantized_product(tensors) if self.quant else self._dense_product(tensors)
         return self._scale_and_bias(product, tensors)
 
     def _dense_product(self, tensors: Tensors) -> Exact:
@@ -197,12 +240,20 @@ class ProductWorkload(FusedWorkload):
                     result[items, rows, columns] = wide @ b[items, :, columns].astype(np.float64)
         return result
 
-    def _int4_product(self, tensors: Tensors) -> Exact:
-        a, weights = tensors["a"].astype(np.float64), self._int4()
+    def _quantized_product(self, tensors: Tensors) -> Exact:
+        a, weights = self._activations(tensors), self._weights()
         result = np.empty((*a.shape[:-1], self.columns))
         for columns in chunks(self.columns, self.terms, multiple=8):
             result[..., columns] = a @ weights.dequantize(tensors, columns).T
         return result
+
+    def _activations(self, tensors: Tensors) -> Exact:
+        a = tensors["a"].astype(np.float64)
+        if self.quant and self.quant.rounds_activations:
+            group = tensors.get("g_idx", np.arange(self.terms) // self.group_size)
+            for rows in chunks(a.shape[1], self.terms):
+                a[0, rows] = round_activations(a[0, rows], group, self.quant.activations)
+        return a
 
 
 class BatchMatmul(ProductWorkload):

@@ -113,6 +113,11 @@ class Workload(Model):
         return {}
 
     @property
+    def has_8_bit_operand(self) -> bool:
+        """If so, only the templates that say `takes_8_bits` are asked whether they apply."""
+        return False
+
+    @property
     def canonical(self) -> Workload:
         """The same workload under its operator's main name. Records are matched in this form."""
         return self

@@ -110,6 +110,40 @@ def round_flushing(lanes: int) -> Intrinsic:
     return Intrinsic("round_flushing", inline(f"{result} round_flushing({type} x)", *body), result)
 
 
+@cache
+def multiply_integers(isa: str, type: Type, bits: int) -> Intrinsic:
+    """(sums, a, b): multiplies neighbouring integers of `bits`, and adds each two to one sum.
+
+    `a` is signed, and `b` unsigned. With 16 bits, which is `pmaddwd`, b must be under 2^15. With 8,
+    which is `pmaddubsw`, the sums have 16 bits, and two products must fit in them.
+    """
+    name, signed = f"multiply_{bits}_bits", f"int __attribute__((vector_size({type.bytes})))"
+    if isa in ("avx2", "avx512"):
+        multiply, add = ("vpmaddwd", "vpaddd") if bits == 16 else ("vpmaddubsw", "vpaddw")
+        text = f"{multiply} %2, %3, %1\\n{add} %1, %0, %0"
+        operands = '"+v"(sums), "=&v"(products) : "v"(a), "v"(b)'
+        body = [f"{type} products;", f'__asm__("{text}" : {operands});', "return sums;"]
+    else:
+        assert bits == 16
+        low, high = f"({type})((ints)(a << 16) >> 16)", f"({type})((ints)a >> 16)"
+        body = [
+            f"typedef {signed} ints;",
+            f"return sums + {low} * (b & 0xffff) + {high} * (b >> 16);",
+        ]
+    return Intrinsic(name, inline(f"{type} {name}({type} sums, {type} a, {type} b)", *body), type)
+
+
+@cache
+def add_halves(type: Type) -> Intrinsic:
+    """The sum of each lane's two signed halves, on x86."""
+    body = (
+        f"const {type} ones = ({type}){{0}} + 0x10001;",
+        '__asm__("vpmaddwd %1, %0, %0" : "+v"(x) : "vm"(ones));',
+        "return x;",
+    )
+    return Intrinsic("add_halves", inline(f"{type} add_halves({type} x)", *body), type)
+
+
 def _has_masks(isa: str, type: Type) -> bool:
     """Whether one instruction moves a part of such a vector."""
     return isa == "avx512" or (isa == "avx2" and type.scalar == "f32")

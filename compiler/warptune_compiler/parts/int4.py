@@ -6,8 +6,8 @@ from dataclasses import dataclass, replace
 from functools import reduce
 from operator import or_
 
-from warptune.operators.int4 import Quant
 from warptune.operators.product import ProductWorkload
+from warptune.operators.quant import Quant
 from warptune_compiler.ir.builder import Builder
 from warptune_compiler.ir.expr import Expr, cast, const, minimum, select
 from warptune_compiler.ir.memory import Tensor
@@ -35,7 +35,12 @@ class Checkpoint:
 
     @property
     def has_zeros(self) -> bool:
-        return self.quant.format != "mlc"
+        return "qzeros" in self.arguments.tensors
+
+    @property
+    def fixed_zero(self) -> int:
+        """The zero point of a format that stores none."""
+        return MLC_ZERO
 
     @property
     def k(self) -> int:
@@ -90,7 +95,7 @@ class Checkpoint:
     def zero(self, column: Expr, group: Expr) -> Expr:
         """As an integer from 0 to 15."""
         if not self.has_zeros:
-            return const(MLC_ZERO, U32)
+            return const(self.fixed_zero, U32)
         stored = self._nibble(self.arguments["qzeros"][group, column // 8], column)
         return (stored + 1) & 15 if self.quant.format == "gptq" else stored
 

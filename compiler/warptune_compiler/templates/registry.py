@@ -37,7 +37,9 @@ def templates(workload: Workload, target: Target) -> tuple[Template[Any, Any], .
     found = [
         kind(workload, target)
         for kind in _catalogue(isinstance(target, CpuTarget))
-        if isinstance(workload, kind.operators) and kind.applies(workload, target)
+        if isinstance(workload, kind.operators)
+        and (kind.takes_8_bits or not workload.has_8_bit_operand)
+        and kind.applies(workload, target)
     ]
     if not found:
         raise ScheduleError(f"no template computes {workload.describe()} on this target")

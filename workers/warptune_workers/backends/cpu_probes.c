@@ -30,6 +30,15 @@ DEFINE_MULTIPLY(multiply, x[i] = x[i] * y + y)
 #if BF16
 DEFINE_MULTIPLY(multiply_pairs, __asm__ volatile("vdpbf16ps %1, %1, %0" : "+v"(x[i]) : "v"(y)))
 #endif
+#ifdef __AVX2__
+#define MULTIPLY_THEN_ADD(MULTIPLY, ADD) ({                    \
+  Vector products;                                             \
+  __asm__ volatile(MULTIPLY " %2, %2, %1\n" ADD " %1, %0, %0"  \
+                   : "+v"(x[i]), "=&v"(products) : "v"(y));    \
+})
+DEFINE_MULTIPLY(multiply_16_bits, MULTIPLY_THEN_ADD("vpmaddwd", "vpaddd"))
+DEFINE_MULTIPLY(multiply_8_bits, MULTIPLY_THEN_ADD("vpmaddubsw", "vpaddw"))
+#endif
 
 // Every thread reads STREAMS runs of `length` vectors side by side, `repeats` times over.
 #define DEFINE_READ(STREAMS)                                                  \

@@ -15,6 +15,7 @@ from warptune.internal.host import HostCpu
 from warptune.internal.integers import cdiv
 from warptune.internal.stalls import watch_for_stalls
 from warptune.internal.tensors import host_array
+from warptune.operators.product import ProductWorkload
 from warptune.workloads import Workload
 from warptune_compiler.toolchain import cc
 from warptune_workers.limits import Limits, best_rate
@@ -74,6 +75,10 @@ class CpuProbes:
         counts = {"multiply": flops}
         if self._has_pairs and workload.dtype == "bfloat16":
             counts["multiply_pairs"] = 2 * flops
+        if isinstance(workload, ProductWorkload) and workload.quant and workload.types.a == "int8":
+            bits = 2 * workload.quant.bits  # of the integers in which the sums are exact
+            if hasattr(self._library, name := f"multiply_{bits}_bits"):
+                counts[name] = 32 // bits * flops
         return {name: (wall_clock(self._library[name]), count) for name, count in counts.items()}
 
     def _bandwidth(self, size: int) -> float:

@@ -6,9 +6,9 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from warptune.operators.fused import ProductTypes
-from warptune_compiler.intrinsics.cpu import dot_pairs
+from warptune_compiler.intrinsics.cpu import add_halves, dot_pairs, multiply_integers
 from warptune_compiler.ir.expr import Expr, bitcast
-from warptune_compiler.ir.types import BF16, DTYPES, F32, U32, Type
+from warptune_compiler.ir.types import BF16, DTYPES, F32, U8, U16, U32, Type
 from warptune_compiler.parts.cpu.vectors import FlushingVectors, Vectors, WordVectors
 from warptune_compiler.targets import CpuTarget
 
@@ -43,6 +43,14 @@ class Instruction:
         return WordVectors(simd.target) if self.b_steps > 1 else simd
 
 
+@dataclass(frozen=True, kw_only=True)
+class IntegerInstruction(Instruction):
+    """It multiplies signed activations, from -127 to 127, by unsigned codes."""
+
+    longest_sum: int  # the steps of k that are exact in its sums, and then in float32
+    widen: Callable[[Expr], Expr] = lambda sums: sums  # to one int32 for each lane
+
+
 def _widen_pairs(pairs: Expr) -> list[Expr]:
     words = bitcast(pairs, U32.x(pairs.type.lanes))
     return [bitcast(words << 16, pairs.type), bitcast(words & 0xFFFF0000, pairs.type)]
@@ -62,3 +70,13 @@ DOT_PAIRS = Instruction(
     vectors=FlushingVectors,
 )
 """`vdpbf16ps`. It flushes subnormals to zero, and only some CPUs gain by it."""
+
+
+def integer_instruction(target: CpuTarget, bits: int) -> IntegerInstruction:
+    """The fastest that is exact for codes of this many bits. `vpmaddubsw` would saturate on 8."""
+    lanes = U32.x(Vectors(target).lanes)
+    if bits == 4 and target.isa in ("avx2", "avx512"):
+        multiply = multiply_integers(target.isa, lanes, 8)
+        return IntegerInstruction(U8, U8, U32, multiply, longest_sum=32, widen=add_halves(lanes))
+    multiply = multiply_integers(target.isa, lanes, 16)
+    return IntegerInstruction(U16, U16, U32, multiply, longest_sum=512)

@@ -9,12 +9,12 @@ from dataclasses import dataclass
 from warptune_compiler.intrinsics.cpu import prefetch_l2
 from warptune_compiler.ir.builder import Builder
 from warptune_compiler.ir.expr import Expr, bitcast, broadcast, cast, const, maximum, minimum
-from warptune_compiler.ir.memory import Index
+from warptune_compiler.ir.memory import Index, Tensor
 from warptune_compiler.ir.types import F32, U32
 from warptune_compiler.parts.cpu.blocking import Tile
 from warptune_compiler.parts.cpu.microkernel import Accumulators, Microkernel
 from warptune_compiler.parts.cpu.packing import Place, each_run
-from warptune_compiler.parts.cpu.vectors import CACHE_LINE, Vectors
+from warptune_compiler.parts.cpu.vectors import CACHE_LINE, ROUNDER, Vectors
 from warptune_compiler.parts.epilogue import (
     ColumnInput,
     ElementInput,
@@ -26,7 +26,6 @@ from warptune_compiler.parts.epilogue import (
 from warptune_compiler.parts.product import Result
 
 _PLANE_LOOKAHEAD = 2 * CACHE_LINE
-_ROUNDER = 1.5 * 2**23  # adding this leaves the nearest integer in the low bits
 
 
 @dataclass(frozen=True)
@@ -64,15 +63,9 @@ class Output:
         for holds in self.b.either(is_direct):
             (self._write_from_registers if holds else self._write_spilled)(acc, tile)
 
-    def write_rows(self, sums: Place, kernel: Microkernel, row: Expr, column: Expr) -> None:
-        """A tile whose sums are in memory, less what lies outside the result."""
-        b, simd, result = self.b, self.simd, self.result
-        starts = result.gating.starts(kernel.columns)
-        columns = minimum(result.columns - column, kernel.columns)
-        for i in b.loop("i", minimum(result.rows - row, kernel.rows)):
-            for j in b.loop("j", columns, step=simd.lanes):
-                values = [simd.load(sums(i, j + start)) for start in starts]
-                self.write(values, row + i, column + j, simd.left(result.columns, column + j))
+    def write_vectors(self, sums: Tensor, kernel: Microkernel, row: Expr, column: Expr) -> None:
+        """A tile whose sums are an array of [row, vector]."""
+        self._write_rows(lambda i, j: sums.at(i, j // self.simd.lanes), kernel, row, column)
 
     def write_planes(self, sums: Place, row: Expr, column: Expr, rows: Expr, columns: Expr) -> None:
         """A rectangle of an `nchw` result, from sums in whole vectors of columns."""
@@ -118,7 +111,17 @@ class Output:
         spilled = self.b.local("spilled", F32, [tile.kernel.rows, tile.kernel.width])
         for (i, j), total in acc.items():
             self.b.store(spilled.at(i, j * self.simd.lanes), total[()])
-        self.write_rows(spilled.at, tile.kernel, tile.row, tile.column)
+        self._write_rows(spilled.at, tile.kernel, tile.row, tile.column)
+
+    def _write_rows(self, sums: Place, kernel: Microkernel, row: Expr, column: Expr) -> None:
+        """A tile whose sums are in memory, less what lies outside the result."""
+        b, simd, result = self.b, self.simd, self.result
+        starts = result.gating.starts(kernel.columns)
+        columns = minimum(result.columns - column, kernel.columns)
+        for i in b.loop("i", minimum(result.rows - row, kernel.rows)):
+            for j in b.loop("j", columns, step=simd.lanes):
+                values = [simd.load(sums(i, j + start)) for start in starts]
+                self.write(values, row + i, column + j, simd.left(result.columns, column + j))
 
     def _element(self, input: Input, row: Expr, column: Expr) -> Expr:
         return cast(self.result.input_at(input, self.batch, row, column).load(), F32)
@@ -139,8 +142,8 @@ def _exp2(b: Builder, x: Expr) -> Expr:
     It overflows to infinity, so that even the largest float divided by it gives zero.
     """
     x = b.let("power", minimum(maximum(x, -126.0), 128.0))
-    rounded = b.let("rounded", x + _ROUNDER)
-    fraction = b.let("fraction", x - (rounded - _ROUNDER))
+    rounded = b.let("rounded", x + ROUNDER)
+    fraction = b.let("fraction", x - (rounded - ROUNDER))
     terms = [math.log(2) ** degree / math.factorial(degree) for degree in range(7)]
     series = fraction * terms.pop() + terms.pop()
     while terms:

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from operator import add
 
 from warptune_compiler.intrinsics.cpu import (
     exchange,
@@ -19,6 +20,7 @@ from warptune_compiler.ir.types import BF16, F32, Type
 from warptune_compiler.targets import CpuTarget
 
 CACHE_LINE = 64
+ROUNDER = 1.5 * 2**23  # adding this to a float32 leaves the nearest integer in the low bits
 
 _LANES_AND_REGISTERS = {"avx512": (16, 32), "avx2": (8, 16), "sse2": (4, 16), "neon": (4, 32)}
 
@@ -101,11 +103,11 @@ class Vectors:
                 )
         return rows
 
-    def total(self, b: Builder, value: Expr) -> Expr:
-        """The sum of the lanes."""
+    def reduce(self, b: Builder, value: Expr, join: Callable[[Expr, Expr], Expr] = add) -> Expr:
+        """The lanes, joined into one value."""
         for distance in (self.lanes >> i for i in range(1, self.lanes.bit_length())):
             value = b.let("sum", value)
-            value = value + exchange(self.lanes, distance, True)(value, value)
+            value = join(value, exchange(self.lanes, distance, True)(value, value))
         return lane(value, 0)
 
     def _stored(self, ref: Ref) -> Type:

@@ -4,14 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import partial, reduce
+from operator import or_
 from typing import NamedTuple
 
 from warptune.internal.integers import cdiv, round_up
 from warptune_compiler.ir.builder import Builder
-from warptune_compiler.ir.expr import Expr, bitcast, cast, ceil_div, const, minimum, wrap
+from warptune_compiler.ir.expr import Expr, bitcast, cast, ceil_div, const, maximum, minimum, wrap
 from warptune_compiler.ir.memory import Ref
-from warptune_compiler.ir.types import F32, I32, U32
+from warptune_compiler.ir.types import F32, I32, U16, U32
 from warptune_compiler.parts.cpu import packing
 from warptune_compiler.parts.cpu.blocking import PackB
 from warptune_compiler.parts.cpu.instructions import Instruction
@@ -20,10 +21,8 @@ from warptune_compiler.parts.cpu.operands import Rows
 from warptune_compiler.parts.cpu.packing import Place, Runs, each_run, extent
 from warptune_compiler.parts.cpu.vectors import Vectors
 from warptune_compiler.parts.gating import Gating
-from warptune_compiler.parts.int4 import MLC_ZERO, Checkpoint
+from warptune_compiler.parts.int4 import Checkpoint
 from warptune_compiler.parts.product import Dense, Product
-
-CODES_A_WORD = 8
 
 
 class Corner(NamedTuple):
@@ -110,23 +109,36 @@ def as_floats(codes: Expr) -> Expr:
     return cast(bitcast(codes, I32.x(codes.type.lanes)), F32.x(codes.type.lanes))
 
 
-class Int4Strips:
-    """4-bit weights, in strips of a vector's columns, with a word to a lane.
+def _fp8_as_floats(b: Builder, codes: Expr) -> Expr:
+    """Decodes e4m3 by way of an integer, so that its subnormals do not become float32's."""
+    codes = b.let("codes", codes)
+    exponent = b.let("exponent", codes >> 3 & 15)
+    magnitude = (
+        as_floats((codes & 7 | minimum(exponent, 1) << 3) << maximum(exponent, 1)) * 2.0**-10
+    )
+    nan = ((codes & 127) + 1 >> 7) * 0x7FC00000
+    return bitcast(bitcast(magnitude, codes.type) | codes >> 7 << 31 | nan, magnitude.type)
+
+
+class Strips:
+    """Quantized weights, in strips of a vector's columns, with a word of codes to a lane.
 
     Making them writes the launches that repack the checkpoint. The layout depends on no tile, so
-    all of a record's buckets share one copy.
+    all of a record's buckets share one copy. One mask takes `steps` neighbours along k from a word.
     """
 
-    bytes_each = 0.6  # with the scales
     packing_cycles = 3
 
-    def __init__(self, b: Builder, simd: Vectors, source: Checkpoint) -> None:
+    def __init__(self, b: Builder, simd: Vectors, source: Checkpoint, steps: int = 1) -> None:
         self._b, self._simd, self.source = b, simd, source.sort_rows(b)
         workload, gating = source.workload, Gating.of(source.workload)
         self.groups, self._n = workload.groups, gating.columns(workload.columns)
-        self.group_size = round_up(min(workload.group_size, source.k), CODES_A_WORD)
+        self._bits, self._steps = source.quant.bits, steps
+        self.codes_a_word = 32 // self._bits
+        self.bytes_each = self._bits / 8 + 0.1  # with the scales
+        self.group_size = round_up(min(workload.group_size, source.k), 8)
         self._strips_a_half = cdiv(self._n, simd.lanes)
-        strips, words = gating.sums(self._strips_a_half), self.group_size // CODES_A_WORD
+        strips, words = gating.sums(self._strips_a_half), self.group_size // self.codes_a_word
         self.words = b.workspace("words", U32, [strips, self.groups, words, simd.lanes])
         factors = [strips, self.groups, 1 + source.has_zeros, simd.lanes]
         self._factors = b.workspace("factors", source.arguments["scales"].type, factors)
@@ -143,16 +155,25 @@ class Int4Strips:
 
     def zero(self, strip: Expr, group: Expr) -> Expr:
         if not self.source.has_zeros:
-            return const(float(MLC_ZERO), self._simd.type)
+            return const(float(self.source.fixed_zero), self._simd.type)
         return self._simd.load(self._factors.at(strip, group, 1, 0))
+
+    def codes(self, words: Expr, k: int) -> Expr:
+        """The codes of `steps` steps from this k in each word, spread evenly over its lane."""
+        shift = k // self._steps * self._bits
+        if self._steps == 2 and shift + self._bits == 16:  # a shift of each half needs no mask
+            return bitcast(bitcast(words, U16.x(2 * words.type.lanes)) >> shift, words.type)
+        mask = sum((1 << self._bits) - 1 << 32 // self._steps * j for j in range(self._steps))
+        return (words >> shift) & mask
 
     def packings(self, instruction: Instruction, pack_once: bool) -> Sequence[str]:
         return [PackB.BY_BLOCK]
 
     def pack_panel(self, b: Builder, tile: Microkernel, to: Ref, at: Corner, depth: Expr) -> None:
         """Decodes to float32, in whole words. The panel's k must start a word."""
-        (_, column, k), lanes, words = at, self._simd.lanes, self.group_size // CODES_A_WORD
-        stretch = k // CODES_A_WORD, ceil_div(depth, CODES_A_WORD)
+        (_, column, k), lanes, words = at, self._simd.lanes, self.group_size // self.codes_a_word
+        decode = partial(_fp8_as_floats, b) if self.source.quant.format == "fp8" else as_floats
+        stretch = k // self.codes_a_word, ceil_div(depth, self.codes_a_word)
         for group, low, high in each_run(b, *stretch, words):
             for j in b.loop("j", tile.vectors):
                 strip = self.strip(tile, column, j)
@@ -160,16 +181,16 @@ class Int4Strips:
                 offset = b.let("offset", self.zero(strip, group) * scale)
                 for i in b.loop("i", high, low):
                     word = b.let("word", self.words.at(strip, group, i, 0).load(U32.x(lanes)))
-                    row = b.let("row", (group * words + i) * CODES_A_WORD - k)
-                    for nibble in range(CODES_A_WORD):
-                        weight = as_floats((word >> 4 * nibble) & 15) * scale - offset
-                        b.store(to.shifted((row + nibble) * tile.width + j * lanes), weight)
+                    row = b.let("row", (group * words + i) * self.codes_a_word - k)
+                    for step in range(self.codes_a_word):
+                        weight = decode(self.codes(word, step)) * scale - offset
+                        b.store(to.shifted((row + step) * tile.width + j * lanes), weight)
 
     def stored_panel(self, tile: Microkernel, at: Corner, depth: int) -> Runs:
-        lanes, word = self._simd.lanes, at.k // CODES_A_WORD
+        lanes, word = self._simd.lanes, at.k // self.codes_a_word
         strips = (at.column // lanes + start for start in tile.gating.starts(self._strips_a_half))
         firsts = [self.words.at(strip, 0, word, 0) for strip in strips]
-        length, pitch = cdiv(depth, CODES_A_WORD) * lanes, self.words.at(1, 0, 0, 0).index
+        length, pitch = cdiv(depth, self.codes_a_word) * lanes, self.words.at(1, 0, 0, 0).index
         return Runs(firsts, length, tile.columns // lanes, pitch)
 
     def _repack(self) -> None:
@@ -184,8 +205,16 @@ class Int4Strips:
                         zero = cast(source.zero_f32(column, group), self._factors.type)
                         b.store(self._factors.at(strip, group, 1, j), zero)
                     for i in b.loop("i", words):
-                        word = source.word(column, group * words + i)
+                        word = self._spread(source.word(column, group * words + i))
                         b.store(self.words.at(strip, group, i, j), word)
 
+    def _spread(self, word: Expr) -> Expr:
+        """Moves a word's codes from the order of k to where `codes` finds them."""
+        if self._steps == 1:
+            return word
+        word, bits, steps = self._b.let("word", word), self._bits, self._steps
+        places = (k // steps * bits + k % steps * (32 // steps) for k in range(self.codes_a_word))
+        return reduce(or_, ((word >> k * bits & 2**bits - 1) << to for k, to in enumerate(places)))
 
-CpuProduct = Product[Rows, DenseWeights | Int4Strips]
+
+CpuProduct = Product[Rows, DenseWeights | Strips]

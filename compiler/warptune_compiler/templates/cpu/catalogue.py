@@ -8,9 +8,10 @@ from __future__ import annotations
 from typing import Any
 
 from warptune_compiler.parts.template import Template
-from warptune_compiler.templates.cpu import depthwise, gemv, int4, matmul, winograd
+from warptune_compiler.templates.cpu import depthwise, gemv, int4, int8, matmul, winograd
 
 TEMPLATES: tuple[type[Template[Any, Any]], ...] = (
+    int8.CpuInt8,
     int4.CpuInt4,
     gemv.CpuGemv,
     matmul.CpuMatmul,

@@ -117,5 +117,5 @@ class CpuGemv(CpuTemplate[ProductWorkload]):
                     b.store(line[j].at(), line[j][()] + value * weight)
         for row, line in zip(rows, acc, strict=True):
             for column, totals in zip(columns, p.gating.by_column(line), strict=True):
-                sums = [simd.total(b, each[()]) for each in totals]
+                sums = [simd.reduce(b, each[()]) for each in totals]
                 Output(b, simd, p.result, batch).write_element(sums, row, column)

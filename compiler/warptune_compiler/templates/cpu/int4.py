@@ -6,7 +6,6 @@ Zero points come off once a group, times the group's sum of activations.
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from functools import partial
 from typing import ClassVar
 
 from warptune.internal.integers import cdiv
@@ -15,7 +14,7 @@ from warptune.operators.product import MAX_GEMV_ROWS, ProductWorkload
 from warptune_compiler.intrinsics.cpu import prefetch
 from warptune_compiler.ir.builder import Builder
 from warptune_compiler.ir.expr import Expr, bitcast, broadcast, cast, ceil_div, minimum, select
-from warptune_compiler.ir.memory import Ref, Tensor
+from warptune_compiler.ir.memory import Ref
 from warptune_compiler.ir.types import BF16, F32, U32
 from warptune_compiler.parts.cpu import cost
 from warptune_compiler.parts.cpu.instructions import DOT_PAIRS, FMA
@@ -23,13 +22,14 @@ from warptune_compiler.parts.cpu.microkernel import Accumulators, Microkernel, v
 from warptune_compiler.parts.cpu.output import Output
 from warptune_compiler.parts.cpu.template import CpuTemplate
 from warptune_compiler.parts.cpu.vectors import Vectors
-from warptune_compiler.parts.cpu.weights import CODES_A_WORD, Int4Strips, as_floats
+from warptune_compiler.parts.cpu.weights import Strips, as_floats
 from warptune_compiler.parts.int4 import Checkpoint
 from warptune_compiler.parts.product import Result, result_of
 from warptune_compiler.parts.template import Arguments, covering
 from warptune_compiler.space import Config, Value
 from warptune_compiler.targets import CpuTarget
 
+_CODES_A_WORD = 8
 _LAST = 7  # this nibble holds the sign bit, so it is shifted down instead
 _CODE_BIT, _SIXTEENS = 3, 0x41804180
 _VECTORS = (1, 2, 3, 4, 6, 8)
@@ -53,8 +53,8 @@ class _Decoder:
         return zero_point
 
     def writer(self, b: Builder) -> ActivationWriter:
-        shares = b.local("shares", F32, [CODES_A_WORD])
-        for j in range(CODES_A_WORD):
+        shares = b.local("shares", F32, [_CODES_A_WORD])
+        for j in range(_CODES_A_WORD):
             b.store(shares.at(j), 16.0 ** -(j % _LAST))
         return lambda first, nibble, value: b.store(first.shifted(nibble), value * shares[nibble])
 
@@ -122,7 +122,7 @@ class CpuInt4(CpuTemplate[ProductWorkload]):
 
     def emit(self, b: Builder, arguments: Arguments, config: Config) -> None:
         tile, result = self._tile(config), result_of(self.workload, arguments)
-        weights = Int4Strips(b, tile.simd, Checkpoint(self.workload, arguments))
+        weights = Strips(b, tile.simd, Checkpoint(self.workload, arguments))
         _Kernel(b, weights, tile, self.decoder, result).emit(bool(config["balanced"]))
 
     def _tile(self, config: Config) -> Microkernel:
@@ -144,7 +144,7 @@ class _Kernel:
     """Two launches: one lays out the activations for the decoder, and the other multiplies."""
 
     def __init__(
-        self, b: Builder, weights: Int4Strips, tile: Microkernel, decoder: _Decoder, result: Result
+        self, b: Builder, weights: Strips, tile: Microkernel, decoder: _Decoder, result: Result
     ) -> None:
         self._b, self._weights, self._tile, self._decoder = b, weights, tile, decoder
         self._output, self._m = Output(b, tile.simd, result), result.rows
@@ -168,7 +168,7 @@ class _Kernel:
                         offset = self._totals[rows[i], group] * zero
                         scaled = (part[()] - offset) * weights.scale(strips[j], group)
                         b.store(outputs.at(i, j), outputs[i, j] + scaled)
-                self._output.write_rows(partial(_vector_of, outputs), tile, first, column)
+                self._output.write_vectors(outputs, tile, first, column)
 
     def _scale_activations(self) -> None:
         """In the order of the sorted rows. Zeros past the end of k mask a format's padding."""
@@ -176,28 +176,28 @@ class _Kernel:
         with b.launch("scale_activations", self._m, 1) as (row, _):
             put = self._decoder.writer(b)
             for group in b.loop("group", self._weights.groups):
-                lanes = b.local("lanes", F32, [CODES_A_WORD], fill=0.0)
-                for i in b.loop("i", size, step=CODES_A_WORD):
-                    for n in b.loop("j", CODES_A_WORD):
+                lanes = b.local("lanes", F32, [_CODES_A_WORD], fill=0.0)
+                for i in b.loop("i", size, step=_CODES_A_WORD):
+                    for n in b.loop("j", _CODES_A_WORD):
                         at = b.let("at", group * size + i + n)
                         stored = cast(source.arguments["a"][0, row, source.row(at)], F32)
                         value = b.let("value", select(at < source.k, stored, 0.0))
                         b.store(lanes.at(n), lanes[n] + value)
                         put(self._a.at(row, group, i), n, value)
-                total = sum((lanes[j] for j in range(1, CODES_A_WORD)), lanes[0])
+                total = sum((lanes[j] for j in range(1, _CODES_A_WORD)), lanes[0])
                 b.store(self._totals.at(row, group), total)
 
     def _group(self, strips: list[Expr], group: Expr, rows: list[Expr]) -> Accumulators:
         """The sums of one group's codes times its activations."""
         b, tile, weights, lanes = self._b, self._tile, self._weights, self._tile.simd.lanes
         acc, instruction = tile.zeros(b), tile.instruction
-        for i in b.loop("i", weights.group_size // CODES_A_WORD, unroll=tile.unroll):
+        for i in b.loop("i", weights.group_size // _CODES_A_WORD, unroll=tile.unroll):
             places = [weights.words.at(strip, group, i, 0) for strip in strips]
             for place in places if tile.prefetch else ():
                 b.do(prefetch(place, 4 * lanes * tile.prefetch))
             words = [b.let("word", place.load(U32.x(lanes))) for place in places]
-            firsts = [self._a.at(row, group, i * CODES_A_WORD) for row in rows]
-            for step, k in enumerate(range(0, CODES_A_WORD, instruction.a_steps)):
+            firsts = [self._a.at(row, group, i * _CODES_A_WORD) for row in rows]
+            for step, k in enumerate(range(0, _CODES_A_WORD, instruction.a_steps)):
                 a = [b.let("a", broadcast(each.shifted(k).load(F32), lanes)) for each in firsts]
                 for j, word in enumerate(words):
                     weight = b.let("weight", self._decoder.weights(word, step))
@@ -205,7 +205,3 @@ class _Kernel:
                         total = acc[row, j]
                         b.store(total.at(), instruction.multiply_add(total[()], value, weight))
         return acc
-
-
-def _vector_of(vectors: Tensor, row: Expr, column: Expr) -> Ref:
-    return vectors.at(row, column // vectors.type.lanes)

@@ -25,11 +25,12 @@ from warptune_compiler.parts.cpu.microkernel import Accumulators, Lookahead, Mic
 from warptune_compiler.parts.cpu.operands import Image, Matrix, PermutedMatrix, RowRun, Rows
 from warptune_compiler.parts.cpu.output import Output
 from warptune_compiler.parts.cpu.packing import extent, odd_lines
+from warptune_compiler.parts.cpu.rounding import rounded_to_fp8
 from warptune_compiler.parts.cpu.template import CpuTemplate
 from warptune_compiler.parts.cpu.vectors import Vectors
-from warptune_compiler.parts.cpu.weights import Corner, CpuProduct, DenseWeights, Int4Strips
+from warptune_compiler.parts.cpu.weights import Corner, CpuProduct, DenseWeights, Strips
 from warptune_compiler.parts.epilogue import ColumnInput, Input, epilogue_of
-from warptune_compiler.parts.int4 import Checkpoint
+from warptune_compiler.parts.int8 import checkpoint_of
 from warptune_compiler.parts.product import (
     Dense,
     Patches,
@@ -62,6 +63,7 @@ class CpuMatmul(CpuTemplate[ProductOrConv]):
     name = "cpu_matmul"
     operators: ClassVar[tuple[type[Workload], ...]] = (ProductWorkload,)
     instruction: ClassVar[Instruction] = FMA
+    takes_8_bits = True
 
     @classmethod
     def applies(cls, workload: ProductOrConv, target: CpuTarget) -> bool:
@@ -70,7 +72,8 @@ class CpuMatmul(CpuTemplate[ProductOrConv]):
         if isinstance(workload, Conv2d):
             is_free = workload.algorithm == "auto" and not workload.is_depthwise
             return is_free or workload.algorithm == "implicit_gemm"
-        return workload.quant is None or ends(workload.m)[1] >= _FEWEST_DECODED_ROWS
+        is_int4 = workload.quant is not None and workload.quant.bits == 4
+        return not is_int4 or ends(workload.m)[1] >= _FEWEST_DECODED_ROWS
 
     @cached_property
     def _instruction(self) -> Instruction:
@@ -88,8 +91,10 @@ class CpuMatmul(CpuTemplate[ProductOrConv]):
         if isinstance(workload, Conv2d):
             workload, arguments = channels_last(b, simd, workload, arguments)
         elif workload.quant:
-            strips = Int4Strips(b, simd, Checkpoint(workload, arguments))
-            a = Matrix(Dense(arguments["a"], k_major=True), FMA)
+            strips = Strips(b, simd, checkpoint_of(workload, arguments))
+            rounds = workload.quant.rounds_activations
+            given = rounded_to_fp8(b, simd, strips.source) if rounds else arguments["a"]
+            a = Matrix(Dense(given, k_major=True), FMA)
             if workload.quant.act_order:
                 a = PermutedMatrix(a.source, FMA, strips.source)
             batch, m, n = arguments["out"].shape

@@ -1,0 +1,131 @@
+"""Products with an operand in 8 bits, on the CPU."""
+
+import shutil
+from dataclasses import replace
+from random import Random
+
+import numpy as np
+import pytest
+
+import warptune
+from tests.compiler.test_cpu import AFTER, LLAMA, RESNET, describe
+from tests.compiler.test_cpu_toolchains import ARM_CC, assert_export_right
+from tests.making import SAMPLES, bundle_of, matmul, span
+from tests.needs import require
+from tests.workers.harness import assert_bundle_right, assert_right, target_of
+from warptune.internal.dtypes import numpy_dtype
+from warptune.internal.host import can_run
+from warptune_compiler.build import build
+from warptune_compiler.space import ScheduleError
+from warptune_compiler.targets import parse_target
+from warptune_compiler.templates.registry import search_space
+
+ISAS = [isa for isa in ("avx512", "avx2", "sse2", "neon") if can_run(isa)]
+
+
+def quant(form, group_size, activations="none", **more):
+    return {"format": form, "group_size": group_size, "activations": activations, **more}
+
+
+WORKLOADS = [
+    matmul(13, 41, 1101, quant=quant("int8", -1, "int8"), **RESNET),  # of three segments
+    matmul(span(1, 2), 21, 100, "bfloat16", quant=quant("int8", 24, "int8"), **LLAMA, **AFTER),
+    matmul(span(17, 20), 40, 136, quant=quant("gptq", 56, "int8", act_order=True), **RESNET),
+    matmul(3, 24, 96, "float16", quant=quant("awq", 32, "int8"), gated=True, alpha=0.3),
+    matmul(9, 19, 75, "float16", quant=quant("mlc", 16, "int8"), layout="nn", out_dtype="fp32"),
+    matmul(1, 37, 70, "float16", quant=quant("int8", 32), **RESNET),
+    matmul(14, 19, 45, quant=quant("int8", -1), **LLAMA),
+    matmul(7, 21, 70, "bfloat16", quant=quant("fp8", 24), **AFTER),
+    matmul(span(9, 12), 21, 150, quant=quant("fp8", 128, "fp8"), **RESNET),
+]
+
+
+def sampled(workload, target):
+    return build(workload, target, search_space(workload, target).sample(Random(workload.key)))
+
+
+@pytest.mark.parametrize("workload", WORKLOADS, ids=describe)
+def test_sampled_schedules(workload):
+    space = search_space(workload, target_of("cpu"))
+    (family,) = space.families
+    assert_right(workload, "cpu", space.samples(SAMPLES, 0, family.name))
+
+
+@pytest.mark.parametrize("workload", WORKLOADS[1::2], ids=describe)
+def test_the_oldest_instruction_set(workload):
+    assert_bundle_right(sampled(workload, replace(target_of("cpu"), isa=ISAS[-1])), "cpu")
+
+
+@pytest.mark.parametrize("workload", [WORKLOADS[0], WORKLOADS[2], WORKLOADS[-1]], ids=describe)
+def test_exports_on_arm(tmp_path, workload, monkeypatch):
+    monkeypatch.setenv("CC", require(shutil.which(ARM_CC), ARM_CC))
+    qemu = require(shutil.which("qemu-aarch64"), "qemu-user")
+    bundle = sampled(workload, parse_target({"kind": "cpu", "isa": "neon", "threads": 2}))
+    assert_export_right(tmp_path, bundle, [ARM_CC], [qemu, "-L", "/usr/aarch64-linux-gnu"])
+
+
+def kernel_of(workload, isa=ISAS[0]):
+    return warptune.load(build(workload, parse_target({"kind": "cpu", "isa": isa})).to_bytes())
+
+
+@pytest.mark.parametrize("isa", ISAS)
+def test_the_largest_values_do_not_saturate(isa):
+    kernel, k = kernel_of(matmul(2, 2, 4096, quant=quant("int8", -1, "int8")), isa), 4096
+    a = np.repeat(np.float32([[127], [-127]]), k, axis=1)
+    qweight = np.repeat(np.int8([[-128], [127]]), k, axis=1)
+    found = kernel(a=a, qweight=qweight, scales=np.ones((2, 1), np.float32))
+    assert found.tolist() == (np.outer([127, -127], [-128, 127]) * k).tolist()
+
+
+@pytest.mark.parametrize("isa", ISAS)
+def test_the_largest_4_bit_codes_do_not_overflow(isa):
+    kernel = kernel_of(matmul(2, 8, 256, quant=quant("gptq_v2", -1, "int8")), isa)
+    a = np.repeat(np.float32([[127], [-127]]), 256, axis=1)
+    weights = {"qweight": np.full((32, 8), -1, np.int32), "qzeros": np.zeros((1, 1), np.int32)}
+    found = kernel(a=a, scales=np.ones((1, 8), np.float32), **weights)
+    assert found.tolist() == [[127 * 15 * 256] * 8, [-127 * 15 * 256] * 8]
+
+
+@pytest.mark.parametrize(
+    ("form", "given", "rounded"),
+    [
+        ("int8", [127, 0.5, 1.5, 2.5, -0.5, -1.5, 126.49, 0], [127, 0, 2, 2, 0, -2, 126, 0]),
+        (
+            "fp8",
+            [448, 17, 19, -25, 432, 2**-10, 3 * 2**-10, 0.3],
+            [448, 16, 20, -24, 448, 0, 2**-8, 0.3125],
+        ),
+    ],
+)
+def test_activations_round_to_nearest_even(form, given, rounded):
+    """Against the identity, beside rows of zeros, of tiny values, and with a NaN or an infinity."""
+    workload = matmul(5, 8, 8, quant=quant(form, -1, form))
+    rows = [given, [0] * 8, [1e-45] * 8, [np.nan, *given[1:]], [*given[1:], np.inf]]
+    identity = np.eye(8).astype(numpy_dtype(workload.types.b))
+    tensors = {"a": np.float32([rows]), "qweight": identity, "scales": np.ones((8, 1), np.float32)}
+    expected = [[rounded, [0] * 8, [0] * 8, [np.nan] * 8, [np.nan] * 8]]
+    np.testing.assert_array_equal(kernel_of(workload)(**tensors), expected)
+    with np.errstate(invalid="ignore"):
+        np.testing.assert_array_equal(workload.reference(tensors), expected)
+
+
+def test_every_fp8_weight_is_decoded():
+    qweight = np.arange(256, dtype=np.uint8).view(numpy_dtype("float8_e4m3fn")).reshape(256, 1)
+    kernel, one = kernel_of(matmul(1, 256, 1, quant=quant("fp8", -1))), np.ones((1, 1), np.float32)
+    found = kernel(a=one, qweight=qweight, scales=one.repeat(256, axis=0))
+    np.testing.assert_array_equal(found, qweight.astype(np.float32).T)
+
+
+def test_4_bit_weights_stay_in_4_bits_and_buckets_share_them():
+    workload = matmul(span(1, 8), 256, 256, quant=quant("mlc", 32, "int8"), pack_once=True)
+    plans = bundle_of(workload).manifest.plans
+    assert len({launch.prepares for plan in plans for launch in plan.launches} - {None}) == 1
+    assert {each.bytes for plan in plans for each in plan.workspace if each.name == "words"} == {
+        256 * 128
+    }
+
+
+@pytest.mark.parametrize("workload", [WORKLOADS[3], WORKLOADS[5]], ids=describe)
+def test_a_gpu_says_that_it_has_no_such_kernel(workload):
+    with pytest.raises(ScheduleError, match="no template computes"):
+        build(workload, parse_target("sm_90"))

@@ -91,6 +91,7 @@ class Run:
 
     def models(self, end):
         command = [sys.executable, ROOT / "benchmarks/models.py", "--device", "cuda"]
+        command.append("--random-weights")  # there is no network to fetch checkpoints from
         return self._check("models", [*command, "--time-limit", _MODEL_LIMIT_S], end)
 
     def print_table(self, end):

@@ -13,6 +13,7 @@ from warptune.errors import InputError
 from warptune.internal.host import host_cpu
 
 ISAS = ("avx512", "avx2", "sse2", "neon")
+CLUSTER_SIZES = range(2, 9)
 _KIB = 1024
 _SAFE_SHARED_BYTES = 48 * _KIB
 
@@ -36,6 +37,9 @@ _ARCHITECTURES = {
     100: _Architecture(227 * _KIB, 148, 126 << 20),
     120: _Architecture(99 * _KIB, 170, 96 << 20),
 }
+# H100s differ in which multiprocessors are switched off, so this is an uneven one.
+_GPC_SIZES = {132: (18, 18, 18, 18, 18, 16, 16, 10)}
+_LARGEST_GPC = 18
 _UNKNOWN = _ARCHITECTURES[80]._replace(max_shared_bytes=_SAFE_SHARED_BYTES)
 
 
@@ -46,6 +50,7 @@ class CudaTarget:
     max_threads_per_block: int
     multiprocessors: int
     l2_bytes: int
+    clusters: tuple[int, ...] = ()  # the device's `resident_clusters`, for each of CLUSTER_SIZES
 
     @property
     def capability(self) -> int:
@@ -55,11 +60,26 @@ class CudaTarget:
     def is_hopper(self) -> bool:
         return self.capability == 90
 
-    def resident_clusters(self, size: int, blocks_each: int) -> int:
-        return max(blocks_each * self.multiprocessors // size, 1)
+    def resident_clusters(self, size: int) -> int:
+        """How many clusters of this size run at once, with one block on each multiprocessor.
+
+        A cluster must fit in one GPC, so some multiprocessors may be left over.
+        """
+        if self.clusters and size in CLUSTER_SIZES:
+            count = self.clusters[CLUSTER_SIZES.index(size)]
+        else:
+            count = sum(gpc // size for gpc in _gpc_sizes(self.multiprocessors))
+        return max(min(count, self.multiprocessors // size), 1)
 
     def to_json(self) -> dict[str, Any]:
-        return {"kind": "cuda", **asdict(self)}
+        data = {"kind": "cuda", **asdict(self), "clusters": list(self.clusters)}
+        return {name: value for name, value in data.items() if value != []}
+
+
+def _gpc_sizes(multiprocessors: int) -> tuple[int, ...]:
+    """The multiprocessors in each GPC of a card that has not been asked."""
+    whole, rest = divmod(multiprocessors, _LARGEST_GPC)
+    return _GPC_SIZES.get(multiprocessors, (*[_LARGEST_GPC] * whole, rest))
 
 
 @dataclass(frozen=True)
@@ -137,6 +157,15 @@ def _cpu(stated: Mapping[str, Any]) -> CpuTarget:
     return target
 
 
+def _clusters(stated: Mapping[str, Any]) -> tuple[int, ...]:
+    counts = stated.get("clusters", ())
+    is_list = isinstance(counts, list | tuple) and len(counts) in (0, len(CLUSTER_SIZES))
+    if not is_list or any(type(count) is not int or count < 0 for count in counts):
+        problem = "must be seven whole numbers: how many clusters of 2 to 8 blocks run at once"
+        raise InputError("target.clusters", problem)
+    return tuple(counts)
+
+
 def _cuda(stated: Mapping[str, Any]) -> CudaTarget:
     arch = stated.get("arch", "sm_80")
     match = re.fullmatch(r"sm_(\d{2,3})a?", arch) if isinstance(arch, str) else None
@@ -147,7 +176,7 @@ def _cuda(stated: Mapping[str, Any]) -> CudaTarget:
         message = "the target's shared-memory limit is unknown; assuming 48 KiB"
         warnings.warn(f"{message} (state arch or max_shared_bytes)", TargetWarning, stacklevel=3)
     limits = {"max_threads_per_block": 1024, **(table or _UNKNOWN)._asdict(), **stated}
-    target = CudaTarget(**{**limits, "arch": f"sm_{match[1]}"})
+    target = CudaTarget(**{**limits, "arch": f"sm_{match[1]}", "clusters": _clusters(stated)})
     # Below these, some workloads would have no schedule at all.
     least = {"max_threads_per_block": 32, "max_shared_bytes": 16 * _KIB, "multiprocessors": 1}
     for name, value in least.items():

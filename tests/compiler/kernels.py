@@ -15,13 +15,13 @@ from warptune_compiler.ir.expr import const
 from warptune_compiler.ir.memory import TensorMap
 from warptune_compiler.ir.ring import Pipeline
 from warptune_compiler.ir.types import F32
-from warptune_compiler.parts.cuda.reductions import Counters, cluster_sums
 from warptune_compiler.passes.insert_barriers import insert_barriers
 from warptune_compiler.passes.lower_rings import lower_rings
 from warptune_compiler.passes.match_cluster_barriers import match_cluster_barriers
 from warptune_compiler.passes.merge_shared import merge_shared
 from warptune_compiler.passes.overlap_launches import overlap_launches
 from warptune_compiler.passes.split import split
+from warptune_compiler.reductions import Counters, cluster_sums
 from warptune_compiler.targets import parse_target
 from warptune_compiler.testing import run_program
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Mapping
 from typing import Literal
 
 from pydantic import BaseModel, ConfigDict
@@ -64,14 +64,6 @@ class KeyArgument(_Data):
     name: str = "launch_key"
 
 
-class SettledArgument(_Data):
-    """A 32-bit flag: 1 if no launch that may still be running writes any of `buffers`."""
-
-    kind: Literal["settled"] = "settled"
-    name: str = "settled"
-    buffers: tuple[str, ...]
-
-
 class Im2col(_Data):
     """Where a filter's first tap goes along each spatial axis, width first.
 
@@ -97,14 +89,15 @@ class TensorMapArgument(_Data):
     im2col: Im2col | None = None  # if set, `box` is the channels of a pixel, and the pixels
 
 
-Argument = BufferArgument | SizeArgument | TensorMapArgument | KeyArgument | SettledArgument
+Argument = BufferArgument | SizeArgument | TensorMapArgument | KeyArgument
 
 
 class Launch(_Data):
     """One kernel launch over a one-dimensional grid.
 
     A CPU kernel is `void kernel(const int64_t *arguments)`, one word per argument. It runs its
-    own blocks on its own threads.
+    own blocks, on at most `threads` threads. `<kernel>_on(arguments, pool)` runs them on a host's
+    pool instead: see the compiler's `codegen/threads.c`.
     """
 
     kernel: str
@@ -141,11 +134,6 @@ class Plan(_Data):
     module: str  # the stem of this plan's files in the bundle
     workspace: tuple[Scratch, ...] = ()
     launches: tuple[Launch, ...]
-
-    def is_settled(self, argument: SettledArgument, bound: Collection[str]) -> bool:
-        """Whether a launch may read these buffers early. `bound` were complete before the call."""
-        written = {name for launch in self.launches for name in launch.written}
-        return all(name in bound and name not in written for name in argument.buffers)
 
     def without_overlap(self) -> Plan:
         """The same kernels, each started after the one before it has ended."""

@@ -35,10 +35,6 @@ class Dense:
         return self.tensor.type
 
     @property
-    def halves(self) -> int:
-        return self.gating.halves
-
-    @property
     def rows(self) -> Expr:
         """The rows of one half."""
         outer = self.tensor.shape[0 if self.interleaved else 1]
@@ -80,10 +76,6 @@ class Patches:
     gating: Gating = UNGATED
 
     @property
-    def image(self) -> Tensor:
-        return self.tensor
-
-    @property
     def type(self) -> Type:
         return self.tensor.type
 
@@ -100,10 +92,6 @@ class Patches:
     def taps_touch(self) -> bool:
         """Whether a line of taps lies side by side in an `nhwc` image, away from the padding."""
         return self.conv.dilation[1] == 1 and self.conv.groups == 1
-
-    @property
-    def halves(self) -> int:
-        return 1
 
     @property
     def contiguous(self) -> Expr:
@@ -179,10 +167,6 @@ class Result:
         return self.tensor.type
 
     @property
-    def halves(self) -> int:
-        return self.gating.halves
-
-    @property
     def rows(self) -> Expr:
         shape = self.tensor.shape
         return shape[0] * shape[2] if self.planes else shape[1]
@@ -246,10 +230,6 @@ class Product(Generic[A, B]):
     @property
     def gating(self) -> Gating:
         return self.result.gating
-
-    @property
-    def halves(self) -> int:
-        return self.result.halves
 
     @cached_property
     def largest(self) -> tuple[int, int, int, int]:

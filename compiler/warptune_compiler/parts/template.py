@@ -22,6 +22,7 @@ from warptune_compiler.targets import Target
 
 W = TypeVar("W", bound=Workload)
 T = TypeVar("T", bound=Target)
+Choices = Mapping[str, Sequence[Value]]
 
 
 @dataclass(frozen=True)
@@ -64,7 +65,7 @@ class Template(ABC, Generic[W, T]):
         return True
 
     @abstractmethod
-    def choices(self) -> Mapping[str, Sequence[Value]]:
+    def choices(self) -> Choices:
         """Give every workload the same names, so that schedules and features carry over."""
 
     @cached_property

@@ -17,7 +17,8 @@ from warptune_emulator.state import Int, State, put, words
 from warptune_emulator.tensor_maps import GlobalTensor
 
 _MOST_DYNAMIC_SHARED = 8  # CUfunction_attribute
-_PROGRAMMATIC_SERIALIZATION = 6  # CUlaunchAttributeID
+_CLUSTER_DIMENSION, _PROGRAMMATIC_SERIALIZATION = 4, 6  # CUlaunchAttributeID
+_GPC_SIZES = (18, 18, 16, 16, 16, 16, 16, 16)  # in multiprocessors
 _ATTRIBUTE_BYTES = 72
 
 
@@ -70,6 +71,15 @@ class KernelCalls(State):
         limit = SHARED_LIMITS[self.capability] - function.entry.shared.bytes
         require(value <= limit, f"a block may have {limit} dynamic shared bytes, not {value}")
         function.shared_limit = value
+
+    def cuOccupancyMaxActiveClusters(self, count: int, handle: int, config: int) -> None:
+        """Only for blocks whose shared memory leaves no room for a second on a multiprocessor."""
+        function, shared = self.find(handle, Loaded).function, words(config, 7, c_uint32)[-1]
+        kind, _, size = words(words(config + 40, 1)[0], 3, c_uint32)
+        is_alone = SHARED_LIMITS[self.capability] // 2 < shared <= function.shared_limit
+        known = kind == _CLUSTER_DIMENSION and self.capability >= 90 and is_alone
+        require(known, "that occupancy is not emulated", Code.NOT_SUPPORTED)
+        put(count, sum(gpc // size for gpc in _GPC_SIZES), c_int32)
 
     def cuTensorMapEncodeTiled(
         self, result: int, dtype: Int, rank: Int, base: int, extents: int, strides: int, box: int,

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
 from functools import cached_property
-from typing import Any, ClassVar, Generic, TypeVar
+from typing import ClassVar, Generic, TypeVar
 
 from warptune.internal.dtypes import ERROR_BOUNDS
 from warptune.operators.fused import FusedWorkload
@@ -19,13 +19,13 @@ from warptune_compiler.ir.builder import Builder
 from warptune_compiler.ir.types import DTYPES
 from warptune_compiler.parts import winograd
 from warptune_compiler.parts.cuda import cost
-from warptune_compiler.parts.cuda.operands import GpuProduct, on_gpu
+from warptune_compiler.parts.cuda.elementwise import block_size
+from warptune_compiler.parts.cuda.operands import GpuProduct, Matrix, on_gpu
 from warptune_compiler.parts.cuda.repack import Repacking, needs_repacking
-from warptune_compiler.parts.cuda.tiled_template import Choices
 from warptune_compiler.parts.cuda.winograd_stages import Stages
 from warptune_compiler.parts.epilogue import is_short
 from warptune_compiler.parts.product import product_of, suits
-from warptune_compiler.parts.template import Arguments, Template
+from warptune_compiler.parts.template import Arguments, Choices, Template
 from warptune_compiler.space import Config
 from warptune_compiler.targets import CudaTarget
 
@@ -158,7 +158,7 @@ class Matmul(_Direct[ProductWorkload]):
     operator = ProductWorkload
 
     def _repacked(self, repacking: Repacking, product: GpuProduct) -> GpuProduct:
-        a, right = repacking.padded("a", product.a), repacking.padded("b", product.b)
+        a, right = repacking.padded("a", Matrix(product.a.view)), repacking.padded("b", product.b)
         return replace(product, a=a, b=right)
 
 
@@ -219,9 +219,9 @@ class Winograd(Algorithm[Conv2d]):
     def emit(self, b: Builder, arguments: Arguments, config: Config) -> Iterator[GpuProduct]:
         stages = self._stages(b, int(config["tile"]), arguments)
         threads, overlaps = int(config["transform_threads"]), bool(config["overlap"])
-        stages.transform_weights(min(128, self._target.max_threads_per_block))
+        stages.transform_weights(block_size(self._target, 128))
         stages.transform_input(threads, bool(config["stage_input"]), overlaps)
-        yield on_gpu(stages.product)
+        yield stages.product
         stages.transform_output(threads, bool(config["stage_output"]), overlaps)
 
     def _stages(self, b: Builder, size: int, arguments: Arguments) -> Stages:
@@ -230,7 +230,4 @@ class Winograd(Algorithm[Conv2d]):
     @cached_property
     def _sketches(self) -> dict[int, GpuProduct]:
         arguments = self._template.sketch()
-        return {x: on_gpu(self._stages(Builder("sketch"), x, arguments).product) for x in (2, 4)}
-
-
-AnyAlgorithm = Algorithm[Any]
+        return {x: self._stages(Builder("sketch"), x, arguments).product for x in (2, 4)}

@@ -112,7 +112,8 @@ class Launch:
 def features(target: CudaTarget, launch: Launch, extra_us: float = 0.0) -> dict[str, float]:
     """`extra_us` is the time of the function's other launches."""
     resident = blocks_that_fit(target, launch.threads, launch.registers, launch.shared_bytes)
-    busiest = cdiv(launch.blocks, target.multiprocessors)
+    usable = launch.cluster * target.resident_clusters(launch.cluster)  # multiprocessors
+    busiest = cdiv(launch.blocks, usable)
     together = min(resident, busiest)
     busy_us = busiest / together * _wave_us(rates(target), launch, together)
     memory_us = streaming_us(target, launch.compulsory_bytes)
@@ -121,7 +122,7 @@ def features(target: CudaTarget, launch: Launch, extra_us: float = 0.0) -> dict[
         ESTIMATE: LAUNCH_US + _overlapped(2, busy_us, memory_us) + extra_us,
         "roofline_us": max(peak_us, memory_us),
         "memory_share": memory_us / (memory_us + busy_us),
-        "waves": launch.blocks / (resident * target.multiprocessors),
+        "waves": launch.blocks / (resident * usable),
         "tail_fill": launch.blocks / (busiest * target.multiprocessors),
         "occupancy": together * launch.threads / 2048,
         "padding_waste": 1 - launch.useful_flops / max(launch.flops * launch.blocks, 1),

@@ -4,13 +4,12 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterable, Sequence
-from functools import partial
 from typing import NamedTuple
 
 from warptune_compiler.intrinsics.scalar import exp2, reciprocal, tanh
 from warptune_compiler.ir.builder import Builder
 from warptune_compiler.ir.expr import Expr
-from warptune_compiler.ir.memory import Ref
+from warptune_compiler.ir.memory import Index, Ref
 from warptune_compiler.parts.cuda.runs import load_run, read_floats, store_run, widest
 from warptune_compiler.parts.epilogue import PLAIN, ColumnInput, Input, Run, evaluate
 from warptune_compiler.parts.product import Result
@@ -23,23 +22,20 @@ RegisterRuns = Callable[[], Iterable[RegisterRun]]
 
 
 class Corner(NamedTuple):
-    """Where a tile starts in the result."""
+    """Where a tile or a run starts in the result."""
 
     batch: Expr
     row: Expr
     column: Expr
 
+    def moved(self, rows: Index, columns: Index) -> Corner:
+        return Corner(self.batch, self.row + rows, self.column + columns)
+
 
 def finish(
-    b: Builder,
-    result: Result,
-    acc: Sequence[Run],
-    batch: Expr,
-    row: Expr,
-    column: Expr,
-    residual: Callable[[], Run] | None = None,
+    b: Builder, result: Result, acc: Sequence[Run], at: Corner, residual: Run | None = None
 ) -> list[Expr]:
-    """The epilogue of a run of sums from `column` on. `acc` has one run for each half.
+    """The epilogue of a run of sums. `acc` has one run for each half.
 
     The residual is read from device memory, unless the caller has it closer at hand.
     """
@@ -47,14 +43,12 @@ def finish(
 
     def read(input: Input) -> Run:
         if isinstance(input, ColumnInput):
-            first = result.input_at(input, batch, row, column)
-            return read_floats(b, first, count, result.columns, column)
+            return read_floats(b, result.input_at(input, *at), count, result.columns, at.column)
         if residual is not None:
-            return residual()
+            return residual
         run, values = min(count, widest(result.type, result.contiguous)), []
-        for i in range(0, count, run):
-            source = result.input_at(input, batch, row, column + i)
-            values += load_run(b, source, run, result.has(row, column + i))
+        for each in (at.moved(0, i) for i in range(0, count, run)):
+            values += load_run(b, result.input_at(input, *each), run, result.has(*each[1:]))
         return values
 
     return apply(b, result, acc, read)
@@ -89,24 +83,20 @@ def finish_in_place(
         return
     for row, column, halves in runs():
         acc = [[ref.load() for ref in refs] for refs in halves]
-        at = corner.batch, corner.row + row, corner.column + column
-        values = finish(b, result, acc, *at, partial(residual, row, column) if residual else None)
+        given = residual(row, column) if residual else None
+        values = finish(b, result, acc, corner.moved(row, column), given)
         for ref, value in zip(halves[0], values, strict=True):
             b.store(ref, value)
 
 
-def write_run(
-    b: Builder, result: Result, batch: Expr, row: Expr, column: Expr, acc: Sequence[Run]
-) -> None:
-    """Finish and store a run of sums, less what lies outside. Its length divides `column`."""
-    with b.when(result.has(row, column)):
-        store_inside(b, result, batch, row, column, finish(b, result, acc, batch, row, column))
+def write_run(b: Builder, result: Result, at: Corner, acc: Sequence[Run]) -> None:
+    """Finish and store a run of sums, less what lies outside. Its length divides its column."""
+    with b.when(result.has(at.row, at.column)):
+        store_inside(b, result, at, finish(b, result, acc, at))
 
 
-def store_inside(
-    b: Builder, result: Result, batch: Expr, row: Expr, column: Expr, values: Run
-) -> None:
+def store_inside(b: Builder, result: Result, at: Corner, values: Run) -> None:
     run = min(len(values), widest(result.type, result.contiguous))
     for i in range(0, len(values), run):
-        with b.when(result.has(row, column + i)):
-            store_run(b, result.at(batch, row, column + i), values[i : i + run])
+        with b.when(result.has(at.row, at.column + i)):
+            store_run(b, result.at(*at.moved(0, i)), values[i : i + run])

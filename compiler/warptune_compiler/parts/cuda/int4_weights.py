@@ -10,14 +10,9 @@ from warptune_compiler.ir.builder import Builder
 from warptune_compiler.ir.expr import Expr, const, lanes_of, minimum
 from warptune_compiler.ir.memory import Ref
 from warptune_compiler.ir.types import I32, U32, bits
+from warptune_compiler.parts.cuda.elementwise import block_size
 from warptune_compiler.parts.cuda.operands import Matrix, Permuted, Window
-from warptune_compiler.parts.cuda.packed_int4 import (
-    FRAGMENT_DEPTH,
-    FRAGMENT_PAIRS,
-    FRAGMENT_WORDS,
-    Factors,
-    Packing,
-)
+from warptune_compiler.parts.cuda.packed_int4 import FRAGMENT_DEPTH, Factors, Packing
 from warptune_compiler.parts.cuda.repack import Repacking
 from warptune_compiler.parts.cuda.streams import Stream
 from warptune_compiler.parts.cuda.tiles import LARGEST_BOX, Layout, PlainLayout
@@ -54,8 +49,7 @@ class Int4Weights(Weights):
         self.activations = self._repacked(Builder("sketch"))[0] if repacks else self._given
 
     def prepare(self, b: Builder, target: CudaTarget, overlaps: bool) -> None:
-        threads = min(256, target.max_threads_per_block)
-        self._packed = self.packing.pack(b, self._checkpoint, threads)
+        self._packed = self.packing.pack(b, self._checkpoint, block_size(target, 256))
         if self._packed.order:
             self._given = Permuted(self._given.view, self._packed.order)
         self.activations = self._given
@@ -69,12 +63,15 @@ class Int4Weights(Weights):
 
     def places(self, batch: Expr, column: Expr, k: Expr) -> Iterator[tuple[Ref, Expr]]:
         p = self.product
-        yield self._packed.codes.at(0, *self._position(column, k)), (column < p.n) & (k < p.k)
+        yield (
+            self._packed.codes.at(0, *self.packing.position(column, k)),
+            (column < p.n) & (k < p.k),
+        )
 
     def load(self, b: Builder, batch: Expr, column: Expr, k: Expr, evict_first: bool) -> Loaded:
         packing, ((place, valid),) = self.packing, self.places(batch, column, k)
         words, factors = self._load(b, place, valid, evict_first), []
-        strip, g = self._pair(minimum(column, self.product.n - 1))
+        strip, g = self.packing.pair_of(minimum(column, self.product.n - 1))
         for position in self._factor_positions(k):
             group = minimum(packing.group_of(position), packing.workload.groups - 1)
             first = self._packed.factors.at(0, group, strip * packing.strip_factor_words)
@@ -96,15 +93,15 @@ class Int4Weights(Weights):
             yield from self.packing.operands(b, word, factors)
 
     def why_not_streamed(self, tiling: Tiling) -> str | None:
-        if tiling.k % FRAGMENT_DEPTH or tiling.n % (FRAGMENT_PAIRS * self.columns):
+        if tiling.k % FRAGMENT_DEPTH or tiling.n % self.packing.strip_columns:
             return "a stage needs whole fragments of 16 columns and 64 of k"
         if self.packing.groups_within(tiling.k) > LARGEST_BOX:
             return f"a stage spans at most {LARGEST_BOX} groups"
         return None
 
     def layouts(self, tiling: Tiling) -> list[Layout]:
-        packing, strips = self.packing, tiling.n // (FRAGMENT_PAIRS * self.columns)
-        codes = strips, tiling.k // FRAGMENT_DEPTH * FRAGMENT_WORDS
+        packing, strips = self.packing, tiling.n // self.packing.strip_columns
+        codes = strips, packing.words(tiling.k)
         factors = packing.groups_within(tiling.k), strips * packing.strip_factor_words
         return [PlainLayout(U32, *shape, swizzled=False) for shape in (codes, factors)]
 
@@ -113,12 +110,12 @@ class Int4Weights(Weights):
         codes, factors = self._packed.codes, self._packed.factors
 
         def of_codes(work: Work, k: Expr) -> Window:
-            strip, word = self._position(work.n, k)
-            end = work.k_end // FRAGMENT_DEPTH * FRAGMENT_WORDS
+            strip, word = self.packing.position(work.n, k)
+            end = packing.words(work.k_end)
             return Window(zero, strip, codes.shape[1], word, end)
 
         def of_factors(work: Work, k: Expr) -> Window:
-            left = self._pair(work.n)[0] * packing.strip_factor_words
+            left = self.packing.pair_of(work.n)[0] * packing.strip_factor_words
             groups = minimum(packing.group_of(work.k_end - 1) + 1, factors.shape[1])
             return Window(zero, packing.group_of(k), groups, left, factors.shape[2])
 
@@ -128,8 +125,12 @@ class Int4Weights(Weights):
         ]
 
     def read(self, b: Builder, stage: Stage, column: Expr, offset: Expr) -> Loaded:
-        packing, (codes, factors), (strip, g) = self.packing, stage.tiles, self._pair(column)
-        words = b.let("words", codes.at(*self._position(column, offset)).load(bits(16)))
+        packing, (codes, factors), (strip, g) = (
+            self.packing,
+            stage.tiles,
+            self.packing.pair_of(column),
+        )
+        words = b.let("words", codes.at(*self.packing.position(column, offset)).load(bits(16)))
         start, found = self._start_in_group(b, stage), []
         for position in self._factor_positions(offset):
             line = packing.group_of(start + position)
@@ -144,16 +145,6 @@ class Int4Weights(Weights):
             return const(0)
         # In a variable, or the verifier would follow the addresses through every step of k.
         return b.local("start", I32, fill=stage.k % size)[()]
-
-    def _pair(self, column: Expr) -> tuple[Expr, Expr]:
-        """The strip of a column of the result, and its pair within that."""
-        pair = column // self.columns
-        return pair // FRAGMENT_PAIRS, pair % FRAGMENT_PAIRS
-
-    def _position(self, column: Expr, k: Expr) -> tuple[Expr, Expr]:
-        """The strip and the first word of a load."""
-        strip, g = self._pair(column)
-        return strip, k // FRAGMENT_DEPTH * FRAGMENT_WORDS + g * 16 + k // 16 % 4 * 4
 
     def _factor_positions(self, k: Expr) -> list[Expr]:
         first = k // FRAGMENT_DEPTH * FRAGMENT_DEPTH

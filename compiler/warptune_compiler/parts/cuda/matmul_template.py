@@ -13,25 +13,18 @@ from warptune_compiler.intrinsics.mma import TENSOR_OPS
 from warptune_compiler.ir.builder import Builder
 from warptune_compiler.ir.types import DTYPES
 from warptune_compiler.parts.cuda import cost
-from warptune_compiler.parts.cuda.algorithms import AnyAlgorithm
+from warptune_compiler.parts.cuda.algorithms import Algorithm
 from warptune_compiler.parts.cuda.operands import GpuProduct
 from warptune_compiler.parts.cuda.output import reductions
 from warptune_compiler.parts.cuda.ring import Ring
 from warptune_compiler.parts.cuda.streams import Stream
-from warptune_compiler.parts.cuda.tiled_template import (
-    Block,
-    Choices,
-    Kernel,
-    LoopCost,
-    TiledTemplate,
-)
+from warptune_compiler.parts.cuda.tiled_template import Block, Kernel, LoopCost, TiledTemplate
 from warptune_compiler.parts.cuda.tiling import Tiling, Work
 from warptune_compiler.parts.epilogue import is_short
-from warptune_compiler.parts.template import Arguments, covering
+from warptune_compiler.parts.template import Arguments, Choices, covering
 from warptune_compiler.space import ESTIMATE, Config
 from warptune_compiler.targets import CudaTarget
 
-STAGES = tuple(range(2, 17))
 EVICTIONS = ("none", "a", "b")
 """Which operand's lines L2 should evict first: the one that is read only once."""
 
@@ -46,25 +39,20 @@ def tile_sizes(size: int, step: int) -> tuple[int, ...]:
     return tuple(range(step, most + 1, step))
 
 
-def tile_depths(p: GpuProduct) -> tuple[int, ...]:
-    """The choices of `tile_k` on tensor cores."""
-    return covering(p.largest[3], [size // p.a.type.bytes for size in (32, 64, 128, 256)])
-
-
 def narrowness(p: GpuProduct) -> float:
     """How many copies it takes to move 16 bytes."""
     return (16 / p.a.run_bytes + 16 / p.b.run_bytes) / 2
 
 
-class MatmulTemplate(TiledTemplate[FusedWorkload]):
+class MatmulTemplate(TiledTemplate[FusedWorkload, GpuProduct]):
     """A main loop. Its subclass `(Loop, of=Algorithm)` is the template for that algorithm.
 
     `tile_n` counts columns of b, so a gated tile gives half as many of the result.
     """
 
-    algorithm_type: ClassVar[type[AnyAlgorithm]]
+    algorithm_type: ClassVar[type[Algorithm[Any]]]
 
-    def __init_subclass__(cls, of: type[AnyAlgorithm] | None = None, **rest: Any) -> None:
+    def __init_subclass__(cls, of: type[Algorithm[Any]] | None = None, **rest: Any) -> None:
         super().__init_subclass__(**rest)
         if of is not None:
             cls.algorithm_type, cls.operators = of, (of.operator,)
@@ -76,12 +64,6 @@ class MatmulTemplate(TiledTemplate[FusedWorkload]):
     @abstractmethod
     def default_candidates(self, p: GpuProduct) -> list[Choices]:
         """Short lists, of whose combinations the default is one."""
-
-    @abstractmethod
-    def why_unfit(self, p: GpuProduct, config: Config) -> str | None: ...
-
-    @abstractmethod
-    def block(self, p: GpuProduct, config: Config) -> Block: ...
 
     @abstractmethod
     def rates(self, block: Block, config: Config) -> tuple[float, float]:
@@ -98,9 +80,7 @@ class MatmulTemplate(TiledTemplate[FusedWorkload]):
 
     def preferred(self) -> bool:
         """No device checks a default before it is served, so it is TF32 only at the usual bound."""
-        return (
-            not self.traits.tf32 or self.workload.error_bound >= self.workload.default_error_bound
-        )
+        return not self.traits.tf32 or self.has_usual_bound
 
     def may_spill(self, block: Block) -> bool:
         """Whether it is too near the limit for a default, which no trial has judged."""
@@ -114,22 +94,12 @@ class MatmulTemplate(TiledTemplate[FusedWorkload]):
         return 2 * cost.LATENCY_US + tiling.m * tiling.b_rows / 16_000 + activation_us
 
     @cached_property
-    def _algorithm(self) -> AnyAlgorithm:
+    def _algorithm(self) -> Algorithm[Any]:
         return self.algorithm_type(self)
 
     @property
-    def product(self) -> GpuProduct:
-        """The product that the knobs' values go by."""
-        return self._algorithm.sketch({})
-
-    @property
     def largest(self) -> tuple[int, int, int, int]:
-        return self.product.largest
-
-    @property
-    def copy_evictions(self) -> tuple[str, ...]:
-        """The choices of `evict_first` for cp.async."""
-        return EVICTIONS if self.hints_copies else EVICTIONS[:1]
+        return self.sketched({}).largest
 
     def alignment(self) -> Mapping[str, int]:
         return self._algorithm.alignment()
@@ -138,8 +108,14 @@ class MatmulTemplate(TiledTemplate[FusedWorkload]):
         return self._algorithm.flops(config)
 
     def own_choices(self) -> Choices:
-        loop = self.loop_choices(self.product)
-        return {**loop, **self.group_choices(), **self._algorithm.choices()}
+        p = self.sketched({})
+        usual: Choices = {
+            "tile_k": covering(p.k.high, [size // p.a.type.bytes for size in (32, 64, 128, 256)]),
+            "stages": range(2, 17),
+            "evict_first": EVICTIONS if self.hints_copies else EVICTIONS[:1],
+            **self.group_choices(),
+        }
+        return {**usual, **self.loop_choices(p), **self._algorithm.choices()}
 
     def split_candidates(self) -> Choices:
         splits = (2, 3, 5, 8, 16) if self.algorithm_type.splits_by_default else (1,)
@@ -149,7 +125,7 @@ class MatmulTemplate(TiledTemplate[FusedWorkload]):
         configs = (
             config
             for own in self._algorithm.default_candidates()
-            for candidates in self.default_candidates(self._algorithm.sketch(own))
+            for candidates in self.default_candidates(self.sketched(own))
             for config in self.combinations(
                 **candidates, **{name: (value,) for name, value in own.items()}, overlap=(True,)
             )
@@ -161,16 +137,16 @@ class MatmulTemplate(TiledTemplate[FusedWorkload]):
         m, sums, k = (int(config[f"tile_{axis}"]) for axis in "mnk")
         return self.tiling(p, config, m, p.gating.columns(sums), k)
 
-    def why_misshapen(self, config: Config) -> str | None:
-        p = self._algorithm.sketch(config)
+    def why_invalid(self, config: Config) -> str | None:
+        p = self.sketched(config)
         is_staged = config.get("staged") or config.get("tma_store")
         has_plain_shares = config["reduction"] == "launch" and p.gating.sums(1) == 1
         if is_staged and config["split_k"] != 1 and not has_plain_shares:
             return "of a split k, only ungated shares for a second launch can be staged"
-        return self._algorithm.why_invalid(config) or self.why_unfit(p, config)
+        return self._algorithm.why_invalid(config) or super().why_invalid(config)
 
-    def sketch_block(self, config: Config) -> Block:
-        return self.block(self._algorithm.sketch(config), config)
+    def sketched(self, config: Config) -> GpuProduct:
+        return self._algorithm.sketch(config)
 
     def other_launches_us(self, config: Config) -> float:
         return self._algorithm.time_us(config)
@@ -216,7 +192,7 @@ class MatmulTemplate(TiledTemplate[FusedWorkload]):
 
     @cached_property
     def _epilogue_is_short(self) -> bool:
-        return is_short(self.product.result.epilogue)
+        return is_short(self.sketched({}).result.epilogue)
 
     def _deepened(self, config: Config) -> Config:
         """A default with as many more stages as shared memory holds, while they cost no block."""

@@ -151,12 +151,16 @@ class Matrix(Operand[Dense]):
         source = self.view.at(at.batch, at.row + row, at.k + offset, half)
         return source, (at.row + row < at.rows) & (at.k + offset < at.k_end)
 
+    def element(self, batch: Expr, row: Expr, k: Expr) -> tuple[Ref, Expr]:
+        """An element of a matrix along k, and whether it is inside."""
+        _, rows, length = self.view.tensor.shape
+        return self.locate(Window(batch, row, rows, k, length), const(0), 1, const(0))
+
     def read(self, b: Builder, batch: Expr, row: Expr, k: Expr, count: int) -> Expr:
         """The bits of `count` elements along k, from a multiple of `count`; zeros past the ends."""
-        run, (_, rows, length) = min(count, self.run), self.view.tensor.shape
-        window, parts = Window(batch, row, rows, k, length), []
+        run, parts = min(count, self.run), []
         for i in range(0, count, run):
-            source, valid = self.locate(window, const(0), 1, const(i))
+            source, valid = self.element(batch, row, k + i)
             parts.append(b.let("run", select(valid, source.load(bits(run * self.type.bytes)), 0)))
         return join_bits(parts)
 

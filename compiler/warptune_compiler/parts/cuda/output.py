@@ -10,20 +10,14 @@ from collections.abc import Iterable, Iterator
 from warptune.internal.integers import cdiv
 from warptune_compiler.allocator import Request
 from warptune_compiler.ir.builder import Builder
-from warptune_compiler.ir.expr import Expr, ceil_div
 from warptune_compiler.ir.types import F32
-from warptune_compiler.parts.cuda import cost
-from warptune_compiler.parts.cuda.epilogue import (
-    RegisterRuns,
-    finish_in_place,
-    store_inside,
-    write_run,
-)
-from warptune_compiler.parts.cuda.reductions import Counters, cluster_sums
+from warptune_compiler.parts.cuda import cost, epilogue
+from warptune_compiler.parts.cuda.elementwise import block_size, elementwise
 from warptune_compiler.parts.cuda.runs import widest
 from warptune_compiler.parts.cuda.shared_sums import SharedSums, TileRun, add_to, loaded, values_of
 from warptune_compiler.parts.cuda.tiling import Tiling, Work
 from warptune_compiler.parts.product import Result
+from warptune_compiler.reductions import Counters, cluster_sums
 from warptune_compiler.targets import CudaTarget
 
 _SUM_THREADS = 128
@@ -90,7 +84,7 @@ class Output:
             with self._counters.last_to_arrive(work.tile, self._tiling.splits):
                 self._add_tile(work)
 
-    def write_registers(self, work: Work, runs: RegisterRuns) -> None:
+    def write_registers(self, work: Work, runs: epilogue.RegisterRuns) -> None:
         """The same, with all of the epilogue's loads before the first store.
 
         The compiler cannot move a load above a store where pointers may alias.
@@ -98,45 +92,40 @@ class Output:
         if self._tiling.splits > 1:
             self.write(work, loaded(runs))
             return
-        finish_in_place(self._b, self._result, runs, work.corner)
+        epilogue.finish_in_place(self._b, self._result, runs, work.corner)
         for row, column, acc in loaded(runs):
-            store_inside(self._b, self._result, work.batch, work.m + row, work.n + column, acc[0])
+            epilogue.store_inside(self._b, self._result, work.corner.moved(row, column), acc[0])
 
     def close(self, target: CudaTarget, overlaps: bool) -> None:
         """Adds the second launch, if there is one."""
         if not self._tiling.reduces_by("launch"):
             return
         b, p = self._b, self._tiling.product
-        threads = min(_SUM_THREADS, target.max_threads_per_block // 32 * 32)
-        run = widest(F32, p.n)
+        threads, run = block_size(target, _SUM_THREADS), widest(F32, p.n)
         across = p.n // run
-        total = p.batch * p.m * across
-        blocks = ceil_div(total, threads)
-        with b.launch("add_shares", blocks, threads, overlaps=overlaps) as (block, thread):
-            index = b.let("index", block * threads + thread)
-            with b.when(index < total):
-                line, column = b.let("line", index // across), b.let("column", index % across * run)
-                self._add_run(b.let("item", line // p.m), b.let("row", line % p.m), column, run)
+        with elementwise(b, "add_shares", p.batch * p.m * across, threads, overlaps=overlaps) as i:
+            line, column = b.let("line", i // across), b.let("column", i % across * run)
+            item, row = b.let("item", line // p.m), b.let("row", line % p.m)
+            self._add_run(epilogue.Corner(item, row, column), run)
 
     def _finish(self, work: Work, runs: Iterable[TileRun]) -> None:
         for row, column, acc in runs:
-            write_run(self._b, self._result, work.batch, work.m + row, work.n + column, acc)
+            epilogue.write_run(self._b, self._result, work.corner.moved(row, column), acc)
 
     def _summed_by_cluster(self, runs: Iterable[TileRun]) -> Iterator[TileRun]:
         layout = _cluster_sums(self._tiling)
         partial = layout.declare(self._b)
         for row, column, acc in runs:
             partial.put(0, row, column, acc)
-        for i, values in cluster_sums(
-            self._b, layout.count, lambda i: partial.at(0, i), layout.run
-        ):
+        sums = cluster_sums(self._b, layout.count, lambda i: partial.at(0, i), layout.run)
+        for i, values in sums:
             yield partial.placed(i, values)
 
     def _store_share(self, work: Work, runs: Iterable[TileRun]) -> None:
         for row, column, acc in runs:
             for half, values in enumerate(acc):
-                slot = work.slot * len(acc) + half
-                store_inside(self._b, self.stored, slot, work.m + row, work.n + column, values)
+                at = epilogue.Corner(work.slot * len(acc) + half, work.m + row, work.n + column)
+                epilogue.store_inside(self._b, self.stored, at, values)
 
     def _add_tile(self, work: Work) -> None:
         b, tiling, p = self._b, self._tiling, self._tiling.product
@@ -149,13 +138,13 @@ class Output:
                 row, place = index % down, index // down
             row, column = b.let("row", work.m + row), b.let("column", work.n + place * run)
             with b.when((row < p.m) & (column < p.n)):
-                self._add_run(work.batch, row, column, run)
+                self._add_run(epilogue.Corner(work.batch, row, column), run)
 
-    def _add_run(self, batch: Expr, row: Expr, column: Expr, run: int) -> None:
+    def _add_run(self, at: epilogue.Corner, run: int) -> None:
         b, splits, halves = self._b, self._tiling.splits, self._result.gating.halves
         acc = [b.local("sums", F32, [run], fill=0.0) for _ in range(halves)]
         for share in b.loop("share", splits, unroll=min(splits, _SHARES_IN_FLIGHT // halves)):
             for half, total in enumerate(acc):
-                slot = (batch * splits + share) * halves + half
-                add_to(b, total, self.stored.at(slot, row, column))
-        write_run(b, self._result, batch, row, column, [values_of(total) for total in acc])
+                slot = (at.batch * splits + share) * halves + half
+                add_to(b, total, self.stored.at(slot, at.row, at.column))
+        epilogue.write_run(b, self._result, at, [values_of(total) for total in acc])

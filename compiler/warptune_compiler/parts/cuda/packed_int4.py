@@ -24,7 +24,9 @@ from warptune_compiler.ir.builder import Builder
 from warptune_compiler.ir.expr import Expr, bitcast, cast, const, lanes_of, minimum, vector
 from warptune_compiler.ir.memory import Index, Ref, Tensor
 from warptune_compiler.ir.types import DTYPES, F16, F32, U16, U32, Type, bits
+from warptune_compiler.parts.cuda.elementwise import elementwise
 from warptune_compiler.parts.cuda.runs import unpack
+from warptune_compiler.parts.gating import Gating, N
 from warptune_compiler.parts.int4 import MLC_ZERO, Checkpoint
 
 FRAGMENT_PAIRS, FRAGMENT_DEPTH, FRAGMENT_WORDS = 8, 64, 128
@@ -101,6 +103,25 @@ class Packing:
         length = 1 if self.workload.allow_tf32 else 2
         return [(q * length + k, length) for k in range(0, FRAGMENT_DEPTH, 4 * length)]
 
+    @cached_property
+    def strip_columns(self) -> int:
+        """The columns of the result that one strip gives."""
+        return FRAGMENT_PAIRS * Gating.of(self.workload).columns(2)
+
+    def words(self, k: N) -> N:
+        """A strip's words, for the whole fragments in this much of k."""
+        return k // FRAGMENT_DEPTH * FRAGMENT_WORDS
+
+    def pair_of(self, column: Expr) -> tuple[Expr, Expr]:
+        """The strip of a column of the result, and its pair within that."""
+        pair = column // (self.strip_columns // FRAGMENT_PAIRS)
+        return pair // FRAGMENT_PAIRS, pair % FRAGMENT_PAIRS
+
+    def position(self, column: Expr, k: Expr) -> tuple[Expr, Expr]:
+        """The strip and the first word of a lane's load."""
+        strip, g = self.pair_of(column)
+        return strip, self.words(k) + g * 16 + k // 16 % 4 * 4
+
     def group_of(self, k: Expr) -> Expr:
         return k // self.group_size if self.group_size else const(0)
 
@@ -117,19 +138,14 @@ class Packing:
         strips = cdiv(self.workload.columns, 2 * FRAGMENT_PAIRS)
         words = cdiv(checkpoint.k, FRAGMENT_DEPTH) * FRAGMENT_WORDS
         codes = b.workspace("codes", U32, [1, strips, words])
-        with b.launch("pack_codes", cdiv(strips * words, threads), threads, prepares=True) as ids:
-            index = b.let("index", ids[0] * threads + ids[1])
-            with b.when(index < strips * words):
-                strip, word = b.let("strip", index // words), b.let("word", index % words)
-                b.store(codes.at(0, strip, word), self._word(b, checkpoint, strip, word))
+        with elementwise(b, "pack_codes", strips * words, threads, prepares=True) as index:
+            strip, word = b.let("strip", index // words), b.let("word", index % words)
+            b.store(codes.at(0, strip, word), self._word(b, checkpoint, strip, word))
         groups = self.workload.groups
         factors = b.workspace("factors", U32, [1, groups, strips * self.strip_factor_words])
-        count = groups * strips * 4
-        with b.launch("pack_factors", cdiv(count, threads), threads, prepares=True) as ids:
-            index = b.let("index", ids[0] * threads + ids[1])
-            with b.when(index < count):
-                group, quad = b.let("group", index // (strips * 4)), index % (strips * 4)
-                self._pack_factors(b, checkpoint, factors, group, b.let("quad", quad))
+        with elementwise(b, "pack_factors", groups * strips * 4, threads, prepares=True) as index:
+            group, quad = b.let("group", index // (strips * 4)), index % (strips * 4)
+            self._pack_factors(b, checkpoint, factors, group, b.let("quad", quad))
         return PackedTensors(codes, factors, checkpoint.order)
 
     def read_factors(self, b: Builder, strip: Ref, g: Expr) -> Factors:

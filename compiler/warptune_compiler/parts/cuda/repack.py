@@ -7,7 +7,6 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any
 
 from warptune.internal.integers import cdiv, round_up
 from warptune.workloads import Conv2d, Workload
@@ -16,7 +15,8 @@ from warptune_compiler.ir.expr import Expr, ceil_div, const, select
 from warptune_compiler.ir.memory import Ref, Tensor
 from warptune_compiler.ir.types import bits
 from warptune_compiler.parts.cuda import cost
-from warptune_compiler.parts.cuda.operands import GpuProduct, Matrix, Operand, Window, on_gpu
+from warptune_compiler.parts.cuda.elementwise import block_size, elementwise
+from warptune_compiler.parts.cuda.operands import GpuProduct, Matrix, on_gpu
 from warptune_compiler.parts.cuda.runs import join_bits, load_run, store_run, widest
 from warptune_compiler.parts.cuda.tiles import spread
 from warptune_compiler.parts.product import Dense, Patches, Product, image_matrix
@@ -76,12 +76,11 @@ class Repacking:
     def time_us(self, target: CudaTarget, overlaps: bool) -> float:
         if not self.bytes:
             return 0.0
-        return (
-            cost.launch_us(overlaps) + cost.LATENCY_US + cost.streaming_us(target, 2 * self.bytes)
-        )
+        copying_us = cost.LATENCY_US + cost.streaming_us(target, 2 * self.bytes)
+        return cost.launch_us(overlaps) + copying_us
 
     def emit(self, target: CudaTarget, overlaps: bool) -> None:
-        threads = min(_THREADS, target.max_threads_per_block // 32 * 32)
+        threads = block_size(target, _THREADS)
         for each in self._gathers:
             if each.constant:
                 self._gather("repack_constant", [each], threads, prepares=True)
@@ -90,11 +89,11 @@ class Repacking:
         if self._transposed:
             self._transpose(*self._transposed, threads, overlaps)
 
-    def padded(self, name: str, operand: Operand[Any]) -> Matrix:
+    def padded(self, name: str, operand: Matrix) -> Matrix:
         """The matrix, or a copy of it whose lines are aligned."""
-        view: Dense = operand.view
+        view = operand.view
         if operand.is_aligned:
-            return Matrix(view)
+            return operand
         given, run = view.tensor, _run(view.tensor)
         # Each half of a line starts at a multiple of 16 bytes.
         parts = 1 if view.k_major else view.gating.halves
@@ -104,9 +103,7 @@ class Repacking:
         flat = replace(operand, view=Dense(given.reshape(1, lines, length), k_major=True))
 
         def source(line: Expr, element: Expr) -> tuple[Ref, Expr]:
-            return flat.locate(
-                Window(const(0), line, lines, element, length), const(0), 1, const(0)
-            )
+            return flat.element(const(0), line, element)
 
         self._add(name, copy.reshape(lines, pitch), source)
         return Matrix(replace(view, tensor=copy))
@@ -163,8 +160,7 @@ class Repacking:
 
     def _gather(self, name: str, gathers: list[_Gather], threads: int, **options: bool) -> None:
         b, total = self._b, sum((each.runs for each in gathers), const(0))
-        with b.launch(name, ceil_div(total, threads), threads, **options) as (block, thread):
-            index = b.let("index", block * threads + thread)
+        with elementwise(b, name, total, threads, **options) as index:
             for each in gathers:
                 with b.when((index >= 0) & (index < each.runs)):
                     each.emit(b, index)
@@ -177,17 +173,17 @@ class Repacking:
         padded, lines = columns // groups, min(_RUNS * run, columns.high)
         across, step = cdiv(columns.high, lines), min(widest(to.type, pixels), 4 // to.type.bytes)
         blocks = ceil_div(rows, _PIXELS) * across
-        with b.launch("transpose", blocks, threads, overlaps=overlaps) as (block, thread):
+        with b.launch("transpose", blocks, threads, overlaps=overlaps) as (block, _):
             top = b.let("top", block // across * _PIXELS)
             left = b.let("left", block % across * lines)
             tile = b.shared("tile", to.type, [lines, _PIXELS + _PADDING])
-            for line, more, place in spread(b, thread, threads, lines, _PIXELS // step):
+            for line, more, place in spread(b, lines, _PIXELS // step):
                 row, column = top + place * step, left + line + more
                 source = planes.at(row // pixels, column // padded, column % padded, row % pixels)
                 exists = (row < rows) & (column < columns) & (column % padded < channels)
                 value = select(exists, source.load(bits(step * to.type.bytes)), 0)
                 b.store(tile.at(line + more, place * step), value)
-            for line, more, place in spread(b, thread, threads, _PIXELS, lines // run):
+            for line, more, place in spread(b, _PIXELS, lines // run):
                 row, column = top + line + more, left + place * run
                 refs = (tile.at(place * run + i, line + more) for i in range(run))
                 values = [load_run(b, ref, 1)[0] for ref in refs]

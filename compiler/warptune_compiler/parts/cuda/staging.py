@@ -76,7 +76,7 @@ class StagedWriter:
             if self._residual:
                 self.wait()
                 self._load_residual(self._residual, corner)
-            finish_in_place(b, self._result, runs, corner, self._read_pair)
+            finish_in_place(b, self._result, runs, corner, self._residual and self._read_pair)
             if not self._residual:
                 self.wait()
             if self._map is not None and self._layout.type != F32:
@@ -96,8 +96,7 @@ class StagedWriter:
         """The slice's runs, shared out: where each is staged, its row and column, and its bytes."""
         b, layout, result = self._b, self._layout, self._result
         run = widest(result.type, result.tensor.shape[2] if result.planes else result.columns)
-        lines = spread(b, b.group.thread, b.group.threads, layout.outer, layout.inner // run)
-        for line, more, place in lines:
+        for line, more, place in spread(b, layout.outer, layout.inner // run):
             row, column = line + more, place * run
             if result.planes:
                 row, column = column, row

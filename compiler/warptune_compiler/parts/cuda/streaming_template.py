@@ -18,17 +18,11 @@ from warptune_compiler.parts.cuda.operands import Window
 from warptune_compiler.parts.cuda.output import reductions
 from warptune_compiler.parts.cuda.ring import Ring, RingShape
 from warptune_compiler.parts.cuda.streams import Stream
-from warptune_compiler.parts.cuda.tiled_template import (
-    Block,
-    Choices,
-    Kernel,
-    LoopCost,
-    TiledTemplate,
-)
+from warptune_compiler.parts.cuda.tiled_template import Block, Kernel, LoopCost, TiledTemplate
 from warptune_compiler.parts.cuda.tiles import Layout
 from warptune_compiler.parts.cuda.tiling import Tiling, Work
 from warptune_compiler.parts.cuda.weights import PlainWeights, Weights
-from warptune_compiler.parts.template import Arguments
+from warptune_compiler.parts.template import Arguments, Choices
 from warptune_compiler.space import ESTIMATE, Config, Value
 
 REGISTER_MARGIN = 1.3  # over the estimate, that a default leaves so as not to spill
@@ -47,17 +41,11 @@ class StepWork(NamedTuple):
     tensor_flops_per_us: float | None = None
 
 
-class StreamingTemplate(TiledTemplate[ProductWorkload]):
+class StreamingTemplate(TiledTemplate[ProductWorkload, Weights]):
     operators = (ProductWorkload,)
     kernel_name: ClassVar[str] = "gemv"
     paired: ClassVar[bool] = False  # see `PlainWeights`
     smallest: ClassVar[Choices] = {}  # default candidates for where none of the usual ones fits
-
-    @abstractmethod
-    def why_unfit(self, weights: Weights, config: Config) -> str | None: ...
-
-    @abstractmethod
-    def block(self, weights: Weights, config: Config) -> Block: ...
 
     @abstractmethod
     def step_work(self, weights: Weights, block: Block, config: Config) -> StepWork: ...
@@ -67,9 +55,8 @@ class StreamingTemplate(TiledTemplate[ProductWorkload]):
         """Writes one block's code."""
 
     def alignment(self) -> Mapping[str, int]:
-        return {
-            "k" if self.workload.layout == "nt" else "n": 16 // DTYPES[self.workload.dtype].bytes
-        }
+        axis = "k" if self.workload.layout == "nt" else "n"
+        return {axis: 16 // DTYPES[self.workload.dtype].bytes}
 
     @property
     def largest(self) -> tuple[int, int, int, int]:
@@ -82,8 +69,13 @@ class StreamingTemplate(TiledTemplate[ProductWorkload]):
         size = batch * self.workload.columns * k * self.sketched().bytes_per_weight
         return size >= 2 * _ENOUGH_IN_FLIGHT * self.target.multiprocessors
 
+    @property
+    def suits_cuda_cores(self) -> bool:
+        """Whether the rows are too few for tensor cores to pay, or the sums too fine for them."""
+        most_rows = 16 if self.workload.dtype == "float32" else 4
+        return self.workload.quant is not None or self.largest[1] <= most_rows
+
     def sketched(self, config: Config | None = None) -> Weights:
-        """Weights that belong to no function, for rules and features."""
         key = (config or {}).get("load_bytes"), (config or {}).get("repack")
         if key not in self._sketches:
             self._sketches[key] = self._weights(self.sketch(self.alignment()), config or {})
@@ -109,12 +101,6 @@ class StreamingTemplate(TiledTemplate[ProductWorkload]):
         # A hinted cp.async fails where a newer GPU's driver compiles this PTX.
         evicts = self.is_streaming and is_read_once and best.get("feed") != "copies"
         return {**best, "evict_first": evicts}
-
-    def why_misshapen(self, config: Config) -> str | None:
-        return self.why_unfit(self.sketched(config), config)
-
-    def sketch_block(self, config: Config) -> Block:
-        return self.block(self.sketched(config), config)
 
     def other_launches_us(self, config: Config) -> float:
         if not config.get("repack"):
@@ -205,12 +191,12 @@ class RingTemplate(StreamingTemplate):
         has_room = self.target.max_threads_per_block > 32
         return ("tma",) if has_room and self._can_use_tma(self.sketched()) else ("copies",)
 
-    def why_misshapen(self, config: Config) -> str | None:
+    def why_invalid(self, config: Config) -> str | None:
         if config["feed"] == "tma" and not self._can_use_tma(self.sketched(config)):
             return "TMA reads these activations only after a repack"
         if config["evict_first"] and config["feed"] == "copies" and not self.hints_copies:
             return "from sm_90 up, only TMA takes an eviction hint"
-        return super().why_misshapen(config)
+        return super().why_invalid(config)
 
     def ring_shape(
         self, weights: Weights, tiling: Tiling, activations: Layout, config: Config

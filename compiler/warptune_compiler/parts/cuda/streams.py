@@ -38,8 +38,8 @@ class Stream:
     def copy(self, b: Builder, tile: Tile, work: Work, k: Expr) -> None:
         """Fills the tile from all threads: by cp.async, if the operand is aligned enough."""
         layout, run, size = tile.layout, self.operand.run, self.operand.run_bytes
-        thread, threads, window = b.group.thread, b.group.threads, self.window(work, k)
-        for line, more, place in spread(b, thread, threads, layout.outer, layout.inner // run):
+        window = self.window(work, k)
+        for line, more, place in spread(b, layout.outer, layout.inner // run):
             source, valid = self._locate(layout, window, line + more, place * run)
             to = tile.at(line, place * run, more)
             if size in SIZES:

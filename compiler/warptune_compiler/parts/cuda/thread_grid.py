@@ -10,7 +10,6 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from warptune.internal.integers import cdiv
-from warptune.operators.product import ProductWorkload
 from warptune_compiler.intrinsics.scalar import shuffle_xor
 from warptune_compiler.ir.builder import Builder
 from warptune_compiler.ir.expr import Expr
@@ -21,11 +20,6 @@ from warptune_compiler.parts.cuda.weights import Loaded, Weights
 from warptune_compiler.space import Config
 
 BATCH_ROWS = (1, 2, 3, 4, 6, 8, 12, 16)
-
-
-def suits_cuda_cores(workload: ProductWorkload, m: int) -> bool:
-    """Whether `m` rows are too few for tensor cores to pay, or the sums too fine for them."""
-    return workload.quant is not None or m <= (16 if workload.dtype == "float32" else 4)
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
-from typing import NamedTuple
+from typing import Generic, NamedTuple, TypeVar
 
 from warptune.internal.integers import cdiv
 from warptune_compiler.allocator import Request, shared_bytes
@@ -20,11 +20,11 @@ from warptune_compiler.parts.cuda.output import Output, adding_us, reductions, s
 from warptune_compiler.parts.cuda.ring import CopyRing, Ring, RingShape, TmaRing
 from warptune_compiler.parts.cuda.streams import Stream
 from warptune_compiler.parts.cuda.tiling import PersistentScheduler, TileScheduler, Tiling, Work
-from warptune_compiler.parts.template import Template, W, covering
-from warptune_compiler.space import Config, Value
+from warptune_compiler.parts.template import Choices, Template, W, covering
+from warptune_compiler.space import Config
 from warptune_compiler.targets import CudaTarget
 
-Choices = Mapping[str, Sequence[Value]]
+P = TypeVar("P")
 
 _SPLITS = (1, 2, 3, 4, 6, 8, 12, 16, 32, 64)
 _MOST_PERSISTENT_BLOCKS = 2  # on a multiprocessor
@@ -115,8 +115,8 @@ class Kernel:
         return kind(self.b, self.block.ring, streams, self.scheduler, self.index, self.overlaps)
 
 
-class TiledTemplate(Template[W, CudaTarget]):
-    """A template in which each block computes tiles of a product."""
+class TiledTemplate(Template[W, CudaTarget], Generic[W, P]):
+    """A template in which each block computes tiles of a product, whose operands are a `P`."""
 
     @property
     @abstractmethod
@@ -127,12 +127,15 @@ class TiledTemplate(Template[W, CudaTarget]):
     def own_choices(self) -> Choices: ...
 
     @abstractmethod
-    def why_misshapen(self, config: Config) -> str | None:
+    def sketched(self, config: Config) -> P:
+        """Operands that belong to no function, for rules and features."""
+
+    @abstractmethod
+    def why_unfit(self, operands: P, config: Config, /) -> str | None:
         """What rules a schedule out before it has a block."""
 
     @abstractmethod
-    def sketch_block(self, config: Config) -> Block:
-        """A block that belongs to no function, for rules and features."""
+    def block(self, operands: P, config: Config, /) -> Block: ...
 
     @abstractmethod
     def loop_cost(self, block: Block, config: Config) -> LoopCost: ...
@@ -145,6 +148,10 @@ class TiledTemplate(Template[W, CudaTarget]):
     def hints_copies(self) -> bool:
         """Whether cp.async takes an eviction hint."""
         return self.target.capability in HINT_CAPABILITIES
+
+    @property
+    def has_usual_bound(self) -> bool:
+        return self.workload.error_bound >= self.workload.default_error_bound
 
     def choices(self) -> Choices:
         splits = covering(self.largest[3] // 64, _SPLITS)
@@ -163,8 +170,11 @@ class TiledTemplate(Template[W, CudaTarget]):
         splits, reduction = int(config["split_k"]), str(config["reduction"])
         return Tiling(product, m, n, k, splits, reduction, group, *cluster)
 
+    def sketch_block(self, config: Config) -> Block:
+        return self.block(self.sketched(config), config)
+
     def why_invalid(self, config: Config) -> str | None:
-        if reason := self.why_misshapen(config):
+        if reason := self.why_unfit(self.sketched(config), config):
             return reason
         block, most_threads = self.sketch_block(config), self.target.max_threads_per_block
         if block.threads < 32 or block.launch_threads > most_threads:
@@ -211,7 +221,7 @@ class TiledTemplate(Template[W, CudaTarget]):
         if block.persistent:
             needs = block.launch_threads, block.launch_registers, block.shared_bytes
             resident = min(cost.blocks_that_fit(self.target, *needs), _MOST_PERSISTENT_BLOCKS)
-            clusters = self.target.resident_clusters(tiling.unit_tiles, resident)
+            clusters = resident * self.target.resident_clusters(tiling.unit_tiles)
             # The launch bounds hold ptxas to the registers that the grid counts on.
             scheduler, bounded = PersistentScheduler(tiling, clusters), max(bounded, resident)
         options = {"cluster": tiling.cluster_blocks, "resident_blocks": bounded}

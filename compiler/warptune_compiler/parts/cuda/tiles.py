@@ -109,20 +109,16 @@ class _PlainTile(Tile):
         return self.panel(inner // width, wrap(outer) + lines_on).shifted(inner % width)
 
 
-def spread(
-    b: Builder, thread: Expr, threads: int, lines: int, per_line: int
-) -> Iterator[tuple[Expr, Expr, Expr]]:
+def spread(b: Builder, lines: int, per_line: int) -> Iterator[tuple[Expr, Expr, Expr]]:
     """Shares a grid out among threads. Gives a line, a multiple of 8 to add to it, and a place."""
+    thread, threads = b.group.thread, b.group.threads
     iterations = cdiv(lines * per_line, threads)
     for iteration in b.loop("iteration", iterations, unroll=min(iterations, MOST_UNROLLED)):
         index, more = thread + iteration * threads, const(0)
         line, place = index // per_line, index % per_line
         if threads % per_line == 0:
-            line, place, more = (
-                thread // per_line,
-                thread % per_line,
-                iteration * (threads // per_line),
-            )
+            line, place = thread // per_line, thread % per_line
+            more = iteration * (threads // per_line)
         if not more.is_multiple_of(8):
             line, more = line + more, const(0)
         with b.when(index < lines * per_line):

@@ -16,8 +16,7 @@ from warptune_compiler.ir.builder import Builder
 from warptune_compiler.ir.expr import Expr, ceil_div, const, minimum
 from warptune_compiler.parts.cuda.epilogue import Corner
 from warptune_compiler.parts.cuda.operands import GpuProduct, Window
-
-_LARGEST_CLUSTER = 8
+from warptune_compiler.targets import CLUSTER_SIZES
 
 
 @dataclass(frozen=True)
@@ -128,8 +127,8 @@ class Tiling:
             return "split_k leaves a share with nothing to do"
         if self.splits == 1 and self.reduction != "launch":
             return "without split_k there is nothing to reduce"
-        if self.reduction == "cluster" and self.splits > _LARGEST_CLUSTER:
-            return f"a cluster adds up at most {_LARGEST_CLUSTER} shares"
+        if self.reduction == "cluster" and self.splits > CLUSTER_SIZES[-1]:
+            return f"a cluster adds up at most {CLUSTER_SIZES[-1]} shares"
         if self.reduction == "cluster" and self.unit_tiles > 1:
             return "a cluster shares either its operands or its sums"
         if self.splits > 1 and self.most.units > 2**16:

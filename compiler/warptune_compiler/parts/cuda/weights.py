@@ -14,9 +14,7 @@ from warptune_compiler.ir.expr import Expr, lanes_of, select
 from warptune_compiler.ir.memory import Ref
 from warptune_compiler.ir.types import bits
 from warptune_compiler.parts.cuda.operands import GpuProduct, Matrix, Window, on_gpu
-from warptune_compiler.parts.cuda.packed_int4 import (
-    Factors,
-)
+from warptune_compiler.parts.cuda.packed_int4 import Factors
 from warptune_compiler.parts.cuda.runs import unpack
 from warptune_compiler.parts.cuda.streams import Stream
 from warptune_compiler.parts.cuda.tiles import Layout, PlainLayout, Tile

@@ -15,17 +15,18 @@ from typing import NamedTuple
 from warptune.internal.integers import cdiv
 from warptune.workloads import Conv2d
 from warptune_compiler.ir.builder import Builder
-from warptune_compiler.ir.expr import Expr, ceil_div
+from warptune_compiler.ir.expr import Expr
 from warptune_compiler.ir.memory import Ref, Tensor
 from warptune_compiler.ir.types import DTYPES, F32
 from warptune_compiler.parts.cuda import cost
+from warptune_compiler.parts.cuda.elementwise import elementwise
 from warptune_compiler.parts.cuda.epilogue import apply
 from warptune_compiler.parts.cuda.runs import load_run, store_run, widest
 from warptune_compiler.parts.cuda.tiled_template import overlaps
 from warptune_compiler.parts.epilogue import ColumnInput, Input
 from warptune_compiler.parts.product import is_inside, pixel, result_of
-from warptune_compiler.parts.template import Arguments, Template, covering
-from warptune_compiler.space import Config, Value
+from warptune_compiler.parts.template import Arguments, Choices, Template, covering
+from warptune_compiler.space import Config
 from warptune_compiler.targets import CudaTarget
 
 _MOST_OUTPUTS = 64  # of a thread, each of which has its own copy of the epilogue
@@ -133,16 +134,13 @@ class DepthwiseKernel:
     def emit(self, threads: int, overlaps: bool) -> None:
         b, tile, kernel = self._b, self._tile, self._conv.kernel
         total = self._arguments["x"].shape[0] * tile.count
-        with b.launch("depthwise", ceil_div(total, threads), threads, overlaps=overlaps) as launch:
-            block, thread = launch
-            index = b.let("index", block * threads + thread)
-            with b.when(index < total):
-                corner = self._corner(index)
-                acc = b.local("sums", F32, [tile.rows, tile.columns, tile.channels], fill=0.0)
-                for tap_y in b.loop("tap_y", kernel[0], step=tile.taps[0], unroll=1):
-                    for tap_x in b.loop("tap_x", kernel[1], step=tile.taps[1], unroll=1):
-                        self._accumulate(acc, corner, tap_y, tap_x)
-                self._write(acc, corner)
+        with elementwise(b, "depthwise", total, threads, overlaps=overlaps) as index:
+            corner = self._corner(index)
+            acc = b.local("sums", F32, [tile.rows, tile.columns, tile.channels], fill=0.0)
+            for tap_y in b.loop("tap_y", kernel[0], step=tile.taps[0], unroll=1):
+                for tap_x in b.loop("tap_x", kernel[1], step=tile.taps[1], unroll=1):
+                    self._accumulate(acc, corner, tap_y, tap_x)
+            self._write(acc, corner)
 
     def _corner(self, index: Expr) -> _Corner:
         first = {}
@@ -249,7 +247,7 @@ class Depthwise(Template[Conv2d, CudaTarget]):
     def applies(cls, workload: Conv2d, target: CudaTarget) -> bool:
         return workload.is_depthwise and workload.algorithm == "auto"
 
-    def choices(self) -> Mapping[str, Sequence[Value]]:
+    def choices(self) -> Choices:
         conv = self.workload
         run = widest(DTYPES[conv.dtype], conv.out_channels) if conv.layout == "nhwc" else 1
         most_threads = self.target.max_threads_per_block

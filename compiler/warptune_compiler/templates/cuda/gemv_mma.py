@@ -17,11 +17,11 @@ from warptune_compiler.ir.memory import Tensor
 from warptune_compiler.ir.types import DTYPES, U32
 from warptune_compiler.parts.cuda import cost
 from warptune_compiler.parts.cuda.streaming_template import StepWork, StreamingTemplate
-from warptune_compiler.parts.cuda.tiled_template import Block, Choices, Kernel
+from warptune_compiler.parts.cuda.tiled_template import Block, Kernel
 from warptune_compiler.parts.cuda.tiling import Work
 from warptune_compiler.parts.cuda.warp_grid import WarpGrid, WarpSums
 from warptune_compiler.parts.cuda.weights import Loaded, Weights
-from warptune_compiler.parts.template import covering
+from warptune_compiler.parts.template import Choices, covering
 from warptune_compiler.space import Config
 from warptune_compiler.targets import CudaTarget
 

@@ -13,16 +13,11 @@ from warptune.operators.product import ProductWorkload
 from warptune_compiler.ir.expr import Expr
 from warptune_compiler.parts.cuda.runs import load_run
 from warptune_compiler.parts.cuda.streaming_template import RingTemplate, StepWork
-from warptune_compiler.parts.cuda.thread_grid import (
-    BATCH_ROWS,
-    ThreadGrid,
-    ThreadSums,
-    suits_cuda_cores,
-)
-from warptune_compiler.parts.cuda.tiled_template import Block, Choices, Kernel
+from warptune_compiler.parts.cuda.thread_grid import BATCH_ROWS, ThreadGrid, ThreadSums
+from warptune_compiler.parts.cuda.tiled_template import Block, Kernel
 from warptune_compiler.parts.cuda.tiles import PlainLayout
 from warptune_compiler.parts.cuda.weights import Stage, Weights
-from warptune_compiler.parts.template import covering
+from warptune_compiler.parts.template import Choices, covering
 from warptune_compiler.space import Config
 from warptune_compiler.targets import CudaTarget
 
@@ -102,8 +97,7 @@ class GemvRing(RingTemplate):
     def preferred(self) -> bool:
         """Along k, a block for every few columns already keeps enough loads in flight."""
         needs_ring = self.is_streaming and not self.sketched().k_major
-        suits = suits_cuda_cores(self.workload, self.largest[1])
-        return suits and (needs_ring or self.workload.quant is not None)
+        return self.suits_cuda_cores and (needs_ring or self.workload.quant is not None)
 
     def choose_default(self) -> Config:
         is_plain_along_k = self.sketched().k_major and not self.workload.quant

@@ -12,16 +12,11 @@ from warptune_compiler.ir.expr import Expr, minimum
 from warptune_compiler.ir.memory import Tensor
 from warptune_compiler.parts.cuda.runs import load_run, unpack, widest
 from warptune_compiler.parts.cuda.streaming_template import StepWork, StreamingTemplate
-from warptune_compiler.parts.cuda.thread_grid import (
-    BATCH_ROWS,
-    ThreadGrid,
-    ThreadSums,
-    suits_cuda_cores,
-)
-from warptune_compiler.parts.cuda.tiled_template import Block, Choices, Kernel
+from warptune_compiler.parts.cuda.thread_grid import BATCH_ROWS, ThreadGrid, ThreadSums
+from warptune_compiler.parts.cuda.tiled_template import Block, Kernel
 from warptune_compiler.parts.cuda.tiling import Work
 from warptune_compiler.parts.cuda.weights import Weights
-from warptune_compiler.parts.template import covering
+from warptune_compiler.parts.template import Choices, covering
 from warptune_compiler.space import Config
 from warptune_compiler.targets import CudaTarget
 
@@ -102,7 +97,7 @@ class GemvSimt(StreamingTemplate):
     # Its default and its estimate
 
     def preferred(self) -> bool:
-        return suits_cuda_cores(self.workload, self.largest[1])
+        return self.suits_cuda_cores
 
     def choose_default(self) -> Config:
         along_k = self.sketched().k_major

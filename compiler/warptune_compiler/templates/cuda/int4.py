@@ -19,12 +19,12 @@ from warptune_compiler.parts.cuda import cost
 from warptune_compiler.parts.cuda.int4_weights import Int4Weights
 from warptune_compiler.parts.cuda.packed_int4 import FRAGMENT_DEPTH, Factors
 from warptune_compiler.parts.cuda.streaming_template import REGISTER_MARGIN, RingTemplate, StepWork
-from warptune_compiler.parts.cuda.tiled_template import Block, Choices, Kernel
+from warptune_compiler.parts.cuda.tiled_template import Block, Kernel
 from warptune_compiler.parts.cuda.tiles import Tile
 from warptune_compiler.parts.cuda.warp_grid import WarpGrid, WarpSums
 from warptune_compiler.parts.cuda.weights import Stage, Weights
 from warptune_compiler.parts.cuda.wgmma_multiply import WARPGROUP, descriptor, pin
-from warptune_compiler.parts.template import covering
+from warptune_compiler.parts.template import Choices, covering
 from warptune_compiler.space import Config
 from warptune_compiler.targets import CudaTarget
 
@@ -139,7 +139,7 @@ class _Int4Matmul(RingTemplate):
 
     def preferred(self) -> bool:
         """It rounds each weight, times its scale, to the dtype or to TF32."""
-        return self.workload.error_bound >= self.workload.default_error_bound
+        return self.has_usual_bound
 
     def step_work(self, weights: Weights, block: Block, config: Config) -> StepWork:
         grid, fragments = self._grid(weights, config), self._fragments(config)

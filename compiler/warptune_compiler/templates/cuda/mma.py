@@ -6,21 +6,15 @@ from warptune.internal.integers import cdiv
 from warptune_compiler.intrinsics.mma import STEP_BYTES
 from warptune_compiler.parts.cuda import cost
 from warptune_compiler.parts.cuda.algorithms import ImplicitGemm, Matmul, Winograd
-from warptune_compiler.parts.cuda.matmul_template import (
-    STAGES,
-    MatmulTemplate,
-    narrowness,
-    tile_depths,
-    tile_sizes,
-)
+from warptune_compiler.parts.cuda.matmul_template import MatmulTemplate, narrowness, tile_sizes
 from warptune_compiler.parts.cuda.mma_multiply import MmaMultiply, WarpOperand
 from warptune_compiler.parts.cuda.operands import GpuProduct
 from warptune_compiler.parts.cuda.ring import RingShape
 from warptune_compiler.parts.cuda.shared_sums import SharedSums, loaded
 from warptune_compiler.parts.cuda.staging import StagedWriter, tile_layout
-from warptune_compiler.parts.cuda.tiled_template import Block, Choices, Kernel
+from warptune_compiler.parts.cuda.tiled_template import Block, Kernel
 from warptune_compiler.parts.cuda.tiling import Tiling
-from warptune_compiler.parts.template import covering
+from warptune_compiler.parts.template import Choices, covering
 from warptune_compiler.space import Config
 
 
@@ -71,17 +65,14 @@ class Mma(MatmulTemplate):
     # Its knobs
 
     def loop_choices(self, p: GpuProduct) -> Choices:
-        m, columns, depths = p.largest[1], p.gating.sums(p.largest[2]), tile_depths(p)
+        m, columns, k = p.largest[1], p.gating.sums(p.largest[2]), p.largest[3]
         return {
             "tile_m": [size for size in tile_sizes(m, 16) if size in (16, 32) or size % 64 == 0],
             "tile_n": tile_sizes(columns, 16),
-            "tile_k": depths,
             "warps_m": covering(cdiv(m, 16), (1, 2, 4)),
             "warps_n": covering(cdiv(columns, 16), (1, 2, 4, 8)),
-            "stages": STAGES,
             "staged": (False, True),
-            "warps_k": (1, 2, 4)[: len(depths)],
-            "evict_first": self.copy_evictions,
+            "warps_k": covering(cdiv(k * p.a.type.bytes, STEP_BYTES), (1, 2, 4)),
         }
 
     def why_unfit(self, p: GpuProduct, config: Config) -> str | None:

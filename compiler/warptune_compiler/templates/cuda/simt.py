@@ -9,8 +9,8 @@ from warptune_compiler.parts.cuda.matmul_template import MatmulTemplate
 from warptune_compiler.parts.cuda.operands import GpuProduct
 from warptune_compiler.parts.cuda.ring import RingShape
 from warptune_compiler.parts.cuda.simt_multiply import QUAD, SimtMultiply, ThreadOperand
-from warptune_compiler.parts.cuda.tiled_template import Block, Choices, Kernel
-from warptune_compiler.parts.template import covering
+from warptune_compiler.parts.cuda.tiled_template import Block, Kernel
+from warptune_compiler.parts.template import Choices, covering
 from warptune_compiler.space import Config
 from warptune_compiler.targets import CudaTarget
 
@@ -58,7 +58,6 @@ class Simt(MatmulTemplate):
             "threads_m": covering(max(m, 8), (4, 8, 16, 32)),
             "threads_n": covering(max(n, 8), (4, 8, 16, 32)),
             "stages": (1, 2, 3, 4, 5, 6),
-            "evict_first": self.copy_evictions,
         }
 
     def why_unfit(self, p: GpuProduct, config: Config) -> str | None:

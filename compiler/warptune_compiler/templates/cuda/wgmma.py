@@ -9,21 +9,15 @@ from warptune_compiler.intrinsics.mma import TENSOR_OPS
 from warptune_compiler.intrinsics.wgmma import wgmma_wait
 from warptune_compiler.parts.cuda import cost
 from warptune_compiler.parts.cuda.algorithms import ImplicitGemm, Matmul, Winograd
-from warptune_compiler.parts.cuda.matmul_template import (
-    EVICTIONS,
-    STAGES,
-    MatmulTemplate,
-    tile_depths,
-    tile_sizes,
-)
+from warptune_compiler.parts.cuda.matmul_template import EVICTIONS, MatmulTemplate, tile_sizes
 from warptune_compiler.parts.cuda.operands import GpuProduct
 from warptune_compiler.parts.cuda.ring import RingShape
 from warptune_compiler.parts.cuda.staging import StagedWriter, has_tensor_map, slice_layout
-from warptune_compiler.parts.cuda.tiled_template import Block, Choices, Kernel
+from warptune_compiler.parts.cuda.tiled_template import Block, Kernel
 from warptune_compiler.parts.cuda.tiles import Layout
 from warptune_compiler.parts.cuda.tiling import Tiling
 from warptune_compiler.parts.cuda.wgmma_multiply import WARPGROUP, WgmmaMultiply
-from warptune_compiler.parts.template import covering
+from warptune_compiler.parts.template import Choices, covering
 from warptune_compiler.space import Config
 from warptune_compiler.targets import CudaTarget
 
@@ -98,7 +92,7 @@ class Wgmma(MatmulTemplate):
         has_room = has_threads and target.max_shared_bytes >= _LEAST_SHARED_BYTES
         if not (target.is_hopper and has_room and super().applies(workload, target)):
             return False
-        p = cls(workload, target).product
+        p = cls(workload, target).sketched({})
         return TENSOR_OPS[p.a.type].transposes or (p.a.k_major and p.b.k_major)
 
     def loop_choices(self, p: GpuProduct) -> Choices:
@@ -109,9 +103,7 @@ class Wgmma(MatmulTemplate):
         return {
             "tile_m": tile_sizes(m, 64),
             "tile_n": tile_sizes(widest, p.gating.sums(16)),
-            "tile_k": tile_depths(p),
             "consumers": (1, 2, 3)[: 1 + (m > 64) + (m > 128)],
-            "stages": STAGES,
             "producer": ("none", "warp", "warpgroup") if fed else ("none",),
             "persistent": (False, True) if fed else (False,),
             "ping_pong": (False, True) if fed else (False,),
@@ -178,7 +170,7 @@ class Wgmma(MatmulTemplate):
     def serial_us(self, block: Block, config: Config) -> float:
         # A persistent producer loads the next tile while the consumers write this one.
         tiling = block.tiling
-        tiles = tiling.most.units / self.target.multiprocessors
+        tiles = tiling.most.units / self.target.resident_clusters(tiling.unit_tiles)
         saved = 2 * cost.LATENCY_US * (tiles > 1 if block.persistent else 0.05)
         serial_us = (super().serial_us(block, config) - saved) * (1 if block.after else 1.5)
         if not config["ping_pong"]:

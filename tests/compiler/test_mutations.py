@@ -164,7 +164,7 @@ MUTATIONS = {
     ),
     **{
         f"no barrier {n}": (MMA, replacing(kind(s.Barrier), n), "matmul: .*(_tile|staging|ring)")
-        for n in range(4)
+        for n in range(3)
     },
     "guarded barrier": (
         MMA,
@@ -178,7 +178,7 @@ MUTATIONS = {
     ),
     "weak ring wait": (
         MMA,
-        replacing(steps(s.Step.WAIT), 1, lambda x, _: [replace(x, pending=2)]),
+        replacing(steps(s.Step.WAIT), 0, lambda x, _: [replace(x, pending=2)]),
         "matmul: ring waits, but",
     ),
     "no drain": (
@@ -192,7 +192,7 @@ MUTATIONS = {
         "matmul: ._tile is given up before the wait",
     ),
     "no last wgmma wait": (
-        TMA,
+        COPIES,
         replacing(calls("wgmma_wait_0"), 0),
         "matmul: sums is touched before",
     ),

@@ -241,6 +241,29 @@ def test_a_call_that_was_not_prepared_compiles_nothing_and_is_counted(x):
         assert_ours_agrees(fast, model, each)
 
 
+def test_audio_of_another_length_runs_on_our_kernels(with_inductor):
+    layers = nn.Conv1d(2, 8, 4, stride=2), nn.GELU(), nn.Conv1d(8, 8, 3, padding=2, dilation=2)
+    model = nn.Sequential(*layers)
+    fast = optimized(model, torch.randn(1, 2, 20))
+    for length in (20, 9, 101):
+        assert_ours_agrees(fast, model, torch.randn(1, 2, length))
+
+
+@pytest.mark.parametrize(
+    ("other", "sides_vary"), [((3, 4, 6, 7), False), ((3, 4, 4, 5), True)], ids=str
+)
+def test_an_images_sides_vary_if_the_examples_differ_in_them(other, sides_vary):
+    def formula(m, image):
+        return m.strided((m.norm(m.conv(image)) + image).relu())
+
+    parts = {"conv": nn.Conv2d(4, 4, 3, padding=1), "strided": nn.Conv2d(4, 6, (1, 2), (2, 1))}
+    model = Model(formula, norm=nn.BatchNorm2d(4), **parts)
+    fast = optimized(model, torch.randn(2, 4, 6, 7), more_examples=[torch.randn(other)])
+    assert_ours_agrees(fast, model, torch.randn(4, *other[1:]))
+    assert runs_ours(fast, torch.randn(2, 4, 5, 5)) == sides_vary
+    assert ("conv2d" in wt.explain(fast)) != sides_vary
+
+
 def test_frozen_weights_multiply_a_strided_batch_on_our_kernel():
     model, rows = linear().requires_grad_(False), torch.randn(2, 5, 16)[:, -2:]
     fast = optimized(model, rows)

@@ -11,6 +11,8 @@ torch = pytest.importorskip("torch")
 wt = pytest.importorskip("warptune.torch")
 nn = torch.nn
 
+from tests.pytorch.changes import CHANGES  # noqa: E402
+
 
 def model_and_image():
     torch.manual_seed(0)
@@ -72,6 +74,20 @@ def test_swapping_reports_what_it_did_and_keeps_the_outputs(tmp_path):
         assert not model(image).any()
 
 
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last], ids=str)
+def test_a_swapped_convolution_keeps_eagers_strides(tmp_path, layout, kernel_calls):
+    model, image = (
+        nn.Sequential(nn.Conv2d(3, 8, 3)),
+        torch.randn(2, 3, 6, 6).to(memory_format=layout),
+    )
+    fill(tmp_path, wt.layer_workloads(model, image))
+    with torch.no_grad():
+        expected = model(image)
+        wt.swap_layers(model, tmp_path, image)
+        torch.testing.assert_close(model(image), expected, rtol=1e-4, atol=1e-5, check_stride=True)
+    assert kernel_calls
+
+
 def test_strict_raises_on_a_miss_and_swaps_nothing(tmp_path):
     model = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 3))
     fill(tmp_path, wt.layer_workloads(model, torch.ones(1, 4))[:1])
@@ -111,19 +127,13 @@ def assert_linear(run, layer, rows=4):
     torch.testing.assert_close(run(x), expected, rtol=1e-4, atol=1e-5)
 
 
-@pytest.mark.parametrize(
-    "change",
-    [
-        lambda layer: layer.weight[-1].add_(0.1),
-        lambda layer: layer.weight.data.add_(0.1),
-        lambda layer: setattr(layer, "bias", nn.Parameter(torch.ones(6))),
-    ],
-)
+@pytest.mark.parametrize("change", CHANGES)
 def test_a_change_of_the_weights_is_seen(swapped, kernel_calls, change):
+    torch.compiler.reset()
     runs = (swapped, torch.compile(swapped, fullgraph=True, backend="aot_eager"))
     for run in runs:
         assert_linear(run, swapped[0])
-    change(swapped[0])
+    CHANGES[change](swapped[0])
     for run in runs:
         assert_linear(run, swapped[0])
     assert len(kernel_calls) == 4

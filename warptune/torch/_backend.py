@@ -24,6 +24,7 @@ from warptune.torch._dropout import remove_idle_dropouts
 from warptune.torch._fusing import find_layers
 from warptune.torch._layers import Layer
 from warptune.torch._lowering import CACHE_TAG
+from warptune.torch._patches import for_any_image_size
 from warptune.torch._rewriting import rewrite
 from warptune.torch._settings import Settings
 from warptune.torch._survey import Survey
@@ -48,6 +49,7 @@ class Backend:
         self.graphs: list[CompiledGraph] = []
         self.thread_calls = _ThreadCalls()
         self.survey: Survey | None = None  # if set, it takes the graphs that lack records
+        self.image_sizes_vary = False
         self.name = "the model"  # of what is being compiled
         self.on_compile: Callable[[str], object] = lambda name: None
 
@@ -62,6 +64,9 @@ class Backend:
         graph = CompiledGraph(self.name, original.forward, self.thread_calls.add)
         try:
             layers, others = layers_of(module)
+            if self.image_sizes_vary:
+                layers, grouped = for_any_image_size(layers)
+                others |= grouped
             with unset_fake_temporarily():
                 if self.survey and self.survey.takes(layers, self.chooser):
                     return self.survey.counting(layers, graph)

@@ -24,7 +24,7 @@ from warptune.torch._tf32 import allows_tf32
 from warptune.torch._timing import Timer, Timing
 from warptune.workloads import Range, Workload, parse_workload
 
-USUAL_ROWS = 512  # the end of a range that `optimize` tunes, unless its example has more
+USUAL_ROWS = 512  # the end of a range that `optimize` tunes
 _ENOUGH_ROWS = 128  # at which reading the weights once more for each part costs little
 _MOST_SMALL_PARTS = 8
 
@@ -119,7 +119,7 @@ class Chooser:
 
     def _time(self, layer: Layer, workload: Workload, kernel: Kernel | None) -> Timing:
         """PyTorch's time, and then ours if there is a kernel."""
-        key, device = (workload, kernel), layer.input.device
+        key, device = (type(layer), workload, kernel), layer.input.device
         if key not in self._timings:
             calls = [pytorch_call(layer)]
             if kernel:
@@ -127,6 +127,11 @@ class Chooser:
             is_native = not self._settings.launches_from_python(device)
             self._timings[key] = self.timer.time(calls, device, without_python=is_native)
         return self._timings[key]
+
+
+def has_rows(layer: Layer) -> bool:
+    """Whether its kernel is a product's. Otherwise its size counts images."""
+    return layer.size_field == "m"
 
 
 def workload_of(layer: Layer, size: int | Range, pack_once: bool = False) -> Workload:
@@ -146,7 +151,7 @@ def workload_of(layer: Layer, size: int | Range, pack_once: bool = False) -> Wor
 def _candidates(layer: Layer) -> list[Workload]:
     """What a record may have been tuned as, the best first. A size that may vary wants a range."""
     size = hint(layer.size)
-    tops = [max(size, 2), 2] if layer.first.is_convolution else [USUAL_ROWS, max(size, 2), 2]
+    tops = [USUAL_ROWS, max(size, 2), 2] if has_rows(layer) else [max(size, 2), 2]
     ranges = [Range(min=1, max=top) for top in dict.fromkeys(tops)]
     sizes: list[int | Range] = [size, *ranges] if isinstance(layer.size, int) else [*ranges, size]
     return [workload_of(layer, each, pack_once) for each in sizes for pack_once in (True, False)]
@@ -158,7 +163,7 @@ def _sizes_served(layer: Layer, kernel: Kernel) -> tuple[int, int | None]:
     passed = [*(name for name in kernel.inputs if name not in kernel.signature.constants), "out"]
     if Split.of(kernel.workload, passed, layer.input.is_cuda) is None:
         return low, high
-    is_worth_it = layer.first.is_convolution or high >= _ENOUGH_ROWS
+    is_worth_it = not has_rows(layer) or high >= _ENOUGH_ROWS
     return low, None if is_worth_it else high * _MOST_SMALL_PARTS
 
 
@@ -168,7 +173,7 @@ def _guard_sizes(layer: Layer, kernel: Kernel) -> None:
     bool(layer.size >= low)
     if high is not None:
         bool(layer.size <= high)
-    for size in layer.input.shape[1:]:
+    for size in layer.input.shape[1:2] if has_rows(layer) else layer.input.shape[1:]:
         int(size)
 
 

@@ -57,6 +57,10 @@ def has_tokens(inputs: Inputs) -> bool:
     return any(each.ndim > 1 and each.dtype in (torch.int32, torch.int64) for each in tensors)
 
 
+def image_sizes(inputs: Inputs) -> tuple[torch.Size, ...]:
+    return tuple(each.shape[2:] for each in tensors_in(inputs) if each.ndim == 4)
+
+
 def expected_calls(model: torch.nn.Module, inputs: Inputs | None) -> Iterator[Example]:
     """Other batches of text, padded and not. Some may be calls that the model refuses."""
     if hasattr(model, "generate") and hasattr(model, "main_input_name"):

@@ -14,6 +14,7 @@ from warptune.internal.integers import round_up
 from warptune.torch import _lowering
 from warptune.torch._binding import BoundLayer
 from warptune.torch._layers import Layer, hint
+from warptune.torch._patches import PatchLayer, patches
 from warptune.torch._timing import Call
 from warptune.workloads import Workload
 
@@ -25,8 +26,14 @@ def our_call(layer: Layer, kernel: Kernel, workload: Workload) -> Call:
     bound = BoundLayer(kernel, [tensors.pop(name) for name in workload.constants])
     table, passed = _lowering.address_table([bound]), list(tensors.values())
     sizes = [getattr(workload, name) for name in kernel.signature.dynamic]
+    gather: Call = list
+    if isinstance(layer, PatchLayer):
+        images, channels, *sides = map(hint, layer.input.shape)
+        image = _filled([images, *sides, channels], layer.input).movedim(-1, 1)
+        gather = partial(patches, image, layer.windows)
 
     def call() -> BoundLayer:
+        gather()
         _lowering.run_layer(table, 0, passed, sizes)
         return bound  # the table has only its address
 

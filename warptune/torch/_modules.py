@@ -13,7 +13,7 @@ from typing import Any
 import torch
 
 from warptune.errors import InputError
-from warptune.operators.gemv import MAX_GEMV_ROWS
+from warptune.operators.product import product_workload
 from warptune.torch._tf32 import allows_tf32
 from warptune.workloads import Workload, parse_workload
 
@@ -94,13 +94,9 @@ def _layer(name: str, module: Any, shapes: set[Shape]) -> Layer:
         "bias": module.bias is not None,
         "allow_tf32": allows_tf32(module.weight.device, isinstance(module, torch.nn.Conv2d)),
     }
-    options = (
-        _linear(module, shapes)
-        if isinstance(module, torch.nn.Linear)
-        else _convolution(module, shapes)
-    )
+    workloads_of = _linear if isinstance(module, torch.nn.Linear) else _convolution
     try:
-        preferred = [parse_workload({**common, **each}) for each in options]
+        preferred = workloads_of(module, shapes, common)
     except InputError as error:
         return Layer(name, module, (), str(error))
     others = [other for each in preferred for other in _with_other_constants(each)]
@@ -136,19 +132,17 @@ def _why_not(name: str, module: Any, shapes: set[Shape]) -> str | None:
     return next(filter(problems.get, problems), None)
 
 
-def _linear(module: Any, shapes: set[Shape]) -> list[dict[str, Any]]:
+def _linear(module: Any, shapes: set[Shape], common: dict[str, Any]) -> list[Workload]:
     rows = [math.prod(shape[:-1]) for shape in shapes]
     sizes = {
         "m": {"min": min(rows), "max": max(rows)},
         "n": module.out_features,
         "k": module.in_features,
     }
-    constants = ["b"] if module.bias is None else ["b", "bias"]
-    matmul = {"op": "batch_matmul", **sizes, "constants": constants}
-    return [{"op": "gemv", **sizes}, matmul] if max(rows) <= MAX_GEMV_ROWS else [matmul]
+    return [product_workload(common | sizes)]
 
 
-def _convolution(module: Any, shapes: set[Shape]) -> list[dict[str, Any]]:
+def _convolution(module: Any, shapes: set[Shape], common: dict[str, Any]) -> list[Workload]:
     batches, (_, channels, height, width) = [shape[0] for shape in shapes], next(iter(shapes))
     named = {"valid": 0, "same": [reach // 2 for reach in _reaches(module)]}
     fields = {
@@ -163,7 +157,7 @@ def _convolution(module: Any, shapes: set[Shape]) -> list[dict[str, Any]]:
         "dilation": module.dilation,
         "padding": named.get(module.padding, module.padding),
     }
-    return [{**fields, "layout": layout} for layout in ("nhwc", "nchw")]
+    return [parse_workload({**common, **fields, "layout": layout}) for layout in ("nhwc", "nchw")]
 
 
 def _reaches(module: Any) -> list[int]:

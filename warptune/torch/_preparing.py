@@ -17,7 +17,7 @@ import torch
 
 from warptune.torch import _records
 from warptune.torch._comparing import Outcome, difference, run_example, tolerance_for
-from warptune.torch._examples import Example, expected_calls, has_tokens, tensors_in
+from warptune.torch._examples import Example, expected_calls, has_tokens, image_sizes, tensors_in
 from warptune.torch._proxy import Module
 from warptune.torch._running import Runner
 from warptune.torch._survey import Survey
@@ -39,6 +39,9 @@ class Preparation:
         inputs = next((x.inputs[0] for x in self._expected.values() if x.inputs), None)
         self._takes_tokens = hasattr(self._model, "generate") or bool(inputs and has_tokens(inputs))
         is_audio = any(isinstance(each, torch.nn.Conv1d) for each in self._model.modules())
+        calls = [each for outcome in self._expected.values() for each in outcome.inputs]
+        runner.image_sizes |= set(map(image_sizes, calls)) - {()}
+        self._backend.image_sizes_vary = is_audio or len(runner.image_sizes) > 1
         self._dynamic = self._takes_tokens or is_audio or len(examples) > 1
         for each in expected_calls(self._model, inputs):
             with suppress(Exception):  # they are guesses

@@ -16,6 +16,7 @@ from warptune._kernel import Kernel
 from warptune.fusion.aten import VIEWS
 from warptune.torch._layers import Branch, Layer, hint
 from warptune.torch._lowering import LAYER
+from warptune.torch._patches import PatchLayer, patches
 
 aten = torch.ops.aten
 
@@ -89,6 +90,14 @@ def _layer_function(layer: Layer, kernel: Kernel, index: int) -> Callable[..., t
         result = call(table, inputs).permute(0, 3, 1, 2)
         return result.squeeze(2) if is_flat else result
 
+    def multiply_patches(table: torch.Tensor, image: torch.Tensor, *residual: torch.Tensor) -> Any:
+        rows = patches(image, windows)
+        result = multiply(table, rows, *(each.movedim(1, -1) for each in residual))
+        return result.reshape(*rows.shape[:-1], result.shape[-1]).movedim(-1, 1)
+
+    if isinstance(layer, PatchLayer):
+        windows = layer.windows
+        return multiply_patches
     return convolve if layer.first.is_convolution else multiply
 
 

@@ -43,6 +43,7 @@ class Runner:
         self.model, self.regions, self.backend = model, regions, backend
         self.why_off: str | None = None
         self.has_dropped = False
+        self.image_sizes: set[Hashable] = set()  # of the examples so far
         self.times_us: list[float] = []  # of the example, before and after
         self.unprepared: Counter[str] = Counter()  # calls that ran in eager, by the region's name
         self._entries: dict[Hashable, _Entry] = {}

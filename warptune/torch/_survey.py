@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from warptune.fusion.graph import Unsupported
 from warptune.internal.host import host_cpu
-from warptune.torch._choosing import USUAL_ROWS, Chooser, workload_of
+from warptune.torch._choosing import USUAL_ROWS, Chooser, has_rows, workload_of
 from warptune.torch._cuda_graphs import Code
 from warptune.torch._guards import guard
 from warptune.torch._layers import Layer, hint
@@ -84,8 +84,7 @@ class Survey:
 
     def _use(self, layer: Layer, chooser: Chooser) -> _Use:
         kernel = chooser.kernel_for(layer)
-        is_product = not layer.first.is_convolution
-        varies = not isinstance(layer.size, int) or (self._takes_tokens and is_product)
+        varies = not isinstance(layer.size, int) or (self._takes_tokens and has_rows(layer))
         lacks_record = kernel is None or (varies and not kernel.signature.dynamic)
         return _Use(layer, hint(layer.size), varies, lacks_record, workload_of(layer, 1, True))
 
@@ -99,13 +98,13 @@ def _request(use: _Use, alike: Sequence[_Use], most_rows: int) -> Request:
     layer, largest = use.layer, max(each.size for each in alike)
     if not any(each.varies for each in alike):
         return Request(workload_of(layer, use.size), workload_of(layer, use.size, pack_once=True))
-    if layer.first.is_convolution:
-        top = 2
-    else:
-        top = (
-            _USUAL_SEQUENCES if largest <= _USUAL_SEQUENCES and largest < most_rows else USUAL_ROWS
-        )
-    ranged = workload_of(layer, Range(min=1, max=max(largest, top)), pack_once=True)
+    if not has_rows(layer):
+        top = max(largest, 2)
+    elif largest <= _USUAL_SEQUENCES and largest < most_rows:
+        top = _USUAL_SEQUENCES
+    else:  # on the CPU, more rows run as well in parts
+        top = max(largest, USUAL_ROWS) if layer.input.is_cuda else USUAL_ROWS
+    ranged = workload_of(layer, Range(min=1, max=top), pack_once=True)
     return Request(ranged, ranged)
 
 

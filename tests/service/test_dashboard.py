@@ -1,9 +1,11 @@
 """In headless Chromium, over PostgreSQL, Redis and a separate worker, with tokens on."""
 
+import io
 import json
 import re
 import shutil
 import signal
+import zipfile
 from contextlib import ExitStack, closing
 
 import numpy as np
@@ -14,9 +16,12 @@ from tests.making import assert_close, conv, gemv, matmul, problem, span
 from tests.needs import require
 from tests.service.filing import file_record
 from tests.service.fleet import Fleet
-from tests.service.servers import Redis, Service
-from warptune import parse_workload
-from warptune_service.store.database import Database
+from tests.service.scripted import ScriptedWorker, kernel
+from tests.service.servers import Redis, Service, free_port
+from warptune import api, parse_workload
+from warptune_service.store import searching
+from warptune_service.store.database import Database, now
+from warptune_service.store.tables import leader
 
 MARKUP = "<img src=x onerror=alert(1)>"
 NO_WORKER = "cuda"  # a task for it waits
@@ -99,6 +104,10 @@ def fill_form(page, work, target, trials=""):
     page.get_by_label("Trials").fill(str(trials))
 
 
+def typed(page):
+    return json.loads(page.get_by_label("Workload").input_value())
+
+
 def cpu_key(service):
     return next(each["key"] for each in service.items("/v1/devices") if each["kind"] == "cpu")
 
@@ -149,9 +158,6 @@ def test_a_refusal_names_its_cause_and_keeps_the_text(page):
 
 
 def test_the_options_edit_the_workload_and_every_example_is_valid(page):
-    def typed():
-        return json.loads(page.get_by_label("Workload").input_value())
-
     go(page, "submit")
     press(page, "Gated int4 GEMV")
     page.get_by_label("act_order").check()
@@ -161,13 +167,13 @@ def test_the_options_edit_the_workload_and_every_example_is_valid(page):
     page.get_by_label("alpha").fill("0.5")
     page.get_by_label("alpha").blur()
     described = "gptq/128 act_order float16 +alpha=0.5 +gelu_erf gate +residual +out=float32"
-    assert parse_workload(typed()).describe().endswith(described)
+    assert parse_workload(typed(page)).describe().endswith(described)
     press(page, "Depthwise convolution")
     page.get_by_label("padding", exact=True).fill("0, 0, 1, 1")
     page.get_by_label("padding", exact=True).blur()
-    assert "p0,0,1,1 g144" in parse_workload(typed()).describe()
+    assert "p0,0,1,1 g144" in parse_workload(typed(page)).describe()
     press(page, "A job")
-    assert [parse_workload(each["workload"]).op for each in typed()] == ["conv2d", "conv2d"]
+    assert [parse_workload(each["workload"]).op for each in typed(page)] == ["conv2d", "conv2d"]
 
 
 def test_a_task_updates_in_place_asks_before_cancelling_and_can_be_edited(page, service):
@@ -187,7 +193,145 @@ def test_a_task_updates_in_place_asks_before_cancelling_and_can_be_edited(page, 
     expect(page.locator("details pre")).to_be_visible()
     page.get_by_role("link", name="Edit and submit again").click()
     expect(page.get_by_label("Trials")).to_have_value("7")
-    assert parse_workload(json.loads(page.get_by_label("Workload").input_value())) == task.workload
+    assert parse_workload(typed(page)) == task.workload
+
+
+def test_ticking_an_option_of_an_earlier_workload_is_the_same_as_typing_it(page, service):
+    job = service.client.submit_job([(matmul(8, 8, 24), 1)], NO_WORKER)
+    (work,) = job.tasks
+    go(page, f"submit?job={job.id}")
+    expect(page.get_by_label("Name")).to_be_visible()
+    assert "constants" not in typed(page)[0]["workload"]
+    go(page, f"submit?task={work.id}")
+    page.get_by_label("bias").check()
+    press(page, "Tune")
+    shows(page, "1x8x8x24 nt float32 +bias")
+    assert service.client.refresh(work.id + 1).workload == matmul(8, 8, 24, bias=True)
+
+
+def test_changing_an_option_keeps_the_rest(page):
+    quant = {"format": "gptq", "group_size": 32, "act_order": True}
+    constants = ["a", "qweight", "scales", "qzeros", "g_idx", "bias"]
+    workload = {**LAYER.stated_fields(), "quant": quant, "constants": constants}
+    go(page, "submit")
+    page.get_by_label("Workload").fill(json.dumps(workload))
+    page.get_by_label("bias").uncheck()
+    assert typed(page)["constants"] == constants[:-1]
+    for format, kept, act_order in [
+        ("gptq_v2", constants[:-1], True),
+        ("mlc", constants[:3], False),
+        ("awq", constants[:4], False),
+        ("none", ["a", "b"], None),
+    ]:
+        page.get_by_role("combobox", name="quant").select_option(format)
+        changed = parse_workload(typed(page))
+        assert (list(changed.constants), changed.quant and changed.quant.act_order) == (
+            kept,
+            act_order,
+        )
+
+
+def test_a_typed_workload_comes_back_with_back_and_reload(page):
+    fill_form(page, {"op": "unfinished"}, "", trials=9)
+    page.get_by_role("navigation").get_by_role("link", name="Workers").click()
+    expect(page.get_by_role("heading", name="Workers")).to_be_visible()
+    for come_back in (page.go_back, page.reload):
+        come_back()
+        expect(page.get_by_label("Workload")).to_have_value('{"op": "unfinished"}')
+        expect(page.get_by_label("Trials")).to_have_value("9")
+
+
+def test_an_error_never_covers_tune_and_goes_when_the_workload_is_mended(page):
+    page.set_viewport_size({"width": 1280, "height": 720})
+    fill_form(page, {"op": "gemv"}, "")
+    press(page, "Tune")
+    expect(page.get_by_role("alert")).to_be_in_viewport()
+    alert, tune = page.get_by_role("alert").bounding_box(), button(page, "Tune").bounding_box()
+    assert alert["y"] + alert["height"] < tune["y"]
+    page.get_by_label("Workload").fill(json.dumps(LAYER.stated_fields()))
+    expect(page.get_by_role("alert")).to_have_count(0)
+
+
+@pytest.fixture
+def scripted(tab, tmp_path):
+    """A service with no workers but the test's, which dictates the times."""
+    broker = f"redis://127.0.0.1:{free_port()}"
+    environment = {"WARPTUNE_LEASE_S": "600"}
+    with closing(Database(str(tmp_path / "db"))) as database:
+        # Holding the lease keeps the service's own coordinator out of it.
+        with database.writing() as connection:
+            connection.execute(leader.insert().values(id=1, holder="test", seen_at=now() + 600))
+        with Service(tmp_path / "db", "--broker", broker, environment=environment) as service:
+            tab.goto(service.url)
+            yield ScriptedWorker(database)
+
+
+def submit_job(worker, *workloads):
+    items = [api.JobItem(workload=each) for each in workloads]
+    return worker.service.submit_job(api.JobRequest(items=items, name="model"))
+
+
+def downloaded(page, name):
+    with page.expect_download() as download:
+        press(page, name)
+    return download.value.suggested_filename, download.value.path().read_bytes()
+
+
+def test_after_a_withdrawal_the_time_shown_is_that_of_the_download(tab, scripted):
+    job = submit_job(scripted, LAYER)
+    slow = scripted.trials(job.tasks[0], {1: 14000})
+    fast = scripted.trials(job.tasks[0], {2: 2.4})
+    go(tab, "tasks/1")
+    expect(tab.locator(".figures")).to_contain_text("2.4 µs")
+    scripted.service.withdraw(fast.id, api.Withdrawal(reason="wrong"))
+    for path in ("jobs/1", "tasks/1"):
+        go(tab, path)
+        expect(tab.get_by_role("status")).to_contain_text("was withdrawn")
+        expect(tab.locator(".figures")).to_contain_text("14 ms")
+        expect(tab.locator(".figures")).not_to_contain_text("2.4 µs")
+    assert downloaded(tab, "Download") == (slow.file_name, scripted.service.record_bundle(slow.id))
+
+
+def test_a_download_of_some_bundles_says_how_many_and_why(tab, scripted):
+    job = submit_job(scripted, LAYER, gemv(span(1, 2), 8, 8))
+    scripted.trials(job.tasks[0], {1: 5})
+    with scripted.database.writing() as connection:
+        searching.update(connection, (2, 0), best_us=1.0, best_schedule=kernel(1))
+    go(tab, "jobs/1")
+    shows(tab, "Download 1 of 2 bundles", "a range gets its record at the end")
+    scripted.service.cancel_job(job.id)
+    shows(tab, "has no bundle: the best kernels of its range are being checked")
+    name, data = downloaded(tab, "Download 1 of 2 bundles")
+    assert name == "job-1-1-of-2.zip"
+    assert b"are being checked" in zipfile.ZipFile(io.BytesIO(data)).read("MISSING.txt")
+
+
+def test_the_list_follows_a_cancelled_job_and_shows_no_gain_over_a_disturbed_time(tab, scripted):
+    job = submit_job(scripted, LAYER, matmul(8, 8, 8))
+    with scripted.database.writing() as connection:
+        searching.update(connection, (1, 0), default_schedule=kernel(1))
+    scripted.trials(job.tasks[0], {1: 14000}, disturbed=True)
+    quiet = scripted.trials(job.tasks[0], {2: 7})
+    scripted.service.cancel_job(job.id)
+    go(tab, "jobs")
+    row = tab.get_by_role("row").filter(has_text="model")
+    expect(row).to_contain_text(re.compile(r"7 µsfor 1 of 2 workloads1\.00"))
+    scripted.service.withdraw(quiet.id, api.Withdrawal(reason="wrong"))
+    expect(row).to_contain_text("14 ms")
+
+
+def test_a_search_finds_that_shape_or_type_and_no_other(tab, scripted):
+    for workload in (matmul(8, 8, 8, "bfloat16"), matmul(128, 8, 80, "float16")):
+        file_record(scripted.database, workload)
+    go(tab, "records")
+    for words, found in [
+        ("8x8x8", "1x8x8x8"),
+        ("float16", "x80"),
+        ("bf16", "1x8x8x8"),
+        ("fp16", "x80"),
+    ]:
+        tab.get_by_label("Shape or words").fill(words)
+        expect(tab.locator("tbody tr")).to_have_text([re.compile(found)])
 
 
 def test_progress_goes_on_while_a_menu_has_the_focus(page, service):
@@ -262,7 +406,7 @@ def test_a_frozen_service_gets_a_true_notice(page, service):
     service.popen.send_signal(signal.SIGSTOP)
     try:
         notice = re.compile(r"not answering\. This page is as it was at .* Trying again\.")
-        expect(page.get_by_role("alert")).to_have_text(notice, timeout=10_000)
+        expect(page.get_by_role("alert")).to_have_text(notice)
     finally:
         service.popen.send_signal(signal.SIGCONT)
     expect(page.get_by_role("alert")).to_have_count(0)

@@ -13,7 +13,7 @@ async function send(path, read, { headers = {}, ...options } = {}) {
   let answer;
   try {
     answer = await fetch(path.replace(/^\//, ""), { signal: AbortSignal.timeout(TIMEOUT_MS), ...options, headers });
-    if (answer.ok) return await answer[read]();
+    if (answer.ok) return await read(answer);
   } catch (error) {
     throw new Error(error.name === "TimeoutError" ? "The service is not answering." : "The service cannot be reached.");
   }
@@ -21,16 +21,19 @@ async function send(path, read, { headers = {}, ...options } = {}) {
   throw Object.assign(new Error(problem.detail), { status: answer.status });
 }
 
+const json = (answer) => answer.json();
+
 export function get(path, query = {}) {
   const given = Object.entries(query).filter(([, value]) => value);
-  return send(`${path}?${new URLSearchParams(given)}`, "json");
+  return send(`${path}?${new URLSearchParams(given)}`, json);
 }
 
-export const post = (path, body, headers) => send(path, "json", { method: "POST", body: JSON.stringify(body), headers });
+export const post = (path, body, headers) => send(path, json, { method: "POST", body: JSON.stringify(body), headers });
 
-// A plain link could not carry the token.
-export async function download(path, name) {
-  const href = URL.createObjectURL(await send(path, "blob", { signal: null }));
+// Saves a file under the name that the service gives it. A plain link could not carry the token.
+export async function download(path) {
+  const read = async (answer) => [await answer.blob(), answer.headers.get("Content-Disposition").match(/filename="(.*)"/)[1]];
+  const [blob, name] = await send(path, read, { signal: null }), href = URL.createObjectURL(blob);
   Object.assign(document.createElement("a"), { href, download: name }).click();
   setTimeout(() => URL.revokeObjectURL(href), 60000);
 }

@@ -1,12 +1,13 @@
-// Small builders of Preact nodes. Text only ever becomes text, so nothing from the service can be markup.
-import { h } from "./vendor/preact.js";
+// Small builders of elements. Text only ever becomes text, so nothing from the service can be markup.
+import { el } from "./render.js";
 
-export const el = h;
+export { el };
 export const div = (kind, ...children) => el("div", { class: kind }, ...children);
 export const card = (heading, ...children) => el("section", { class: "card stack" }, heading && el("h2", {}, heading), ...children);
 export const link = (path, text) => el("a", { href: `#/${path}` }, text);
 export const quiet = (...text) => el("span", { class: "quiet" }, ...text);
 export const note = (...text) => el("p", { class: "quiet" }, ...text);
+export const warning = (text) => el("p", { class: "card warning", role: "status" }, text);
 export const badge = (kind, text = kind.replace("_", " ")) => el("span", { class: `badge ${kind}` }, text);
 export const empty = (...words) => el("p", { class: "empty" }, ...words);
 export const field = (name, input) => el("label", {}, name, input);

@@ -9,8 +9,8 @@ export function duration(us) {
 
 export const gain = (us, defaultUs) => (us && defaultUs ? `${(defaultUs / us).toFixed(2)}×` : NONE);
 export const percent = (share) => `${Math.round(100 * share)}%`;
-export const whole = (number) => number.toLocaleString("en-US");
-export const plural = (count, noun) => `${whole(count)} ${noun}${count === 1 ? "" : "s"}`;
+export const integer = (number) => number.toLocaleString("en-US");
+export const plural = (count, noun) => `${integer(count)} ${noun}${count === 1 ? "" : "s"}`;
 export const shortened = (text, most) => (text.length > most ? `${text.slice(0, most)}…` : text);
 export const date = (text) => new Date(text).toLocaleString(undefined, { dateStyle: "medium", timeStyle: "short" });
 

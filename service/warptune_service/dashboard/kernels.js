@@ -1,6 +1,6 @@
 // A record's schedules, its kernels with their shared memory, and its source.
 import { card, div, el, folded, quiet, table } from "./dom.js";
-import { NONE, percent, whole } from "./format.js";
+import { NONE, percent, integer } from "./format.js";
 
 // `buckets` are the labels of a range's buckets, where they are known.
 export function kernelCard(record, code, buckets) {
@@ -31,12 +31,12 @@ function sharedMap({ shared_bytes: total, shared_limit: limit, unmerged_bytes: u
     const others = buffers.filter((other) => overlap(buffer, other)).map((other) => other.name);
     return [
       div("bar", el("i", { class: `c${i % 6}`, style: place })),
-      div("", `${buffer.name}: ${whole(buffer.bytes)} bytes at ${whole(buffer.offset)}`, others.length > 0 && quiet(`, reusing the bytes of ${others.join(", ")}`)),
+      div("", `${buffer.name}: ${integer(buffer.bytes)} bytes at ${integer(buffer.offset)}`, others.length > 0 && quiet(`, reusing the bytes of ${others.join(", ")}`)),
     ];
   }
-  const saved = unmerged > total ? `Merging saved ${whole(unmerged - total)} of ${whole(unmerged)} bytes.` : "Merging saved nothing.";
+  const saved = unmerged > total ? `Merging saved ${integer(unmerged - total)} of ${integer(unmerged)} bytes.` : "Merging saved nothing.";
   return [
-    `${whole(total)} of the ${whole(limit)} bytes allowed (${percent(total / limit)}). `, unmerged != null && saved,
+    `${integer(total)} of the ${integer(limit)} bytes allowed (${percent(total / limit)}). `, unmerged != null && saved,
     el("div", { class: "map", role: "group", "aria-label": "Shared memory" }, buffers.map(line)),
   ];
 }

@@ -1,13 +1,13 @@
-// Chooses the view for the address, and draws it between the header and the notices.
+// Chooses the view for the address, and draws it under the header and the notices.
 import { token } from "./api.js";
 import { badge, button, card, div, el, empty, field, form, link, note } from "./dom.js";
 import { jobList, jobPage } from "./jobs.js";
 import { Page } from "./page.js";
 import { recordPage } from "./record.js";
 import { recordList } from "./records.js";
+import { render } from "./render.js";
 import { submitPage } from "./submit.js";
 import { taskList, taskPage } from "./tasks.js";
-import { render } from "./vendor/preact.js";
 import { workerList } from "./workers.js";
 
 const SECTIONS = new Map([

@@ -4,24 +4,15 @@ import { choice, div, el, field, tick } from "./dom.js";
 const isProduct = ({ op }) => op === "batch_matmul" || op === "gemv";
 const isConvolution = ({ op }) => op === "conv2d";
 
-// The first of a menu's values is the default, which the JSON leaves out.
-const MENUS = {
-  activation: ["none", "relu", "relu6", "silu", "gelu", "gelu_erf", "hardswish"],
-  residual: ["none", "before_activation", "after_activation"],
-  out_dtype: ["as dtype", "float32"],
-};
-const DTYPES = ["float32", "float16", "bfloat16"];
 const FORMATS = ["none", "mlc", "gptq", "gptq_v2", "awq"];
 const hasActOrder = (format) => format === "gptq" || format === "gptq_v2";
 
-// `replace` takes the changed workload.
-export function workloadOptions(workload, replace) {
+// `names` has the values of some fields, with the default first. `replace` takes the changed workload.
+export function workloadOptions(workload, names, replace) {
   function set(name, value) {
     const changed = { ...workload, [name]: value };
     if (value === undefined) delete changed[name];
-    // Such an option adds or removes inputs, so a list of constants may no longer fit.
-    const inputsChanged = name === "quant" || (name === "bias" && !value);
-    if (inputsChanged) delete changed.constants;
+    if (Array.isArray(workload.constants)) changed.constants = carriedConstants(workload, changed);
     replace(changed);
   }
   const menu = (name, values, value, change) => field(name, choice([...new Set([...values, `${value}`])], `${value}`, change));
@@ -34,14 +25,35 @@ export function workloadOptions(workload, replace) {
     return field(name, el("input", { key: text, defaultValue: text, placeholder, size: 10, onChange }));
   };
   const { quant } = workload;
-  const setFormat = (format) => set("quant", format === "none" ? undefined : { format, group_size: quant?.group_size ?? 128 });
+  function setFormat(format) {
+    const kept = { group_size: 128, ...quant, format, act_order: (hasActOrder(format) && quant?.act_order) || undefined };
+    set("quant", format === "none" ? undefined : kept);
+  }
+  const menus = { activation: names.activation, residual: names.residual, out_dtype: ["as dtype", "float32"] };
   return div("row fields",
-    menu("dtype", DTYPES, workload.dtype ?? "", (value) => set("dtype", value)),
-    typed("alpha", "1"), Object.entries(MENUS).map(optional),
+    menu("dtype", names.dtype, workload.dtype ?? "", (value) => set("dtype", value)),
+    typed("alpha", "1"), Object.entries(menus).map(optional),
     isProduct(workload) && menu("quant", FORMATS, quant?.format ?? "none", setFormat),
     isConvolution(workload) && [typed("groups", "1"), typed("padding", "[t, l, b, r]")],
     flag("bias"), isProduct(workload) && flag("gated"),
     hasActOrder(quant?.format) && tick("act_order", Boolean(quant.act_order), (on) => set("quant", { ...quant, act_order: on || undefined })));
+}
+
+// The inputs that hold a product's weights.
+function weightsOf({ quant }) {
+  if (!quant) return ["b"];
+  return ["qweight", "scales", quant.format !== "mlc" && "qzeros", quant.act_order && "g_idx"].filter(Boolean);
+}
+
+const optionalInputs = (workload) =>
+  [...weightsOf(workload), workload.bias && "bias", (workload.residual ?? "none") !== "none" && "residual"].filter(Boolean);
+
+// A list of constants loses the inputs that a change removes. Constant weights stay so in their new format.
+function carriedConstants(before, after) {
+  const removed = optionalInputs(before).filter((name) => !optionalInputs(after).includes(name));
+  const hadWeights = before.constants.includes(weightsOf(before)[0]);
+  const added = hadWeights ? weightsOf(after).filter((name) => !weightsOf(before).includes(name)) : [];
+  return [...before.constants.filter((name) => !removed.includes(name)), ...added];
 }
 
 // A number or a list of them. Anything else stays text, for the service to refuse by name.

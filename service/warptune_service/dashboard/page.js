@@ -29,14 +29,24 @@ export class Page {
     return { cursor: this.query.cursor, order: "newest", limit: 50 };
   }
 
+  // The names that the service's workloads may use, from its schema.
+  async vocabulary() {
+    const { schemas } = (await this.getOnce("/openapi.json")).components;
+    const operators = Object.values(schemas).map((each) => each.properties).filter((fields) => fields?.op?.const);
+    const names = (field) => [...new Set(operators.flatMap((fields) => fields[field]?.enum ?? fields[field]?.const ?? []))];
+    return { op: names("op"), dtype: names("dtype"), activation: names("activation"), residual: names("residual") };
+  }
+
   // Gets what never changes, such as a record's code, only once.
   async getOnce(path) {
     if (!this.#cached.has(path)) this.#cached.set(path, await api.get(path));
     return this.#cached.get(path);
   }
 
+  // The user has changed something, so the last action's failure no longer applies.
   set(changes) {
     Object.assign(this.state, changes);
+    this.failure = "";
     this.redraw();
   }
 

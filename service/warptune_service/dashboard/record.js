@@ -35,12 +35,9 @@ export const recordPage = {
 export function rateFigures(record) {
   if (!record?.flops || record.emulated) return [];
   const perNanosecond = (amount) => (amount / record.latency_us / 1000).toFixed(1);
-  const remark = record.limit_share > 1 && record.limited_by === "arithmetic"
-    ? "fewer operations run than are counted, as in Winograd"
-    : `its measured ${record.limited_by}`;
   return [
-    ["Rate", `${perNanosecond(record.flops)} GFLOP/s`, `${perNanosecond(record.bytes_moved)} GB/s`],
-    record.limit_share && ["Of the device's limit", percent(record.limit_share), remark],
+    ["Rate", `${perNanosecond(record.flops)} GFLOP/s`, `as the direct algorithm counts; ${perNanosecond(record.bytes_moved)} GB/s`],
+    record.limit_share && ["Of the device's limit", percent(record.limit_share), `its measured ${record.limited_by}`],
   ];
 }
 
@@ -51,7 +48,7 @@ export function standingBadge(record) {
 }
 
 export const downloadButton = (record, page, attributes) =>
-  button("Download", () => page.attempt(() => api.download(record.bundle_url, record.file_name)), attributes);
+  button("Download", () => page.attempt(() => api.download(record.bundle_url)), attributes);
 
 export function standingCard({ record, code, instead }, page) {
   const other = instead

@@ -11,11 +11,11 @@ const FILTERS = ["q", "device", "op", "dtype"];
 
 export const recordList = {
   async load(page) {
-    const query = { ...page.paging, ...page.query, q: page.query.q?.replaceAll("×", "x") };
-    const [records, devices] = await Promise.all([api.get("/v1/records", query), api.get("/v1/devices", { limit: 1000 })]);
-    return { records, devices: devices.items.map((each) => each.key) };
+    const query = { ...page.paging, ...page.query };
+    const [records, devices, names] = await Promise.all([api.get("/v1/records", query), api.get("/v1/devices", { limit: 1000 }), page.vocabulary()]);
+    return { records, names: { ...names, device: devices.items.map((each) => each.key) } };
   },
-  draw({ records, devices }, page) {
+  draw({ records, names }, page) {
     const sorted = (label, by, first) => sortable(page, label, by, first);
     const headings = [
       sorted("Workload", "description", ASCENDING), "Device", sorted("Time", "latency", ASCENDING),
@@ -26,20 +26,19 @@ export const recordList = {
       : empty("No records yet. Each task leaves its fastest kernel here: ", link("submit", "submit one"), ".");
     return [
       div("row", el("h1", {}, "Records"), quiet(plural(records.total, "record"))),
-      filters(page, devices),
+      filters(page, names),
       card(null, records.items.length ? table(headings, records.items.map((record) => row(record, page))) : none),
       pager(page, records),
     ];
   },
 };
 
-function filters(page, devices) {
+function filters(page, names) {
   const filter = (name, value) => page.go({ [name]: value, cursor: "" });
-  const menu = (label, name, values) => field(label, choice([["", "any"], ...values], page.query[name] ?? "", (value) => filter(name, value)));
+  const menu = (label, name) => field(label, choice([["", "any"], ...names[name]], page.query[name] ?? "", (value) => filter(name, value)));
   const search = el("input", { type: "search", value: page.query.q ?? "", maxlength: 200, placeholder: "4096x4096 gptq", onInput: (event) => filter("q", event.target.value) });
   return div("row fields",
-    field("Shape or words", search), menu("Device", "device", devices),
-    menu("Operator", "op", ["batch_matmul", "gemv", "conv2d"]), menu("Type", "dtype", ["float32", "float16", "bfloat16"]),
+    field("Shape or words", search), menu("Device", "device"), menu("Operator", "op"), menu("Type", "dtype"),
     tick("Also superseded and withdrawn", Boolean(page.query.all), (on) => filter("all", on ? "true" : "")));
 }
 

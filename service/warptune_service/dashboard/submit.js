@@ -23,12 +23,16 @@ function itemsText(items) {
 
 export const submitPage = {
   async load(page) {
-    page.state.draft ??= await firstDraft(page.query);
-    return (await api.get("/v1/devices", { limit: 1000 })).items;
+    page.state.draft ??= JSON.parse(sessionStorage.getItem(draftKey())) ?? (await firstDraft(page.query));
+    const [devices, names] = await Promise.all([api.get("/v1/devices", { limit: 1000 }), page.vocabulary()]);
+    return { devices: devices.items, names };
   },
-  draw(devices, page) {
+  draw({ devices, names }, page) {
     const { draft } = page.state, { workload, items, skipped } = attempted(() => parseWork(draft.text));
-    const edit = (changes) => page.set({ draft: { ...draft, ...changes }, key: null });
+    function edit(changes) {
+      page.set({ draft: { ...draft, ...changes }, key: null });
+      sessionStorage.setItem(draftKey(), JSON.stringify(page.state.draft));
+    }
     const input = (name, attributes) => ({ value: draft[name], onInput: (event) => edit({ [name]: event.target.value }), ...attributes });
     const targets = new Map([["", "the GPU, else the CPU"], [draft.target, draft.target || "the GPU, else the CPU"]]);
     for (const each of devices) targets.set(each.key, each.key + (each.workers ? "" : " (no worker)"));
@@ -37,8 +41,8 @@ export const submitPage = {
       card(null, form(() => page.attempt(() => submit(page)),
         !page.maySubmit && el("p", { class: "error" }, "Your token may only read. To tune, sign out, and sign in with the submit token."),
         div("row", quiet("Start from"), Object.entries(EXAMPLES).map(([name, text]) => button(name, () => edit({ text })))),
-        field("Workload", el("textarea", input("text", { rows: 14, spellcheck: false }))),
-        workload && workloadOptions(workload, (changed) => edit({ text: workloadText(changed) })),
+        field("Workload", el("textarea", input("text", { rows: 14, spellcheck: "false" }))),
+        workload && workloadOptions(workload, names, (changed) => edit({ text: workloadText(changed) })),
         note(items ? jobNote(items, skipped) : "A list of workloads, or what “warptune extract MODEL --json” prints, is tuned as one job."),
         div("row fields",
           items && field("Name", el("input", input("name", { placeholder: "optional" }))),
@@ -55,11 +59,19 @@ function jobNote(items, skipped) {
   return `A job of ${plural(items.length, "workload")}, which share the trials and the time.${leftOut}`;
 }
 
+// A draft belongs to its entry in the tab's history, so that Back and Reload bring it again.
+function draftKey() {
+  if (!history.state?.draft) history.replaceState({ draft: randomKey() }, "");
+  return `draft ${history.state.draft}`;
+}
+
+const randomKey = () => crypto.getRandomValues(new Uint32Array(4)).join("-");
+
 // An example, or the task or job that the address names.
 async function firstDraft({ task, job }) {
   if (!/^\d+$/.test(task ?? job)) return { text: EXAMPLES["Batch matmul"], name: "", target: "", trials: "", timeLimit: "" };
   const work = await api.get(task ? `/v1/tasks/${task}` : `/v1/jobs/${job}`);
-  const text = task ? workloadText(work.workload) : itemsText(work.tasks);
+  const text = task ? workloadText(work.stated_workload) : itemsText(work.tasks.map((each) => ({ ...each, workload: each.stated_workload })));
   return { text, name: work.name ?? "", target: work.target ?? "", trials: `${work.trials ?? ""}`, timeLimit: `${work.time_limit_s ?? ""}` };
 }
 
@@ -102,7 +114,7 @@ function request(draft) {
 // The key stays until the draft changes, so that sending it again after a lost answer starts nothing new.
 async function submit(page) {
   const [section, body] = request(page.state.draft);
-  page.state.key ??= crypto.getRandomValues(new Uint32Array(4)).join("-");
+  page.state.key ??= randomKey();
   const { id } = await api.post(`/v1/${section}`, body, { "Idempotency-Key": page.state.key });
   location.hash = `#/${section}/${id}`;
 }

@@ -1,6 +1,6 @@
 // Tasks: the list, and one task's progress.
 import * as api from "./api.js";
-import { badge, card, choice, device, div, el, empty, field, figures, folded, link, note, pager, quiet, table, workloadDetail } from "./dom.js";
+import { badge, card, choice, device, div, el, empty, field, figures, folded, link, note, pager, quiet, table, warning, workloadDetail } from "./dom.js";
 import { duration, gain, plural, shortened, workloadText } from "./format.js";
 import { kernelCard } from "./kernels.js";
 import { history, predictions } from "./plots.js";
@@ -14,12 +14,14 @@ const PHASES = {
 
 export const taskName = (task) => [link(`tasks/${task.id}`, task.description), workloadDetail(task.workload), task.reason && div("quiet", shortened(task.reason, 160))];
 
+export const marks = (task) => [disturbed(task), task.winner_withdrawn && [" ", badge("replaced", "winner withdrawn")]];
+
 export const taskList = {
   load: (page) => api.get("/v1/tasks", page.paging),
   draw(tasks, page) {
     const row = (task) => ({
       key: task.id,
-      cells: [taskName(task), device(task), badge(task.state), progress(task), [duration(task.latency_us), disturbed(task)], gain(task.latency_us, task.default_latency_us)],
+      cells: [taskName(task), device(task), badge(task.state), progress(task), [duration(task.latency_us), marks(task)], gain(task.latency_us, task.default_latency_us)],
     });
     const listed = tasks.items.length
       ? table(["Workload", "Device", "State", "Trials", "Best", "Over default"], tasks.items.map(row))
@@ -41,19 +43,23 @@ export const taskPage = {
     const time = ["Best", duration(task.latency_us), buckets.length > 1 && `the mean of ${plural(buckets.length, "bucket")}`];
     return [
       heading(task.description, "task", task, page),
-      figures(time, ["Over default", gain(task.latency_us, task.default_latency_us)], ...rateFigures(best?.record), trialFigure(task)),
-      task.latency_us && note(explanation(task)),
+      figures(time, ["Over default", gain(task.latency_us, task.default_latency_us)], ...rateFigures(task.best), trialFigure(task)),
+      task.winner_withdrawn ? warning(withdrawal(task)) : task.latency_us && note(explanation(task)),
       buckets.length > 1 && div("row", field("Sizes", choice(buckets, bucket, (value) => page.go({ bucket: value })))),
       div("columns", card("Every trial", history(plotted)), card(`Predicted against ${task.emulated ? "emulated" : "measured"}`, predictions(plotted))),
       best && [div("columns", standingCard(best, page), checksCard(best)), kernelCard(best.record, best.code, task.buckets)],
-      !best && task.state === "done" && card(null, el("p", {}, "Its record was withdrawn. ", link(`records?${everyRecord(task)}`, "Find it"), ".")),
       failures(task, trials),
-      card(null, folded("The workload as JSON", workloadText(task.workload))),
+      card(null, folded("The workload as JSON", workloadText(task.stated_workload))),
     ];
   },
 };
 
 const everyRecord = (task) => new URLSearchParams({ q: task.description, device: task.device, all: true });
+
+function withdrawal(task) {
+  const instead = task.best ? `The time here is that of record ${task.best.id}, which Download gives in its place.` : "It has no other record.";
+  return [`This task's winner was withdrawn. ${instead} `, link(`records?${everyRecord(task)}`, "Find it"), "."];
+}
 
 function explanation(task) {
   if (task.phase in PHASES) return PHASES[task.phase];

@@ -32,9 +32,5 @@ def pytest_xdist_auto_num_workers():
 
 
 def pytest_runtest_setup(item):
-    from tests.making import THOROUGH
-
-    if item.get_closest_marker("slow") and not THOROUGH:
-        pytest.skip("only in the full check, with TEST_SAMPLES=20")
     if item.get_closest_marker("gpu") and not has_gpu():
         pytest.skip("needs a CUDA device")

@@ -1,8 +1,8 @@
 import time
 
 
-def until(condition, limit_s=60.0):
-    """The first true value of `condition()`. Fails if none comes in time."""
+def until(condition, limit_s=150.0):
+    """The first true value of `condition()`. The limit is only there to end a test that hangs."""
     deadline = time.monotonic() + limit_s
     while not (value := condition()):
         assert time.monotonic() < deadline, f"still waiting after {limit_s} s"

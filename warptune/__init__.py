@@ -8,7 +8,7 @@ from warptune._kernel import Kernel, load
 from warptune.errors import BundleError, DeviceError, InputError, ServiceError, WarptuneError
 from warptune.workloads import Workload, parse_workload, read_workloads
 
-__version__ = "0.3.0"
+__version__ = "0.4.0"
 
 __all__ = [
     "BundleError",

@@ -145,22 +145,22 @@ class Record(_Answer):
     bytes_moved: int | None
     bundle_url: str
     created_at: datetime
-    file_name: str = ""
+    file_name: str
     """What its bundle is called when it is downloaded."""
-    error_bound: float | None = None
-    exact: bool | None = None
+    error_bound: float
+    exact: bool | None
     """Whether it had to give the exact result on small integers, and did. None if unknown."""
-    disturbed: bool = False
+    disturbed: bool
     """Whether its time could not be taken on a quiet device."""
-    timed_from: TimedFrom | None = None
-    limit_share: float | None = None
+    timed_from: TimedFrom | None
+    limit_share: float | None
     """Its real operations' or bytes' share of the device's measured limit, if that is known."""
-    limited_by: LimitedBy | None = None
-    withdrawn: str | None = None
+    limited_by: LimitedBy | None
+    withdrawn: str | None
     """The reason, if it was withdrawn."""
-    superseded: bool = False
+    superseded: bool
     """Whether a later record of its task stands in its place."""
-    preferred: bool = False
+    preferred: bool
     """Whether a lookup of its own workload gives it."""
 
 
@@ -187,8 +187,8 @@ class Trial(_Answer):
     check_s: float
     measure_s: float
     created_at: datetime
-    disturbed: bool = False
-    timed_from: TimedFrom | None = None
+    disturbed: bool
+    timed_from: TimedFrom | None
 
 
 class TimeSpent(_Answer):
@@ -217,9 +217,9 @@ class _Progress(_Answer):
     elapsed_s: float
     time_spent: TimeSpent
     created_at: datetime
-    disturbed: bool = False
+    disturbed: bool
     """Whether one of the best times so far was taken on a disturbed device."""
-    assembling: bool = False
+    assembling: bool
     """Whether the best of each bucket is still to be checked as one bundle, and recorded."""
 
     @property
@@ -247,7 +247,7 @@ class Task(_Progress):
     why_no_record: str | None
     winner_withdrawn: bool
     """Whether its winner was withdrawn, so that `best` is the next best, or None."""
-    phase: Literal["search", "finalists", "assembly"] | None = None
+    phase: Literal["search", "finalists", "assembly"] | None
     """What workers are doing for it."""
 
 
@@ -309,9 +309,9 @@ class Code(_Answer):
     sources: dict[str, str]
     """Generated source, by file name."""
     kernels: list[KernelUse]
-    inputs: list[str] = []
+    inputs: list[str]
     """The tensors that a call takes, by name."""
-    constants: list[str] = []
+    constants: list[str]
     """Those among them that may be bound once."""
 
 
@@ -332,7 +332,7 @@ class Worker(_Answer):
     emulated: bool
     state: Literal["idle", "busy", "draining", "set_aside"]
     reason: str | None
-    operators: list[str] = []
+    operators: list[str]
     """Those that its installation has templates for."""
     driver: str
     version: str

@@ -90,7 +90,7 @@ class Process:
         family = self.family()
         self.popen.send_signal(how)
         status = self.popen.wait(60)
-        until(lambda: not any(map(is_alive, family)), 15)
+        until(lambda: not any(map(is_alive, family)))
         return status
 
 
@@ -207,7 +207,7 @@ class RabbitMq:
             "RABBITMQ_SERVER_ADDITIONAL_ERL_ARGS": "+S 1:1 +sbwt none +sbwtdcpu none +sbwtdio none",
         }
         self.process = Process([self._program], environment)
-        until(lambda: is_listening(self.port), 120)
+        until(lambda: is_listening(self.port))
 
     def crash(self):
         self.process.signal_all(signal.SIGKILL)

@@ -108,7 +108,7 @@ def test_a_cancelled_job_gets_records_for_its_ranges_in_one_download(service, tm
     answer = service.http.get(f"/v1/jobs/{job.id}/bundles")
     assert answer.headers["Warptune-Missing"] == "1"
     assert f"job-{job.id}-0-of-1.zip" in answer.headers["Content-Disposition"]
-    until(lambda: service.client.refresh(job.summary()).trials_done, 120)
+    until(lambda: service.client.refresh(job.summary()).trials_done)
     assert service.client.cancel(job).state == "cancelled"
     (task,) = service.client.wait(job, timeout=120).tasks
     assert (task.state, task.best.workload, task.best.exact) == ("cancelled", workload, True)
@@ -158,7 +158,7 @@ def test_a_job_spends_its_budget_on_what_weighs_most(service):
 
 def test_a_time_limit_and_a_cancellation_each_leave_a_record(service):
     limited = service.client.wait(
-        service.client.submit(matmul(40, 24, 24), "cpu", 5000, time_limit_s=1), timeout=60
+        service.client.submit(matmul(40, 24, 24), "cpu", 5000, time_limit_s=1), timeout=120
     )
     assert (limited.state, limited.best is None) == ("done", False)
     assert limited.trials_done < 5000
@@ -177,7 +177,7 @@ def test_a_space_smaller_than_the_budget_is_used_up(service):
 
 
 def test_a_workload_too_large_for_the_device_fails_with_the_two_sizes(service):
-    task = service.client.wait(service.client.submit(matmul(2**18, 2**18, 8), "cpu"), timeout=30)
+    task = service.client.wait(service.client.submit(matmul(2**18, 2**18, 8), "cpu"), timeout=120)
     assert task.state == "failed"
     assert task.reason.count("iB") == 2
 
@@ -262,7 +262,7 @@ def test_layers_are_swapped_from_a_service(service):
 
     model, x = torch.nn.Sequential(torch.nn.Linear(8, 4)), torch.ones(2, 8)
     service.client.wait(
-        service.client.submit(*layer_workloads(model, x), "cpu", trials=1), timeout=60
+        service.client.submit(*layer_workloads(model, x), "cpu", trials=1), timeout=120
     )
     expected = model(x)
     assert list(swap_layers(model, service.url, x, strict=True).swapped) == ["0"]

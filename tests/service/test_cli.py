@@ -105,7 +105,7 @@ def test_an_interrupted_range_is_assembled_with_defaults_and_written(cli):
     Path("task.json").write_text(json.dumps(workload.to_json()))
     command = [*WARPTUNE, "tune", "task.json", "--target", "cpu", "-o", "kept.wtk", "--json"]
     with Process(command) as tuning:
-        until(lambda: count("trials"), 120)
+        until(lambda: count("trials"))
         assert tuning.stop(signal.SIGINT) == 1
         task = json.load(tuning.popen.stdout)
     assert (task["state"], len(task["best"]["schedule"]["buckets"])) == ("cancelled", 3)

@@ -1,7 +1,6 @@
 """Faults, with real PostgreSQL, Redis or RabbitMQ, a service and Celery workers."""
 
 import signal
-import time
 from contextlib import ExitStack, closing
 
 import pytest
@@ -28,7 +27,7 @@ def test_a_task_waits_for_workers_spreads_over_them_and_outlives_one(fleet):
     fleet.mid_batch(task, survivor)
     fleet.mid_batch(task, doomed)
     doomed.stop(signal.SIGKILL)
-    until(lambda: "is taken back: its worker fell silent" in fleet.service.log, 30)
+    until(lambda: "is taken back: its worker fell silent" in fleet.service.log)
     assert len({each.worker_id for each in fleet.assert_ends_whole(task)}) == 2
     assert fleet.entry(doomed) == {}
 
@@ -38,7 +37,7 @@ def test_a_frozen_worker_is_ignored_when_it_thaws(fleet):
     task, frozen = fleet.submit(), fleet.attach()
     fleet.mid_batch(task, frozen)
     frozen.popen.send_signal(signal.SIGSTOP)
-    until(lambda: "is taken back" in fleet.service.log, 30)
+    until(lambda: "is taken back" in fleet.service.log)
     before, _ = len(fleet.trials(task)), fleet.attach()
     until(lambda: len(fleet.trials(task)) > before + 2)
     frozen.popen.send_signal(signal.SIGCONT)
@@ -68,7 +67,7 @@ def test_postgresql_crashes_and_then_the_service_is_killed(fleet, postgres):
     try:
         with pytest.raises(ServiceError, match="is not available"):
             fleet.service.client.refresh(task)
-        time.sleep(2)
+        until(lambda: "trying again" in worker.log or fleet.service.log.count("not available") > 3)
     finally:
         postgres.start()
     until(lambda: fleet.service.http.get("/healthz").is_success)

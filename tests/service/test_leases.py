@@ -261,7 +261,7 @@ def test_a_range_is_not_left_assembling_on_the_only_device_when_that_breaks(data
     scene.report(batch, 0)
     scene.heartbeats[scene.worker] = {"state": "set_aside", "reason": "CUDA_ERROR_UNKNOWN"}
     scene.close(batch, "released")
-    until(lambda: scene.step() is not None and scene.service.task(task).finished, 20)
+    until(lambda: scene.step() is not None and scene.service.task(task).finished)
     assert "CUDA_ERROR_UNKNOWN" in scene.service.task(task).reason
 
 

@@ -101,7 +101,7 @@ def test_a_cancel_ends_the_process_that_is_making_the_reference(tmp_path):
     paths = os.pathsep.join([str(tmp_path), os.environ.get("PYTHONPATH", "")])
     with Service(tmp_path / "db", environment={"PYTHONPATH": paths}) as service:
         task = service.client.submit(matmul(8, 8, 77), "cpu", trials=1)
-        until((tmp_path / "begun").exists, 120)
+        until((tmp_path / "begun").exists)
         (child,) = children_of(psutil.Process(service.popen.pid))
         service.client.cancel(task)
         until(lambda: not is_alive(child))

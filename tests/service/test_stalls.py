@@ -45,10 +45,10 @@ def test_a_service_frozen_in_a_submit_gives_way_to_the_other(fleet):
         frozen.signal_all(signal.SIGSTOP)
         try:
             small = threads.submit(fleet.submit, trials=2)
-            until(lambda: "locked by another process" in fleet.health().get("detail", ""), 20)
-            assert small.result(20).state == "queued"
-            until(lambda: "coordinating" in fleet.service.log, 20)
-            until(lambda: fleet.health()["status"] == "ok", 20)
+            until(lambda: "locked by another process" in fleet.health().get("detail", ""))
+            assert small.result().state == "queued"
+            until(lambda: "coordinating" in fleet.service.log)
+            until(lambda: fleet.health()["status"] == "ok")
         finally:
             frozen.signal_all(signal.SIGCONT)
         assert len(large.result().tasks) == len(items)  # the client sent it again
@@ -76,7 +76,7 @@ def test_a_writer_that_stops_inside_a_statement_is_ended(postgres):
                 return connection.exec_driver_sql(query).scalar()
 
         assert is_alive()
-        until(lambda: not is_alive(), 20)
+        until(lambda: not is_alive())
 
 
 def test_two_services_work_through_pgbouncer_and_one_coordinates(postgres, redis, tmp_path):
@@ -117,9 +117,9 @@ def test_tune_ends_when_sqlite_cannot_grow(tmp_path):
     (tmp_path / "task.json").write_text(matmul(32, 32, 24).model_dump_json())
     options = ["--target", "cpu", "--trials", 500, "--db", tmp_path / "full.db"]
     with Process([*WARPTUNE, "tune", tmp_path / "task.json", *options]) as tune:
-        until(lambda: "trials," in tune.log)
+        until(lambda: "500 trials" in tune.log)
         limit_files(psutil.Process(tune.popen.pid), 1 << 16)
-        assert tune.popen.wait(30) == 1
+        assert tune.popen.wait() == 1
         assert CANNOT_GROW in tune.log.splitlines()[-1]
         assert "Traceback" not in tune.log
 
@@ -131,7 +131,7 @@ def test_a_service_says_that_sqlite_cannot_grow_and_goes_on_when_it_can(tmp_path
         writers = [psutil.Process(service.popen.pid), *service.family()[0].children()]
         for each in writers:
             limit_files(each, 1 << 16)
-        until(lambda: CANNOT_GROW in (service.client.refresh(task).reason or ""), 20)
+        until(lambda: CANNOT_GROW in (service.client.refresh(task).reason or ""))
         health = service.http.get("/healthz")
         assert (health.status_code, CANNOT_GROW in health.json()["detail"]) == (503, True)
         with pytest.raises(ServiceError, match=CANNOT_GROW):

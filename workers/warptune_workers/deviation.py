@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-_PIECE = 1 << 16  # elements
+_CHUNK = 1 << 16  # elements
 
 
 @dataclass(frozen=True)
@@ -31,10 +31,10 @@ class Deviation:
 def deviation(result: NDArray[Any], expected: NDArray[Any]) -> Deviation:
     total = Deviation()
     ours, theirs = result.reshape(-1), expected.reshape(-1)
-    for start in range(0, ours.size, _PIECE):
+    for start in range(0, ours.size, _CHUNK):
         with np.errstate(invalid="ignore"):
-            difference = ours[start : start + _PIECE].astype(np.float64)
-            difference -= theirs[start : start + _PIECE].astype(np.float64, copy=False)
+            difference = ours[start : start + _CHUNK].astype(np.float64)
+            difference -= theirs[start : start + _CHUNK].astype(np.float64, copy=False)
         worst = float(np.abs(difference).max())
         if not math.isfinite(worst):
             return Deviation(math.inf, math.inf)

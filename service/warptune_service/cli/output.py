@@ -58,7 +58,6 @@ def print_result(title: str, lines: Mapping[str, str | None]) -> None:
 
 def record_lines(record: Record) -> dict[str, str | None]:
     """A record's time, and what a reader needs in order to judge it."""
-    bound = f", of {record.error_bound:.1e} allowed" if record.error_bound else ""
     limit = f"{share_of_limit(record)} of the device's measured {record.limited_by} limit"
     ratio = f"{gain(record.latency_us, record.default_latency_us)} as fast as the default schedule"
     return {
@@ -66,7 +65,7 @@ def record_lines(record: Record) -> dict[str, str | None]:
         "time": _time(record),
         "gain": ratio if record.default_latency_us else None,
         "speed": limit if record.limit_share else None,
-        "error": f"{record.error:.1e}{bound}",
+        "error": f"{record.error:.1e}, of {record.error_bound:.1e} allowed",
     }
 
 

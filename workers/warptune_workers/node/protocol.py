@@ -49,7 +49,7 @@ class Registration(_Data):
     version: Name
     device: dict[str, Any]
     slots: int = Field(ge=1, le=8)  # batches that it takes at once
-    operators: list[Name] = Field(default=[], max_length=256)  # those that it has templates for
+    operators: list[Name] = Field(max_length=256)  # those that it has templates for
 
 
 class RegisterResponse(_Data):

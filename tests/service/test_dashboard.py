@@ -217,14 +217,17 @@ def test_changing_an_option_keeps_the_rest(page):
     page.get_by_label("Workload").fill(json.dumps(workload))
     page.get_by_label("bias").uncheck()
     assert typed(page)["constants"] == constants[:-1]
+    page.get_by_label("int8 activations").check()
     for format, kept, act_order in [
         ("gptq_v2", constants[:-1], True),
         ("mlc", constants[:3], False),
+        ("fp8", constants[:3], False),
         ("awq", constants[:4], False),
         ("none", ["a", "b"], None),
     ]:
         page.get_by_role("combobox", name="quant").select_option(format)
         changed = parse_workload(typed(page))
+        assert format == "none" or changed.quant.rounds_activations
         assert (list(changed.constants), changed.quant and changed.quant.act_order) == (
             kept,
             act_order,

@@ -13,7 +13,7 @@ FAULTS = {{
     "crash": (ENTRY, r"\\1 *(volatile int*)8 = 0;"),
     "hang": (ENTRY, r"\\1 for (volatile int i = 0;;) i = 0;"),
     "stray": (ENTRY, r"\\1 ((float*)arguments[2])[-1] = 0;"),
-    "idle": (ENTRY, r"\\1 return;"),
+    "idle": (ENTRY.replace("multiply", r"\\w+"), r"\\1 return;"),
     "unsteady": (
         ENTRY,
         r"static void steady(const i64*); \\1 steady(arguments); static int calls;"

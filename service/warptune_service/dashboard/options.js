@@ -4,8 +4,9 @@ import { choice, div, el, field, tick } from "./dom.js";
 const isProduct = ({ op }) => op === "batch_matmul" || op === "gemv";
 const isConvolution = ({ op }) => op === "conv2d";
 
-const FORMATS = ["none", "mlc", "gptq", "gptq_v2", "awq"];
 const hasActOrder = (format) => format === "gptq" || format === "gptq_v2";
+const hasZeros = (format) => hasActOrder(format) || format === "awq";
+const roundedType = (format) => (format === "fp8" ? "fp8" : "int8"); // of the activations, if they are rounded
 
 // `names` has the values of some fields, with the default first. `replace` takes the changed workload.
 export function workloadOptions(workload, names, replace) {
@@ -24,25 +25,26 @@ export function workloadOptions(workload, names, replace) {
     // The key makes it follow the JSON, and leaves it alone while the user types.
     return field(name, el("input", { key: text, defaultValue: text, placeholder, size: 10, onChange }));
   };
-  const { quant } = workload;
+  const { quant } = workload, rounds = (quant?.activations ?? "none") !== "none";
   function setFormat(format) {
-    const kept = { group_size: 128, ...quant, format, act_order: (hasActOrder(format) && quant?.act_order) || undefined };
-    set("quant", format === "none" ? undefined : kept);
+    const act_order = (hasActOrder(format) && quant?.act_order) || undefined, activations = rounds ? roundedType(format) : undefined;
+    set("quant", format === "none" ? undefined : { group_size: 128, ...quant, format, act_order, activations });
   }
   const menus = { activation: names.activation, residual: names.residual, out_dtype: ["as dtype", "float32"] };
   return div("row fields",
     menu("dtype", names.dtype, workload.dtype ?? "", (value) => set("dtype", value)),
     typed("alpha", "1"), Object.entries(menus).map(optional),
-    isProduct(workload) && menu("quant", FORMATS, quant?.format ?? "none", setFormat),
+    isProduct(workload) && menu("quant", ["none", ...names.format], quant?.format ?? "none", setFormat),
     isConvolution(workload) && [typed("groups", "1"), typed("padding", "[t, l, b, r]")],
     flag("bias"), isProduct(workload) && flag("gated"),
+    quant && tick(`${roundedType(quant.format)} activations`, rounds, (on) => set("quant", { ...quant, activations: on ? roundedType(quant.format) : undefined })),
     hasActOrder(quant?.format) && tick("act_order", Boolean(quant.act_order), (on) => set("quant", { ...quant, act_order: on || undefined })));
 }
 
 // The inputs that hold a product's weights.
 function weightsOf({ quant }) {
   if (!quant) return ["b"];
-  return ["qweight", "scales", quant.format !== "mlc" && "qzeros", quant.act_order && "g_idx"].filter(Boolean);
+  return ["qweight", "scales", hasZeros(quant.format) && "qzeros", quant.act_order && "g_idx"].filter(Boolean);
 }
 
 const optionalInputs = (workload) =>

@@ -10,7 +10,7 @@ from typing import Any
 
 import warptune
 from warptune.internal.bundle import Bundle, Manifest
-from warptune.internal.host import BF16
+from warptune.internal.host import EXTENSIONS
 from warptune.internal.plan import Plan, Size
 from warptune.operators.workload import KernelTraits
 from warptune.workloads import Workload
@@ -84,9 +84,9 @@ def combine(workload: Workload, bundles: Sequence[Bundle]) -> Bundle:
         described = bundle.manifest.provenance["kernels"]
         kernels += [{**kernel, "module": prefix + kernel["module"]} for kernel in described]
     manifests = [bundle.manifest for bundle in bundles]
-    # If one bucket needs sm_90a or avx512_bf16, the whole bundle does.
+    # If one bucket needs sm_90a or a CPU's extension, the whole bundle does.
     targets = (manifest.target for manifest in manifests)
-    target = max(targets, key=lambda each: (each.get("arch", ""), "bf16" in each))
+    target = max(targets, key=lambda each: (each.get("arch", ""), len(EXTENSIONS.keys() & each)))
     provenance = {**manifests[0].provenance, "kernels": kernels, "source_hash": _source_hash(files)}
     schedules = [schedule for manifest in manifests for schedule in manifest.schedules]
     return Bundle.create(
@@ -138,8 +138,8 @@ def _bundle(
     described.pop("amd", None)  # the code runs on any maker's CPU
     if "arch" in described:
         described["arch"] = max(variant.module.arch for variant in variants)
-    if not any(variant.module.arch == BF16 for variant in variants):
-        described.pop("bf16", None)
+    for unused in EXTENSIONS.keys() - {variant.module.arch for variant in variants}:
+        described.pop(unused, None)
     return Bundle.create(
         workload, traits, described, [schedule.to_json()], plans, provenance, files
     )

@@ -5,10 +5,9 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any
 
-from warptune.internal.host import BF16
 from warptune.internal.plan import Plan, Size
 from warptune_compiler.allocator import place
-from warptune_compiler.codegen.c import c_source, needs_bf16, python_entry
+from warptune_compiler.codegen.c import c_source, needed_extension, python_entry
 from warptune_compiler.codegen.cuda import cuda_source, needs_hopper
 from warptune_compiler.errors import CompileError
 from warptune_compiler.ir import walk
@@ -42,7 +41,7 @@ def _for_cpu(program: Program, target: CpuTarget) -> Module:
     source = c_source(program, target)
     return Module(
         program,
-        BF16 if needs_bf16(program) else target.isa,
+        needed_extension(program) or target.isa,
         {"c": source.encode(), "so": cc.compile_c(source + python_entry(), target.isa)},
         {"toolchain": cc.version(), "flags": cc.flags(target.isa)},
         [_describe(kernel, 0, None) for kernel in program.kernels],

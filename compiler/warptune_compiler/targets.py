@@ -10,7 +10,7 @@ from dataclasses import asdict, dataclass, fields
 from typing import Any, NamedTuple
 
 from warptune.errors import InputError
-from warptune.internal.host import host_cpu
+from warptune.internal.host import EXTENSIONS, host_cpu
 
 ISAS = ("avx512", "avx2", "sse2", "neon")
 CLUSTER_SIZES = range(2, 9)
@@ -90,6 +90,7 @@ class CpuTarget:
     l2_bytes: int
     l3_bytes: int
     bf16: bool = False  # has `vdpbf16ps`
+    int8_dot: bool = False  # has `vpdpbusd`, or `sdot` on ARM
     amd: bool = False  # it only steers default schedules
 
     @property
@@ -146,12 +147,14 @@ def _check_fields(kind: type[Target], stated: Mapping[str, Any]) -> None:
 def _cpu(stated: Mapping[str, Any]) -> CpuTarget:
     host = host_cpu()
     if "isa" in stated:  # it describes some other CPU, whose extensions and maker are stated too
-        stated = {"bf16": False, "amd": False, **stated}
+        stated = {**dict.fromkeys([*EXTENSIONS, "amd"], False), **stated}
     target = CpuTarget(**{f.name: getattr(host, f.name) for f in fields(CpuTarget)} | dict(stated))
     if target.isa not in ISAS:
         raise InputError("target.isa", f"must be one of {', '.join(ISAS)}")
-    if target.bf16 and target.isa != "avx512":
-        raise InputError("target.bf16", "must be false, or true with the isa avx512")
+    for name, isas in EXTENSIONS.items():
+        if getattr(target, name) and target.isa not in isas:
+            cause = f"must be false, or true with the isa {' or '.join(isas)}"
+            raise InputError(f"target.{name}", cause)
     if target.threads < 1:
         raise InputError("target.threads", "must be at least 1")
     return target

@@ -173,8 +173,8 @@ class TuningService:
         own = self._devices or ()
         if key := targets.choose(target, own):
             return key, next(each.target for each in own if each.key == key)
-        # Which device an AVX-512 key stands for depends on the workers: see `answering_keys`.
-        if target is not None and target in self._keys and "-avx512-" not in target:
+        # Which device a CPU's key stands for depends on the workers: see `answering_keys`.
+        if target is not None and target in self._keys and not target.startswith("cpu-"):
             return target, self._keys[target]
         known = fleet.known_devices(connection)
         self._keys = {each.key: parse_target(each.target) for each in known}

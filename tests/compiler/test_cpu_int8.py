@@ -3,6 +3,7 @@
 import shutil
 from dataclasses import replace
 from random import Random
+from subprocess import CalledProcessError
 
 import numpy as np
 import pytest
@@ -13,12 +14,14 @@ from tests.compiler.test_cpu_toolchains import ARM_CC, assert_export_right
 from tests.making import SAMPLES, bundle_of, matmul, span
 from tests.needs import require
 from tests.workers.harness import assert_bundle_right, assert_right, target_of
+from warptune.errors import BundleError
 from warptune.internal.dtypes import numpy_dtype
-from warptune.internal.host import can_run
+from warptune.internal.host import can_run, lacking
 from warptune_compiler.build import build
 from warptune_compiler.space import ScheduleError
 from warptune_compiler.targets import parse_target
 from warptune_compiler.templates.registry import search_space
+from warptune_compiler.toolchain import cc
 
 ISAS = [isa for isa in ("avx512", "avx2", "sse2", "neon") if can_run(isa)]
 
@@ -53,22 +56,57 @@ def test_sampled_schedules(workload):
 
 @pytest.mark.parametrize("workload", WORKLOADS[1::2], ids=describe)
 def test_the_oldest_instruction_set(workload):
-    assert_bundle_right(sampled(workload, replace(target_of("cpu"), isa=ISAS[-1])), "cpu")
+    assert_bundle_right(sampled(workload, parse_target({"kind": "cpu", "isa": ISAS[-1]})), "cpu")
 
 
-@pytest.mark.parametrize("workload", [WORKLOADS[0], WORKLOADS[2], WORKLOADS[-1]], ids=describe)
-def test_exports_on_arm(tmp_path, workload, monkeypatch):
+@pytest.mark.parametrize(("index", "int8_dot"), [(0, False), (0, True), (2, True), (8, False)])
+def test_exports_on_arm(tmp_path, index, int8_dot, monkeypatch):
     monkeypatch.setenv("CC", require(shutil.which(ARM_CC), ARM_CC))
     qemu = require(shutil.which("qemu-aarch64"), "qemu-user")
-    bundle = sampled(workload, parse_target({"kind": "cpu", "isa": "neon", "threads": 2}))
-    assert_export_right(tmp_path, bundle, [ARM_CC], [qemu, "-L", "/usr/aarch64-linux-gnu"])
+    target = parse_target({"kind": "cpu", "isa": "neon", "threads": 2, "int8_dot": int8_dot})
+    bundle, runner = sampled(WORKLOADS[index], target), [qemu, "-L", "/usr/aarch64-linux-gnu"]
+    assert_export_right(tmp_path, bundle, [ARM_CC], runner)
+    if int8_dot:
+        with pytest.raises(CalledProcessError, match="exit status 2"):  # refused, and not a crash
+            assert_export_right(tmp_path, bundle, [ARM_CC], [*runner, "-cpu", "cortex-a53"])
 
 
-def kernel_of(workload, isa=ISAS[0]):
+@pytest.mark.skipif(ISAS[0] == "sse2", reason="has no dot product")
+@pytest.mark.parametrize("workload", WORKLOADS[:5], ids=describe)
+def test_the_dot_product_in_plain_c(workload, monkeypatch):
+    monkeypatch.setenv("CC", "cc -DWARPTUNE_PLAIN_DOT")
+    bundle = sampled(workload, replace(target_of("cpu"), int8_dot=True))
+    assert bundle.manifest.target.pop("int8_dot")
+    assert_bundle_right(bundle, "cpu")
+
+
+@pytest.mark.skipif(ISAS[0] == "neon", reason="needs a compiler for x86")
+@pytest.mark.parametrize("compiler", ["cc", "clang"])
+@pytest.mark.parametrize("isa", ["avx2", "avx512"])
+def test_vnni_runs_where_the_cpu_has_it_and_is_refused_elsewhere(
+    isa, compiler, tmp_path, monkeypatch
+):
+    monkeypatch.setenv("CC", require(shutil.which(compiler), compiler))
+    target = parse_target({"kind": "cpu", "isa": isa, "int8_dot": True})
+    bundle, command = build(WORKLOADS[0], target), [compiler, *cc.flags(isa)[-1:]]
+    assert "int8_dot" not in build(WORKLOADS[5], target).manifest.target
+    if lacking(target.to_json()) is None:
+        assert_bundle_right(bundle, "cpu")
+        assert_export_right(tmp_path, bundle, command)
+        return
+    with pytest.raises(BundleError, match=r"needs avx.*_vnni"):
+        warptune.load(bundle.to_bytes())
+    if can_run(isa):
+        with pytest.raises(CalledProcessError, match="exit status 2"):
+            assert_export_right(tmp_path, bundle, command)
+
+
+def kernel_of(workload, isa=None):
+    """With an `isa`, it has no extensions."""
     return warptune.load(build(workload, parse_target({"kind": "cpu", "isa": isa})).to_bytes())
 
 
-@pytest.mark.parametrize("isa", ISAS)
+@pytest.mark.parametrize("isa", [None, *ISAS])
 def test_the_largest_values_do_not_saturate(isa):
     kernel, k = kernel_of(matmul(2, 2, 4096, quant=quant("int8", -1, "int8")), isa), 4096
     a = np.repeat(np.float32([[127], [-127]]), k, axis=1)
@@ -77,7 +115,7 @@ def test_the_largest_values_do_not_saturate(isa):
     assert found.tolist() == (np.outer([127, -127], [-128, 127]) * k).tolist()
 
 
-@pytest.mark.parametrize("isa", ISAS)
+@pytest.mark.parametrize("isa", [None, *ISAS])
 def test_the_largest_4_bit_codes_do_not_overflow(isa):
     kernel = kernel_of(matmul(2, 8, 256, quant=quant("gptq_v2", -1, "int8")), isa)
     a = np.repeat(np.float32([[127], [-127]]), 256, axis=1)

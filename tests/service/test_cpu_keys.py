@@ -25,8 +25,9 @@ WORKLOAD = matmul(8, 8, 8)
 
 @pytest.fixture
 def become(monkeypatch):
-    def as_cpu(bf16=False, threads=2):
+    def as_cpu(bf16=False, threads=2, int8_dot=False):
         host = replace(host_cpu(), model="Some Model", isa="avx512", threads=threads, bf16=bf16)
+        host = replace(host, int8_dot=bf16 or int8_dot)
         monkeypatch.setattr("warptune_workers.devices.host_cpu", lambda: host)
         return cpu_device()
 
@@ -59,6 +60,16 @@ def test_a_cpu_without_the_instruction_gets_none_of_its_records(become, database
     file_record(database, WORKLOAD)
     with pytest.raises(NotFound, match=PLAIN):
         look_up(database, become(bf16=False))
+
+
+def test_the_int8_dot_product_stands_between_the_two(become, database):
+    dot = become(int8_dot=True).key
+    file_record(database, WORKLOAD)
+    assert look_up(database, become(bf16=True))[0] == dot == "cpu-some-model-avx512dot-2t"
+    with pytest.raises(NotFound, match=PLAIN):
+        look_up(database, become())
+    file_record(database, WORKLOAD, 0.5)
+    assert look_up(database, become(int8_dot=True), PLAIN) == (PLAIN, 0.5)
 
 
 def test_the_plain_key_still_names_the_cpu_that_has_the_instruction(become, database):

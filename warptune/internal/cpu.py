@@ -15,7 +15,7 @@ from typing import Any, ParamSpec, TypeVar
 from warptune.errors import BundleError, InputError
 from warptune.internal.bundle import Code
 from warptune.internal.fixed_threads import capped, has_fixed_threads
-from warptune.internal.host import BF16, can_run, host_cpu
+from warptune.internal.host import host_cpu, lacking
 from warptune.internal.large_pages import weight_memory
 from warptune.internal.plan import Launch
 from warptune.internal.route import Caller, Picker, Route, Step
@@ -44,8 +44,7 @@ _OMP_PAUSE_SOFT = 1
 
 class CpuLauncher:
     def __init__(self, code: Code) -> None:
-        isa = BF16 if code.target.get("bf16") else code.target["isa"]
-        if not can_run(isa):
+        if isa := lacking(code.target):
             have = host_cpu()
             raise BundleError(f"the bundle needs {isa}, and this CPU ({have.model}) has {have.isa}")
         plans = code.plans

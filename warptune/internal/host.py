@@ -5,10 +5,12 @@ from __future__ import annotations
 import math
 import os
 import platform
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
+from typing import Any
 
 from warptune.errors import InputError
 
@@ -19,8 +21,11 @@ _NEEDED_FLAGS = {
     "sse2": {"sse2"},
     "neon": {"asimd"},
 }
-BF16 = "avx512_bf16"
-"""An extension, which only the bundles that use it need."""
+EXTENSIONS = {
+    "bf16": {"avx512": "avx512_bf16"},
+    "int8_dot": {"avx512": "avx512_vnni", "avx2": "avx_vnni", "neon": "asimddp"},
+}
+"""A target's optional instructions, and their flags. Only a bundle that uses one needs it."""
 _USUAL_CACHES = {1: 32 << 10, 2: 512 << 10, 3: 8 << 20}
 
 
@@ -33,6 +38,7 @@ class HostCpu:
     l2_bytes: int
     l3_bytes: int
     bf16: bool
+    int8_dot: bool
     amd: bool
 
 
@@ -57,8 +63,8 @@ def host_cpu() -> HostCpu:
         caches[1],
         caches[2],
         caches[3],
-        isa == "avx512" and can_run(BF16),
-        _cpu_info().get("vendor_id") == "AuthenticAMD",
+        amd=_cpu_info().get("vendor_id") == "AuthenticAMD",
+        **{name: flags.get(isa) in _flags() for name, flags in EXTENSIONS.items()},
     )
 
 
@@ -72,10 +78,20 @@ def _isa() -> str:
 
 
 def can_run(isa: str) -> bool:
-    flags = _cpu_info().get("flags") or _cpu_info().get("Features", "")
-    if isa == BF16:
-        return can_run("avx512") and BF16 in flags.split()
-    return isa in _NEEDED_FLAGS and _NEEDED_FLAGS[isa] <= set(flags.split())
+    return isa in _NEEDED_FLAGS and _NEEDED_FLAGS[isa] <= _flags()
+
+
+def lacking(target: Mapping[str, Any]) -> str | None:
+    """The instruction set or the extension, of a target's JSON, that this CPU cannot run."""
+    isa = target["isa"]
+    extensions = (flags.get(isa, name) for name, flags in EXTENSIONS.items() if target.get(name))
+    return next(
+        (flag for flag in extensions if flag not in _flags()), None if can_run(isa) else isa
+    )
+
+
+def _flags() -> set[str]:
+    return set((_cpu_info().get("flags") or _cpu_info().get("Features", "")).split())
 
 
 @cache

@@ -22,6 +22,7 @@ if TYPE_CHECKING:
 EMULATORS = ("emulator:sm_80", "emulator:sm_90")
 
 _PROBE_S = 60.0
+_EXTENSIONS = ("bf16", "dot", "")  # in a CPU's key, after its instruction set
 _GPU_FILES = ("/dev/nvidiactl", "/dev/dxg")  # the second is WSL's
 
 
@@ -76,13 +77,21 @@ def find_device(spec: str | None = None) -> Device:
 
 def cpu_device() -> Device:
     host = host_cpu()
-    key = f"cpu-{slug(host.model)}-{host.isa}{'bf16' if host.bf16 else ''}-{host.threads}t"
+    extension = "bf16" if host.bf16 else "dot" if host.int8_dot else ""
+    key = f"cpu-{slug(host.model)}-{host.isa}{extension}-{host.threads}t"
     return Device(key, host.model, "cpu", False, parse_target("cpu"), "", host_memory_bytes())
 
 
 def answering_keys(key: str) -> list[str]:
-    """The keys whose records serve a device: its own, and that of its CPU without `vdpbf16ps`."""
-    return list(dict.fromkeys([key, re.sub(r"(?<=-avx512)bf16(?=-\d+t$)", "", key)]))
+    """The keys whose records serve a device: its own, and those of its CPU with fewer extensions.
+
+    Every CPU that has `vdpbf16ps` also has the int8 dot product.
+    """
+    found = re.fullmatch(r"(cpu-.*-(?:avx512|avx2|neon))(bf16|dot)(-\d+t)", key)
+    if found is None:
+        return [key]
+    endings = _EXTENSIONS[_EXTENSIONS.index(found[2]) :]
+    return [found[1] + ending + found[3] for ending in endings]
 
 
 def closeness(recorded: str, wanted: str) -> tuple[bool, int] | None:

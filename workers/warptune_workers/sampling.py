@@ -7,7 +7,7 @@ from dataclasses import replace
 from random import Random
 from typing import Self
 
-from warptune.internal.host import BF16, can_run
+from warptune.internal.host import lacking
 from warptune.workloads import Workload
 from warptune_compiler.buckets import buckets
 from warptune_compiler.space import Schedule, Space
@@ -64,7 +64,7 @@ def _distinct(space: Space, count: int, rng: Random) -> list[Schedule]:
 
 def _stand_in(target: Target) -> Device | None:
     if isinstance(target, CpuTarget):
-        return cpu_device() if can_run(BF16 if target.bf16 else target.isa) else None
+        return None if lacking(target.to_json()) else cpu_device()
     if target.capability > 90:
         return None
     return emulated_device("emulator:sm_80" if target.capability == 80 else "emulator:sm_90")

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from warptune_compiler.codegen.printer import Lines, Printer
 from warptune_compiler.errors import CompileError
-from warptune_compiler.intrinsics.cpu import DOT_PAIRS
+from warptune_compiler.intrinsics.cpu import EXTENSION_OF
 from warptune_compiler.intrinsics.spelling import inline
 from warptune_compiler.ir import stmt as s
 from warptune_compiler.ir import walk
@@ -36,9 +36,11 @@ def _fixed_source(name: str) -> str:
     return Path(__file__).with_name(name).read_text()
 
 
-def needs_bf16(program: Program) -> bool:
+def needed_extension(program: Program) -> str | None:
+    """The optional instruction that the program multiplies with, as a target names it."""
     exprs = (expr for kernel in program.kernels for expr in walk.expressions(kernel.region.body))
-    return any(isinstance(expr, Call) and expr.intrinsic.name == DOT_PAIRS for expr in exprs)
+    called = {expr.intrinsic.name for expr in exprs if isinstance(expr, Call)}
+    return next((extension for name, extension in EXTENSION_OF.items() if name in called), None)
 
 
 def _resized(value: str, name: str, type: str, lanes: int, instruction: str | None) -> list[str]:

@@ -46,7 +46,8 @@ def pick_lanes(lanes: int) -> Intrinsic:
     return Intrinsic("pick_lanes", inline(signature, *body), type)
 
 
-DOT_PAIRS = "dot_pairs"
+EXTENSION_OF = {"dot_pairs": "bf16", "dot_bytes": "int8_dot"}
+"""The intrinsics that only some CPUs have, each with the target's field that offers it."""
 
 # GCC gets its builtin: around assembly, it spills the sums of an unrolled loop.
 _GCC_BF16 = """\
@@ -86,8 +87,8 @@ def dot_pairs(lanes: int) -> Intrinsic:
         "return __builtin_ia32_dpbf16ps_v16sf(sum, (pairs)a, (pairs)b);",
         "#endif",
     )
-    signature = f"{type} {DOT_PAIRS}({type} sum, {type} a, {type} b)"
-    return Intrinsic(DOT_PAIRS, _GCC_BF16 + inline(signature, *body), type)
+    signature = f"{type} dot_pairs({type} sum, {type} a, {type} b)"
+    return Intrinsic("dot_pairs", _GCC_BF16 + inline(signature, *body), type)
 
 
 @cache
@@ -131,6 +132,41 @@ def multiply_integers(isa: str, type: Type, bits: int) -> Intrinsic:
             f"return sums + {low} * (b & 0xffff) + {high} * (b >> 16);",
         ]
     return Intrinsic(name, inline(f"{type} {name}({type} sums, {type} a, {type} b)", *body), type)
+
+
+_GCC_ARM_DOT = """\
+#if defined __aarch64__ && !defined __ARM_FEATURE_DOTPROD && !defined __clang__
+#pragma GCC target("arch=armv8.2-a+dotprod")
+#endif
+"""
+_DOT_BYTES = {
+    "avx512": ("vpdpbusd %1, %2, %0", "v"),
+    "avx2": ("%{vex%} vpdpbusd %1, %2, %0", "x"),
+    "neon": (".arch_extension dotprod\\nsdot %0.4s, %1.16b, %2.16b", "w"),
+}
+
+
+@cache
+def dot_bytes(isa: str, type: Type) -> Intrinsic:
+    """(sums, a, b): adds the four products of each lane's bytes to its sum, with no saturation.
+
+    `a` is signed. `b` is unsigned for x86's `vpdpbusd`, and signed for ARM's `sdot`. With
+    WARPTUNE_PLAIN_DOT defined it is the instruction's meaning, in C that runs anywhere.
+    """
+    text, register = _DOT_BYTES[isa]
+    b = "(signed char)" if isa == "neon" else "(u8)"
+    body = (
+        "#ifdef WARPTUNE_PLAIN_DOT",
+        f"for (int i = 0; i < {type.lanes}; ++i)",
+        "  for (int bit = 0; bit < 32; bit += 8)",
+        f"    sums[i] += (signed char)(a[i] >> bit) * {b}(b[i] >> bit);",
+        "#else",
+        f'__asm__("{text}" : "+{register}"(sums) : "{register}"(a), "{register}"(b));',
+        "#endif",
+        "return sums;",
+    )
+    signature = f"{type} dot_bytes({type} sums, {type} a, {type} b)"
+    return Intrinsic("dot_bytes", _GCC_ARM_DOT + inline(signature, *body), type)
 
 
 @cache

@@ -1,4 +1,5 @@
-// Known kernels for the CPU. LANES, THREADS, CHAINS, STEPS and BF16 are defined before this text.
+// Known kernels for the CPU.
+// LANES, THREADS, CHAINS, STEPS, BF16 and INT8_DOT are defined before this text.
 
 typedef float Vector __attribute__((vector_size(4 * LANES)));
 volatile Vector sink, seed;
@@ -29,6 +30,15 @@ void follow_chain(int threads) {
 DEFINE_MULTIPLY(multiply, x[i] = x[i] * y + y)
 #if BF16
 DEFINE_MULTIPLY(multiply_pairs, __asm__ volatile("vdpbf16ps %1, %1, %0" : "+v"(x[i]) : "v"(y)))
+#endif
+#if INT8_DOT && defined __aarch64__
+DEFINE_MULTIPLY(multiply_bytes, __asm__ volatile(
+    ".arch armv8.2-a+dotprod\nsdot %0.4s, %1.16b, %1.16b" : "+w"(x[i]) : "w"(y)))
+#elif INT8_DOT && LANES == 16
+DEFINE_MULTIPLY(multiply_bytes, __asm__ volatile("vpdpbusd %1, %1, %0" : "+v"(x[i]) : "v"(y)))
+#elif INT8_DOT
+DEFINE_MULTIPLY(multiply_bytes, __asm__ volatile(
+    "%{vex%} vpdpbusd %1, %1, %0" : "+x"(x[i]) : "x"(y)))
 #endif
 #ifdef __AVX2__
 #define MULTIPLY_THEN_ADD(MULTIPLY, ADD) ({                    \

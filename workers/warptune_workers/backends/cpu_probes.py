@@ -41,6 +41,7 @@ class CpuProbes:
             "CHAINS": _CHAINS,
             "STEPS": _STEPS,
             "BF16": int(host.bf16),
+            "INT8_DOT": int(host.int8_dot),
         }
         defines = "".join(f"#define {name} {value}\n" for name, value in values.items())
         source = defines + Path(__file__).with_suffix(".c").read_text()
@@ -79,6 +80,8 @@ class CpuProbes:
             bits = 2 * workload.quant.bits  # of the integers in which the sums are exact
             if hasattr(self._library, name := f"multiply_{bits}_bits"):
                 counts[name] = 32 // bits * flops
+            if hasattr(self._library, "multiply_bytes"):
+                counts["multiply_bytes"] = 4 * flops
         return {name: (wall_clock(self._library[name]), count) for name, count in counts.items()}
 
     def _bandwidth(self, size: int) -> float:

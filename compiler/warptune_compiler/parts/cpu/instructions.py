@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from warptune.operators.fused import ProductTypes
-from warptune_compiler.intrinsics.cpu import add_halves, dot_pairs, multiply_integers
+from warptune_compiler.intrinsics.cpu import add_halves, dot_bytes, dot_pairs, multiply_integers
 from warptune_compiler.ir.expr import Expr, bitcast
 from warptune_compiler.ir.types import BF16, DTYPES, F32, U8, U16, U32, Type
 from warptune_compiler.parts.cpu.vectors import FlushingVectors, Vectors, WordVectors
@@ -49,6 +49,7 @@ class IntegerInstruction(Instruction):
 
     longest_sum: int  # the steps of k that are exact in its sums, and then in float32
     widen: Callable[[Expr], Expr] = lambda sums: sums  # to one int32 for each lane
+    code_offset: int = 0  # it multiplies by this much less than each code
 
 
 def _widen_pairs(pairs: Expr) -> list[Expr]:
@@ -75,6 +76,15 @@ DOT_PAIRS = Instruction(
 def integer_instruction(target: CpuTarget, bits: int) -> IntegerInstruction:
     """The fastest that is exact for codes of this many bits. `vpmaddubsw` would saturate on 8."""
     lanes = U32.x(Vectors(target).lanes)
+    if target.int8_dot:
+        dot = dot_bytes(target.isa, lanes)
+        exact = IntegerInstruction(U8, U8, U32, dot, longest_sum=512)
+        if bits == 4 or target.isa != "neon":
+            return exact
+        # ARM's takes signed bytes, and flipping a code's top bit takes 128 from it.
+        return replace(
+            exact, multiply_add=lambda s, a, b: dot(s, a, b ^ 0x80808080), code_offset=128
+        )
     if bits == 4 and target.isa in ("avx2", "avx512"):
         multiply = multiply_integers(target.isa, lanes, 8)
         return IntegerInstruction(U8, U8, U32, multiply, longest_sum=32, widen=add_halves(lanes))

@@ -174,7 +174,7 @@ class _Kernel:
             for (i, j), part in self._sums(strips, row, group, start, length).items():
                 total = self._totals[row + i, group, start // self._segment]
                 exact = as_floats(self._instruction.widen(part[()]))
-                exact -= weights.zero(strips[j], group) * total
+                exact -= (weights.zero(strips[j], group) - self._instruction.code_offset) * total
                 scale = weights.scale(strips[j], group) * self._scales[row + i, group]
                 b.store(outputs.at(i, j), outputs[i, j] + exact * scale)
 

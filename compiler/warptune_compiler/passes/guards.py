@@ -7,14 +7,16 @@ from dataclasses import replace
 
 from warptune_compiler.ir import walk
 from warptune_compiler.ir.expr import Expr, Var, const, select
+from warptune_compiler.ir.function import Kernel
 from warptune_compiler.ir.intrinsic import Call
-from warptune_compiler.ir.memory import Load
-from warptune_compiler.ir.stmt import Allocate, Barrier, Block, For, If, Let, Region, Stmt, View
+from warptune_compiler.ir.memory import Buffer, Load, Scope
+from warptune_compiler.ir.stmt import Allocate, Barrier, Block, For, If, Let, Stmt, View
 from warptune_compiler.ir.types import BOOL
 
 
 class Guards:
-    def __init__(self, region: Region) -> None:
+    def __init__(self, kernel: Kernel) -> None:
+        region, self._written = kernel.region, kernel.launch.written
         self._varying: set[Var] = {region.thread}
         self._names = (f"guard_{i}" for i in itertools.count())
         for stmt in walk.statements(region.body):
@@ -29,7 +31,13 @@ class Guards:
             return expr.intrinsic.votes_at is None
         if isinstance(expr, Var):
             return expr in self._varying
-        return isinstance(expr, Load) or self.varies(*expr.children)
+        if isinstance(expr, Load) and not self._is_input(expr.ref.buffer):
+            return True
+        return self.varies(*expr.children)
+
+    def _is_input(self, buffer: Buffer) -> bool:
+        """Whether all threads that read one element of it get the same value."""
+        return buffer.scope is Scope.GLOBAL and buffer.name not in self._written
 
     def pushed_inside(self, stmt: If) -> list[Stmt]:
         """The same work, with every barrier reached by all threads."""

@@ -21,7 +21,7 @@ Planned = tuple[s.Block, Hazards]
 def insert_barriers(kernel: Kernel) -> Kernel:
     if not kernel.launch.shared_bytes:
         return kernel
-    body, _ = _Planner(kernel.region).block(kernel.region.body, Hazards(), s.Barrier())
+    body, _ = _Planner(kernel).block(kernel.region.body, Hazards(), s.Barrier())
     return replace(kernel, region=replace(kernel.region, body=body))
 
 
@@ -36,10 +36,10 @@ def _is_preamble(stmt: s.Stmt) -> bool:
 class _Planner:
     """`barrier` is the kind that joins the threads which run the code at hand."""
 
-    def __init__(self, region: s.Region) -> None:
-        views = (stmt for stmt in walk.statements(region.body) if isinstance(stmt, s.View))
+    def __init__(self, kernel: Kernel) -> None:
+        views = (stmt for stmt in walk.statements(kernel.region.body) if isinstance(stmt, s.View))
         self._offsets = {view.buffer: view.offset for view in views}
-        self._guards = Guards(region)
+        self._guards = Guards(kernel)
         self._names = (f"loaded_{i}" for i in itertools.count())
         self._touches = cache(lambda stmt: tuple(map(Touch.of, shared_accesses(stmt))))
         self._matters = cache(self._involves_shared_memory)

@@ -10,6 +10,7 @@ from warptune_compiler.ir.intrinsic import Call
 from warptune_compiler.ir.memory import Load, Ref, Scope
 from warptune_compiler.ir.text import expr_text
 from warptune_compiler.ir.types import BOOL
+from warptune_compiler.verify.uses import uses_of
 
 
 def check_convergence(region: s.Region) -> set[s.Stmt]:
@@ -24,6 +25,8 @@ class _Walker:
         self._region = region
         self.divergent: set[s.Stmt] = set()
         self._own: set[Var] = {region.thread}  # values that each thread has its own of
+        uses = (use for stmt in walk.statements(region.body) for use in uses_of(stmt))
+        self._written = {use.ref.buffer for use in uses if use.writes}
         self._named: dict[int, s.Role] = {}
 
     def block(self, block: s.Block, role: s.Role | None, split_by: s.Stmt | None) -> None:
@@ -49,7 +52,11 @@ class _Walker:
             return expr in self._own
         if isinstance(expr, Call):
             return expr.intrinsic.votes_at is None
-        return isinstance(expr, Load) or any(map(self._differs, expr.children))
+        if isinstance(expr, Load):  # only an input holds the same for all threads, at all times
+            buffer = expr.ref.buffer
+            if buffer.scope is not Scope.GLOBAL or buffer in self._written:
+                return True
+        return any(map(self._differs, expr.children))
 
     def _roles(self, stmt: s.Roles) -> None:
         end = 0

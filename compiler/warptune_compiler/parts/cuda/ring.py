@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import partial
-from typing import NamedTuple
+from typing import Generic, NamedTuple, TypeVar
 
 from warptune_compiler.allocator import Request, shared_bytes
 from warptune_compiler.intrinsics.tma import proxy_fence
@@ -19,9 +19,11 @@ from warptune_compiler.ir.builder import Builder
 from warptune_compiler.ir.expr import Expr, const
 from warptune_compiler.ir.intrinsic import Intrinsic
 from warptune_compiler.ir.ring import Pipeline
-from warptune_compiler.parts.cuda.streams import BoxLoader, Stream
+from warptune_compiler.parts.cuda.streams import BoxLoader, Stream, Walk
 from warptune_compiler.parts.cuda.tiles import Layout, Tile
 from warptune_compiler.parts.cuda.tiling import TileScheduler, Work
+
+W = TypeVar("W", bound=Walk)
 
 
 @dataclass(frozen=True)
@@ -64,27 +66,16 @@ class Consumer(NamedTuple):
     leads: Expr  # holds in one of them
 
 
-class Ring(ABC):
-    """Run `steps` for each work of each of the `consumers`. `tiles` then has a tile a stream."""
+class Loop(ABC, Generic[W]):
+    """In each of the `steps` of a walk, `tiles` has a tile of each stream."""
 
-    def __init__(
-        self,
-        b: Builder,
-        shape: RingShape,
-        streams: Sequence[Stream],
-        scheduler: TileScheduler,
-        block: Expr,
-        prefetches: bool,
-    ) -> None:
+    def __init__(self, b: Builder, shape: RingShape, streams: Sequence[Stream]) -> None:
         self._b, self.shape, self._streams = b, shape, streams
-        self._scheduler, self._block = scheduler, block
         self._pipe = self._open()
         self.tiles: list[Tile] = [
             layout.declare(b, f"{stream.name}_tile", self._pipe.ring)
             for layout, stream in zip(shape.layouts, streams, strict=True)
         ]
-        if prefetches and any(stream.is_constant for stream in streams):
-            self._prefetch(scheduler.first(b, block))
 
     @property
     def refill_branches(self) -> bool:
@@ -93,15 +84,8 @@ class Ring(ABC):
         threads = self._b.group.threads
         return not self.shape.by_tma and any(x.copy_branches(each, threads) for x, each in pairs)
 
-    @abstractmethod
-    def consumers(self) -> Iterator[Consumer]: ...
-
-    def works(self) -> Iterator[Work]:
-        for consumer in self.consumers():
-            yield from consumer.works
-
     def steps(
-        self, work: Work, wait: Callable[[int], Intrinsic] | None = None, lag: int = 0
+        self, work: W, wait: Callable[[int], Intrinsic] | None = None, lag: int = 0
     ) -> Iterator[Step]:
         """The loop along k.
 
@@ -130,15 +114,40 @@ class Ring(ABC):
     def _open(self) -> Pipeline: ...
 
     @abstractmethod
-    def _walking(self, work: Work, lag: int) -> AbstractContextManager[None]:
+    def _walking(self, work: W, lag: int) -> AbstractContextManager[None]:
         """What surrounds the steps of one work."""
 
     @abstractmethod
-    def _await(self, work: Work, index: Expr, lag: int, fences: bool) -> Callable[[], None]:
+    def _await(self, work: W, index: Expr, lag: int, fences: bool) -> Callable[[], None]:
         """Waits for a step's tiles, and gives its `refill`."""
 
     @abstractmethod
     def _finish(self, lag: int) -> None: ...
+
+
+class Ring(Loop[Work]):
+    """The loop of a product. Run `steps` for each work of each of the `consumers`."""
+
+    def __init__(
+        self,
+        b: Builder,
+        shape: RingShape,
+        streams: Sequence[Stream],
+        scheduler: TileScheduler,
+        block: Expr,
+        prefetches: bool,
+    ) -> None:
+        self._scheduler, self._block = scheduler, block
+        super().__init__(b, shape, streams)
+        if prefetches and any(stream.is_constant for stream in streams):
+            self._prefetch(scheduler.first(b, block))
+
+    @abstractmethod
+    def consumers(self) -> Iterator[Consumer]: ...
+
+    def works(self) -> Iterator[Work]:
+        for consumer in self.consumers():
+            yield from consumer.works
 
     def _prefetch(self, work: Work) -> None:
         for stream, layout in zip(self._streams, self.shape.layouts, strict=True):
@@ -146,22 +155,19 @@ class Ring(ABC):
                 stream.prefetch(self._b, layout, work, self.shape.stages)
 
 
-class CopyRing(Ring):
+class CopyLoop(Loop[W]):
     """Every thread both copies and multiplies."""
-
-    def consumers(self) -> Iterator[Consumer]:
-        yield Consumer(self._scheduler.works(self._b, self._block), self._b.group.thread.eq(0))
 
     def _open(self) -> Pipeline:
         return Pipeline.of_copies(self._b, self.shape.stages)
 
     @contextmanager
-    def _walking(self, work: Work, lag: int) -> Iterator[None]:
+    def _walking(self, work: W, lag: int) -> Iterator[None]:
         for index in self._b.loop("step", self.shape.stages - 1 - lag, unroll=1):
             self._fill(work, index)
         yield
 
-    def _await(self, work: Work, index: Expr, lag: int, fences: bool) -> Callable[[], None]:
+    def _await(self, work: W, index: Expr, lag: int, fences: bool) -> Callable[[], None]:
         ahead = self.shape.stages - 1 - lag
         if not ahead:
             self._fill(work, index)
@@ -173,12 +179,17 @@ class CopyRing(Ring):
     def _finish(self, lag: int) -> None:
         self._pipe.drain()
 
-    def _fill(self, work: Work, index: Expr) -> None:
+    def _fill(self, work: W, index: Expr) -> None:
         """Past the last step it fills a slot with zeros, so that the groups keep count."""
         k = self._b.let("k0", work.k_at(index))
         with self._pipe.filling():
             for stream, tile in zip(self._streams, self.tiles, strict=True):
                 stream.copy(self._b, tile, work, k)
+
+
+class CopyRing(CopyLoop[Work], Ring):
+    def consumers(self) -> Iterator[Consumer]:
+        yield Consumer(self._scheduler.works(self._b, self._block), self._b.group.thread.eq(0))
 
 
 class TmaRing(Ring):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol
 
 from warptune.internal.integers import cdiv
 from warptune_compiler.intrinsics.async_copy import SIZES, copy_async
@@ -22,11 +22,20 @@ from warptune_compiler.parts.cuda.tiling import Multicast, Work
 ALONE = Multicast(1, const(0))
 
 
+class Walk(Protocol):
+    """The steps that a loop takes along k, such as those of a product's `Work`."""
+
+    @property
+    def steps(self) -> Expr: ...
+
+    def k_at(self, step: Expr) -> Expr: ...
+
+
 @dataclass(frozen=True)
 class Stream:
     name: str
     operand: Operand[Any]
-    window: Callable[[Work, Expr], Window]  # of the tile for the step that starts at some k
+    window: Callable[[Any, Expr], Window]  # of the tile for a walk's step that starts at some k
     evict_first: bool = False  # its lines should leave L2 before others, being read only once
     is_constant: bool = False  # so that it is worth prefetching while the previous launch ends
     multicast: Multicast = ALONE
@@ -35,7 +44,7 @@ class Stream:
     def evict(self) -> Eviction:
         return "first" if self.evict_first else "normal"
 
-    def copy(self, b: Builder, tile: Tile, work: Work, k: Expr) -> None:
+    def copy(self, b: Builder, tile: Tile, work: Walk, k: Expr) -> None:
         """Fills the tile from all threads: by cp.async, if the operand is aligned enough."""
         layout, run, size = tile.layout, self.operand.run, self.operand.run_bytes
         window = self.window(work, k)

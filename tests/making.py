@@ -40,6 +40,13 @@ def conv(side, sources, results, dtype="float16", **fields):
     return parse_workload({"op": "conv2d", **sizes, "dtype": dtype, **fields})
 
 
+def attention(heads, kv_heads, q_length, kv_length, head_dim, dtype="float32", **fields):
+    sizes = {"heads": heads, "kv_heads": kv_heads, "q_length": q_length, "kv_length": kv_length}
+    return parse_workload(
+        {"op": "attention", **sizes, "head_dim": head_dim, "dtype": dtype, **fields}
+    )
+
+
 @cache
 def bundle_of(workload, target="cpu", template=None, **knobs):
     return build(workload, parse_target(target), template and Schedule(template, knobs))

@@ -6,6 +6,7 @@ import os
 
 from warptune.errors import InputError
 from warptune.internal.files import read_json
+from warptune.operators.attention import Attention
 from warptune.operators.conv2d import Conv2d
 from warptune.operators.fields import Range
 from warptune.operators.product import BatchMatmul, Gemv
@@ -14,6 +15,7 @@ from warptune.operators.signature import TensorSpec
 from warptune.operators.workload import Workload, parse_workload
 
 __all__ = [
+    "Attention",
     "BatchMatmul",
     "Conv2d",
     "Gemv",

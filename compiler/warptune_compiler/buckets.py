@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 
+from warptune.operators.workload import RangeRule
 from warptune.workloads import Range, Workload
 
 MAX_BUCKETS = 6
@@ -32,7 +33,7 @@ def buckets(workload: Workload) -> list[Bucket]:
         spread, name, i = max(candidates, default=(0.0, "", 0))
         if spread <= 2:
             break
-        boxes[i : i + 1] = _split(boxes[i], name, workload.range_rules[name].smallest_tile)
+        boxes[i : i + 1] = _split(boxes[i], name, workload.range_rules[name])
     return [_bucket(workload, box) for box in boxes]
 
 
@@ -42,13 +43,17 @@ def _spread(workload: Workload, name: str, box: _Box) -> float:
     if low == high:
         return 1.0
     rule = workload.range_rules[name]
+    if rule.one_is_alone and low == 1:
+        return math.inf
     return high / max(low - 1, 0.499 if rule.one_is_apart else rule.smallest_tile)
 
 
-def _split(box: _Box, name: str, smallest: int) -> list[_Box]:
+def _split(box: _Box, name: str, rule: RangeRule) -> list[_Box]:
     """Two boxes that meet at the power of two nearest the geometric middle, where tiles end too."""
     low, high = box[name]
-    middle = math.sqrt(max(low - 1, smallest / 2) * high)
+    middle = math.sqrt(max(low - 1, rule.smallest_tile / 2) * high)
+    if rule.one_is_alone and low == 1:
+        middle = 1
     last = min(max(2 ** round(math.log2(middle)), low), high - 1)
     return [{**box, name: (low, last)}, {**box, name: (last + 1, high)}]
 

@@ -31,6 +31,7 @@ DATA_TYPES = {
         DataType("int32", 4, "u32", 6),
         DataType("int8", 1, "u8", 3, sums="int32"),
         DataType("float8_e4m3fn", 1, "u8", 17, in_numpy=False),
+        DataType("bool", 1, "u8", 9),
     )
 }
 ITEM_BYTES = {name: row.bytes for name, row in DATA_TYPES.items()}

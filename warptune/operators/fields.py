@@ -20,6 +20,8 @@ from warptune.internal.dtypes import ALIASES, WORKLOAD_TYPES
 
 MAX_DIMENSION = 2**30
 
+_FACTOR_LIMIT = 2.0**14  # beyond it, float16 has no inputs that give results of unit size
+
 
 class Model(BaseModel):
     """A frozen model that names the nearest field when it is given an unknown one."""
@@ -60,6 +62,17 @@ Dtype = Annotated[
 ]
 
 Size = Annotated[int, BeforeValidator(lambda value: normalize.whole(value, 1, MAX_DIMENSION))]
+
+
+def _factor(value: object) -> float:
+    number = normalize.real(value)
+    if not 1 / _FACTOR_LIMIT <= abs(number) <= _FACTOR_LIMIT:
+        raise ValueError(f"must be from 2^-14 to 2^14 in magnitude, not {normalize.shown(value)}")
+    return number
+
+
+Factor = Annotated[float, BeforeValidator(_factor)]
+"""A number that multiplies sums of products."""
 
 
 class Range(Model):

@@ -9,12 +9,10 @@ from typing import Annotated, Any, ClassVar, Literal, NamedTuple, get_args
 
 import numpy as np
 from numpy.typing import NDArray
-from pydantic import BeforeValidator
 
 from warptune.errors import InputError
-from warptune.internal import normalize
 from warptune.internal.dtypes import DATA_TYPES, ERROR_BOUNDS
-from warptune.operators.fields import Dtype, one_of
+from warptune.operators.fields import Dtype, Factor, one_of
 from warptune.operators.signature import TensorSpec
 from warptune.operators.workload import (
     Exact,
@@ -30,7 +28,6 @@ Residual = Literal["none", "before_activation", "after_activation"]
 
 _ALIASES = {"swish": "silu", "gelu_tanh": "gelu", "hard_swish": "hardswish"}
 _EXACT_ACTIVATIONS = ("none", "relu", "relu6")
-_ALPHA_LIMIT = 2.0**14  # beyond it, float16 has no inputs that give results of unit size
 _CHUNK = 1 << 21  # elements that are widened to float64 at a time
 _LONG_SUM = 4096  # terms, past which smaller integers keep one term visible in the rounded sum
 
@@ -51,13 +48,6 @@ ACTIVATIONS: dict[Activation, Callable[[Exact], Exact]] = {
 }
 
 
-def _alpha(value: object) -> float:
-    number = normalize.real(value)
-    if not 1 / _ALPHA_LIMIT <= abs(number) <= _ALPHA_LIMIT:
-        raise ValueError(f"must be from 2^-14 to 2^14 in magnitude, not {normalize.shown(value)}")
-    return number
-
-
 class ProductTypes(NamedTuple):
     """The types of a product's two operands in memory, of its sums and of its result."""
 
@@ -73,7 +63,7 @@ class FusedWorkload(Workload):
     bias: bool = False
     activation: Annotated[Activation, one_of(*get_args(Activation), aliases=_ALIASES)] = "none"
     allow_tf32: bool = False
-    alpha: Annotated[float, BeforeValidator(_alpha)] = 1.0
+    alpha: Factor = 1.0
     residual: Annotated[Residual, one_of(*get_args(Residual))] = "none"
     out_dtype: Dtype | None = None
     pack_once: bool = False

@@ -15,6 +15,7 @@ _BUILT_IN = {
     "batch_matmul": "warptune.operators.product:BatchMatmul",
     "gemv": "warptune.operators.product:Gemv",
     "conv2d": "warptune.operators.conv2d:Conv2d",
+    "attention": "warptune.operators.attention:Attention",
 }
 
 

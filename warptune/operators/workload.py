@@ -36,6 +36,7 @@ class RangeRule(NamedTuple):
 
     smallest_tile: int = 16  # sizes below this are alike to a kernel
     one_is_apart: bool = False  # whether the size 1 deserves a bucket of its own
+    one_is_alone: bool = False  # whether it gets one however wide the range is
 
 
 @dataclass(frozen=True)
@@ -138,6 +139,9 @@ class Workload(Model):
         if kind == "integer":
             return draw_from((-2, -1, 1, 2), count, rng)
         return rng.standard_normal(count, np.float32)
+
+    def add_hard_cases(self, tensors: Tensors, rng: np.random.Generator) -> None:
+        """Edits the drawn `integer` inputs in place, to add what independent draws never reach."""
 
     def accepts(self, kernel: KernelTraits) -> bool:
         """Whether a kernel, whose error is known, meets the `constraints`."""

@@ -14,6 +14,7 @@ export function workloadOptions(workload, names, replace) {
     const changed = { ...workload, [name]: value };
     if (value === undefined) delete changed[name];
     if (Array.isArray(workload.constants)) changed.constants = carriedConstants(workload, changed);
+    if (name === "mask" && !value) delete changed.mask_axes;
     replace(changed);
   }
   const menu = (name, values, value, change) => field(name, choice([...new Set([...values, `${value}`])], `${value}`, change));
@@ -31,8 +32,11 @@ export function workloadOptions(workload, names, replace) {
     set("quant", format === "none" ? undefined : { group_size: 128, ...quant, format, act_order, activations });
   }
   const menus = { activation: names.activation, residual: names.residual, out_dtype: ["as dtype", "float32"] };
-  return div("row fields",
-    menu("dtype", names.dtype, workload.dtype ?? "", (value) => set("dtype", value)),
+  const dtype = menu("dtype", names.dtype, workload.dtype ?? "", (value) => set("dtype", value));
+  if (workload.op === "attention") {
+    return div("row fields", dtype, optional(["mask", names.mask]), typed("window", "none"), flag("causal"), flag("lengths"));
+  }
+  return div("row fields", dtype,
     typed("alpha", "1"), Object.entries(menus).map(optional),
     isProduct(workload) && menu("quant", ["none", ...names.format], quant?.format ?? "none", setFormat),
     isConvolution(workload) && [typed("groups", "1"), typed("padding", "[t, l, b, r]")],
@@ -48,7 +52,8 @@ function weightsOf({ quant }) {
 }
 
 const optionalInputs = (workload) =>
-  [...weightsOf(workload), workload.bias && "bias", (workload.residual ?? "none") !== "none" && "residual"].filter(Boolean);
+  [...weightsOf(workload), workload.bias && "bias", (workload.residual ?? "none") !== "none" && "residual",
+    (workload.mask ?? "none") !== "none" && "mask", workload.lengths && "lengths"].filter(Boolean);
 
 // A list of constants loses the inputs that a change removes. Constant weights stay so in their new format.
 function carriedConstants(before, after) {

@@ -14,6 +14,9 @@ const EXAMPLES = {
   }),
   "Residual convolution": workloadText(BLOCK),
   "Depthwise convolution": workloadText(DEPTHWISE),
+  "Attention": workloadText({
+    op: "attention", heads: 9, kv_heads: 3, q_length: 1, kv_length: 2048, head_dim: 64, dtype: "float32", lengths: true, causal: true,
+  }),
   "A job": itemsText([{ workload: BLOCK, weight: 3 }, { workload: DEPTHWISE, weight: 1 }]),
 };
 

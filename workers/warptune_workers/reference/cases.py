@@ -15,7 +15,7 @@ from warptune.operators.workload import Exact, InputKind
 from warptune.workloads import TensorSpec, Workload
 from warptune_workers.reference.inputs import Sizes, draw_flat, draw_inputs
 
-ALIGNED_ELEMENTS = 8  # a multiple of 16 bytes, in every dtype
+ALIGNED_ELEMENTS = 16  # a multiple of 16 bytes, in every dtype
 
 
 @dataclass(frozen=True)

@@ -22,10 +22,13 @@ def draw_inputs(workload: Workload, kind: InputKind, seed: int) -> dict[str, NDA
     """Every input of a fixed workload."""
     rng = np.random.default_rng(seed)
     shapes = {spec: spec.shape_at({}) for spec in workload.inputs}
-    return {
+    tensors = {
         spec.name: draw_flat(workload, spec, kind, math.prod(shape), rng).reshape(shape)
         for spec, shape in shapes.items()
     }
+    if kind == "integer":
+        workload.add_hard_cases(tensors, rng)
+    return tensors
 
 
 def draw_flat(

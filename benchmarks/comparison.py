@@ -285,7 +285,8 @@ def _set_up_torch(workload, device):
     torch.set_grad_enabled(False)
     torch.set_num_threads(host_cpu().threads)
     torch.backends.cudnn.benchmark = True
-    torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = workload.allow_tf32
+    tf32 = peers.allows_tf32(workload)
+    torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = tf32
     if device.kind == "cuda" and not device.emulated:
         torch.cuda.set_device(device.index)
 

@@ -47,6 +47,10 @@ VARIATIONS = {
         {**_FED, "cluster_n": 2},
     ],
     "matmul_mma": [{**_SPLIT, "reduction": "last_block"}, {**_SPLIT, "reduction": "launch"}],
+    "attention_mma": [
+        {"warp_rows": 16, "queries": "shared", "split_keys": 2, "reduction": "last_block"},
+        {"warp_keys": 16, "warps_keys": 2, "reduction": "launch"},
+    ],
     "gemv_simt": [{"evict_first": True}],
     "int4_mma": [{"feed": "tma", "evict_first": True}],
 }

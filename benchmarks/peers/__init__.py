@@ -38,13 +38,15 @@ class Peer(NamedTuple):
 
     def error_bound(self, workload):
         """In 16 bits, libraries round between the steps that we fuse."""
-        if self.ranked and workload.dtype == "float32" and not workload.allow_tf32:
+        if self.ranked and workload.dtype == "float32" and not allows_tf32(workload):
             return workload.default_error_bound
         return _LOOSE_ERROR
 
 
 def peers_for(workload, on_gpu, with_compile=False):
     """The peers that apply, by the names that the table shows."""
+    if workload.op == "attention":
+        return _gpu_attention(workload) if on_gpu else _cpu_attention(workload)
     quantized = getattr(workload, "quant", None) is not None
     if workload.op == "conv2d":
         found = _gpu_convolutions(workload) if on_gpu else _cpu_convolutions(workload)
@@ -61,6 +63,10 @@ def peers_for(workload, on_gpu, with_compile=False):
     if with_compile:
         found["torch.compile"] = Peer("pytorch.max_autotune", ranked=not quantized)
     return found
+
+
+def allows_tf32(workload):
+    return getattr(workload, "allow_tf32", False)
 
 
 def why_unfair(workload):
@@ -83,11 +89,26 @@ def as_array(workload, result):
 
 def unfused(workload):
     """The same product with no epilogue. A gated layer keeps both halves of its columns."""
+    if workload.op == "attention":
+        return workload
     fields = {"bias": False, "activation": "none", "alpha": 1, "residual": "none"}
     fields["constants"] = [name for name in workload.constants if name not in ("bias", "residual")]
     if getattr(workload, "gated", False):
         fields |= {"gated": False, "n": workload.columns}
     return type(workload).model_validate(workload.to_json() | fields)
+
+
+def _gpu_attention(workload):
+    if workload.dtype == "float32" or workload.mask != "none":  # flash takes neither
+        return {"PyTorch": Peer("attention.default")}
+    return {"PyTorch flash": Peer("attention.flash"), "cuDNN": Peer("attention.cudnn")}
+
+
+def _cpu_attention(workload):
+    found = {"PyTorch": Peer("attention.default")}
+    if workload.q_length == 1 and workload.group > 1 and workload.mask == "none":
+        found["PyTorch, heads as rows"] = Peer("attention.grouped")
+    return found
 
 
 def _cpu_convolutions(workload):

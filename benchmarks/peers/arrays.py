@@ -53,6 +53,18 @@ def addends(workload, inputs):
     return inputs.get("bias"), residual
 
 
+def attention_mask(workload, inputs):
+    """One mask that also says what causality and the window hide. None if nothing is hidden."""
+    (_, queries, keys), mask = workload.largest, inputs.get("mask")
+    if not workload.causal or queries == 1:
+        return mask
+    first, end = (each[:, None] for each in workload.seen(np.arange(queries), keys))
+    seen = ((first <= np.arange(keys)) & (np.arange(keys) < end))[None, None]
+    if workload.mask == "additive":
+        return np.where(seen, mask, -np.inf).astype(mask.dtype)
+    return seen if mask is None else seen & mask
+
+
 def numpy_product(workload, inputs, device):
     a, b = matrices(workload, inputs)
     extras = [each for each in addends(workload, inputs) if each is not None]

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 import warptune
 from tests.compiler.test_templates import random_workload
-from tests.making import SUITES, assert_close, conv, gemv, matmul, problem, span
+from tests.making import SUITES, assert_close, attention, conv, gemv, matmul, problem, span
 from warptune import InputError, read_workloads
 from warptune.internal.host import can_run
 from warptune.internal.plan import evaluate
@@ -30,6 +30,8 @@ EXTREMES = [
     conv(1, 1, 1, padding=1, algorithm="winograd"),
     conv(2048, 3, 2048, "float32", kernel=11, stride=4, batch=span(1, 64)),
     conv(9, 4096, 4096, "float32", algorithm="winograd", allow_tf32=True, max_error=1e-5),
+    attention(64, 1, span(1, 2**17), span(1, 2**20), 256, "bfloat16", lengths=True, causal=True),
+    attention(1, 1, 1, 1, 1, "float16", batch=2**20, mask="bool"),
 ]
 
 

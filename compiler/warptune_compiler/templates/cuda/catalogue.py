@@ -6,6 +6,8 @@ from typing import Any
 
 from warptune_compiler.parts.template import Template
 from warptune_compiler.templates.cuda import int4, mma, simt, wgmma
+from warptune_compiler.templates.cuda.attention import AttentionMma
+from warptune_compiler.templates.cuda.attention_simt import AttentionSimt
 from warptune_compiler.templates.cuda.depthwise import Depthwise
 from warptune_compiler.templates.cuda.gemv_mma import GemvMma
 from warptune_compiler.templates.cuda.gemv_ring import GemvRing
@@ -27,4 +29,6 @@ TEMPLATES: tuple[type[Template[Any, Any]], ...] = (
     wgmma.WinogradWgmma,
     mma.WinogradMma,
     simt.WinogradSimt,
+    AttentionMma,
+    AttentionSimt,
 )

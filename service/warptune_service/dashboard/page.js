@@ -35,7 +35,7 @@ export class Page {
     const operators = Object.values(schemas).map((each) => each.properties).filter((fields) => fields?.op?.const);
     const names = (field) => [...new Set(operators.flatMap((fields) => fields[field]?.enum ?? fields[field]?.const ?? []))];
     const format = Object.values(schemas).find((each) => each.title === "Quant").properties.format.enum;
-    return { op: names("op"), dtype: names("dtype"), activation: names("activation"), residual: names("residual"), format };
+    return { op: names("op"), dtype: names("dtype"), activation: names("activation"), residual: names("residual"), mask: names("mask"), format };
   }
 
   // Gets what never changes, such as a record's code, only once.

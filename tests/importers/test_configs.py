@@ -153,6 +153,21 @@ def test_epilogues_are_those_that_the_fuser_finds_in_the_traced_model(transforme
         read(config(), epilogues=True, tensor_parallel=2)
 
 
+def test_nothing_is_fused_across_the_modules_that_optimize_compiles_apart(transformers, config):
+    assert "1001x256 nt float16" in epilogues(read(config("gemma2"), batch="16", epilogues=True))
+    sizes = {"d_kv": 32, "d_ff": 512, "num_decoder_layers": 3}
+    found = epilogues(read(config("t5", **sizes), batch="16", epilogues=True))
+    assert found["512x256 nt float16"] == 3  # each block's own keys and values of the encoder
+
+
+@pytest.mark.parametrize(
+    ("family", "layer"),
+    [("bert", "512x256 nt float16 +bias +gelu_erf"), ("falcon", "1024x256 nt float16 +gelu_erf")],
+)
+def test_other_families_epilogues(transformers, config, family, layer):
+    assert epilogues(read(config(family), batch="16", epilogues=True))[layer] == 2
+
+
 def test_a_mixtures_experts_stay_as_they_are_listed(transformers, config):
     found = epilogues(read(config("mixtral"), batch="16", epilogues=True))
     assert (found["384x256 nt float16"], found["512x256 nt float16"]) == (2, 8)

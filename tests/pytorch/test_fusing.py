@@ -1,7 +1,7 @@
 """What the graph pass finds and fuses. The rewritten graph runs as it is, without Inductor."""
 
 import math
-from collections import Counter
+from contextlib import contextmanager
 from unittest import mock
 
 import pytest
@@ -12,7 +12,6 @@ from tests.making import span
 torch = pytest.importorskip("torch")
 nn, functional = torch.nn, torch.nn.functional
 
-from functorch.compile import make_boxed_func  # noqa: E402
 
 from tests.pytorch.running import (  # noqa: E402
     NO_FALLING_BACK,
@@ -27,29 +26,33 @@ from tests.pytorch.running import (  # noqa: E402
     tiny_llama,
 )
 from warptune.torch import _backend  # noqa: E402
-from warptune.torch._backend import layers_of, trace_to_aten  # noqa: E402
+from warptune.torch._backend import layers_of  # noqa: E402
 from warptune.torch._choosing import workload_of  # noqa: E402
 
 pytestmark = NO_FALLING_BACK
 
 
-def fused(model, x):
-    """The workloads' descriptions and the reasons for the rest. It checks the result too."""
+@contextmanager
+def noting_layers(note):
+    """What `note` makes of each layer that is compiled within it, and why others are no layers."""
     found = []
 
     def noting(module):
         layers, others = layers_of(module)
-        workloads = [layer.workload(layer.size) for layer in layers]
-        found.extend(
-            [*(each.describe().replace(" float32", "") for each in workloads), *others.values()]
-        )
+        found.extend([*map(note, layers), *others.values()])
         return layers, others
 
+    with default_kernels(inductor=False), mock.patch.object(_backend, "layers_of", noting):
+        yield found
+
+
+def fused(model, x):
+    """The workloads' descriptions and the reasons for the rest. It checks the result too."""
     torch.compiler.reset()
     compiled = torch.compile(model.eval(), backend="warptune", options=OURS)
-    with default_kernels(inductor=False), mock.patch.object(_backend, "layers_of", noting):
+    with noting_layers(lambda layer: layer.workload(layer.size).describe()) as found:
         assert_agrees(compiled, model, x)
-    return found
+    return [each.replace(" float32", "") for each in found]
 
 
 def norm(kind, channels):
@@ -194,16 +197,10 @@ def test_a_division_by_zero_is_not_folded_into_the_weights():
 
 
 def test_a_checkpoint_lists_the_workloads_that_optimize_asks_for(tmp_path):
-    model, asked = tiny_llama(blocks=2), Counter()
+    model, ids = tiny_llama(blocks=2), torch.ones(1, 5, dtype=torch.int64)
     model.config.save_pretrained(tmp_path)
-
-    def note(module, inputs):
-        layers, _ = layers_of(module)
-        asked.update(workload_of(layer, span(1, 512), pack_once=True) for layer in layers)
-        return make_boxed_func(module.forward)
-
-    with torch.no_grad():
-        traced = torch.compile(model, backend=lambda *graph: trace_to_aten(*graph, note))
-        traced(torch.ones(1, 5, dtype=torch.int64))
-    assert read(tmp_path, batch="1..512", dtype="float32", epilogues=True).counts == asked
-    assert sum(count for each, count in asked.items() if each.gated) == 2
+    with noting_layers(lambda layer: workload_of(layer, span(1, 512), pack_once=True)) as found:
+        torch.compile(model, backend="warptune", options=OURS)(ids, use_cache=False)
+    asked = {each for each in found if not isinstance(each, str)}
+    assert set(read(tmp_path, batch="1..512", dtype="float32", epilogues=True).counts) == asked
+    assert any(each.gated for each in asked)

@@ -9,10 +9,10 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from warptune.errors import InputError
+from warptune.fusion.regions import find_regions
 from warptune.torch._examples import as_function
 from warptune.torch._modules import evaluating
 from warptune.torch._proxy import make_proxy, original_of, owner_of
-from warptune.torch._regions import find_regions
 from warptune.torch._settings import Settings
 
 # The functions import the rest when they are called, since loading Inductor takes seconds.

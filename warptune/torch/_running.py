@@ -15,10 +15,10 @@ import torch.fx.experimental._config as shape_config
 from torch.nn.modules.module import _has_any_global_hook
 from torch.utils._pytree import tree_leaves
 
+from warptune.fusion.regions import kind_of
 from warptune.torch import _caches
 from warptune.torch._backend import Backend
 from warptune.torch._proxy import Forward, Module
-from warptune.torch._regions import kind_of
 from warptune.torch._watching import require_originals
 
 _MOST_GRAPHS = 512  # of one function. Dynamo's own limit would stop at blocks that cannot share.

@@ -8,17 +8,26 @@ from typing import Any
 
 import torch
 from torch.fx.experimental.proxy_tensor import make_fx
+from torch.utils._pytree import tree_map_only
 
 from warptune.errors import InputError
 from warptune.fusion import layers as fused
 from warptune.fusion.aten import fuse_graph
 from warptune.fusion.graph import Node
+from warptune.fusion.regions import find_regions
 from warptune_service.importers.huggingface.layers import Fusion
+
+_TRANSPOSES = (
+    torch.ops.aten.t.default,
+    torch.ops.aten.permute.default,
+    torch.ops.aten.transpose.int,
+)
 
 
 def find_fusions(model: Any, modules: Mapping[str, Any]) -> list[Fusion]:
     """What `optimize` would make of these of the model's modules, which are given by name."""
     tensors = dict(model.named_parameters()) | dict(model.named_buffers())
+    _separate_regions(model)
     graph = _trace(model.eval(), tensors)
     owners = defaultdict(list)  # a tied weight has several
     for name, module in modules.items():
@@ -30,6 +39,20 @@ def find_fusions(model: Any, modules: Mapping[str, Any]) -> list[Fusion]:
     return [each for layer in layers if (each := _fusion(layer, names))]
 
 
+def _separate_regions(model: Any) -> None:
+    """`optimize` compiles each region apart, so nothing may be fused across a region's edge."""
+
+    def opaque(values: Any) -> Any:
+        """Any operation will do that the fuser does not know, since the trace has no values."""
+        return tree_map_only(
+            torch.Tensor, lambda x: x.sin() if x.is_floating_point() else x, values
+        )
+
+    for region in find_regions(model, whole=False):
+        region.register_forward_pre_hook(lambda _, *inputs: opaque(inputs), with_kwargs=True)
+        region.register_forward_hook(lambda _, inputs, result: opaque(result))
+
+
 def _trace(model: Any, tensors: dict[str, torch.Tensor]) -> torch.fx.Graph:
     def run(values: list[torch.Tensor], example: dict[str, torch.Tensor]) -> Any:
         state = dict(zip(tensors, values, strict=True))
@@ -38,11 +61,11 @@ def _trace(model: Any, tensors: dict[str, torch.Tensor]) -> torch.fx.Graph:
     try:
         model.set_experts_implementation("batched_mm")  # whose shapes do not depend on the routing
         example = {name: each.to("meta") for name, each in model.dummy_inputs.items()}
-        # Without a mask, a model reads its positions' values to look for packed sequences.
-        example["attention_mask"] = torch.ones_like(example["input_ids"])
-        tracer = make_fx(torch.func.functionalize(run), tracing_mode="fake")
+        inputs = list(tensors.values()), example
         with torch.no_grad():
-            graph = tracer(list(tensors.values()), example).graph
+            # In one step, transformers would not see that it is traced, and would read values.
+            traced = make_fx(run, tracing_mode="fake")(*inputs)
+            graph = make_fx(torch.func.functionalize(traced), tracing_mode="fake")(*inputs).graph
     except Exception as error:  # the model's code may raise anything
         cause = str(error).strip().partition("\n")[0]
         raise InputError(
@@ -59,7 +82,7 @@ def _fusion(layer: fused.Layer, names: Mapping[torch.fx.Node, list[str]]) -> Fus
         weights = branch.product.inputs[1]
         assert isinstance(weights, Node)
         node = weights.source
-        owners = names.get(node.args[0] if node.target == torch.ops.aten.t.default else node)
+        owners = names.get(node.args[0] if node.target in _TRANSPOSES else node)
         if not owners:
             return None
         found.append(owners[0])

@@ -10,8 +10,8 @@ from collections import Counter
 from collections.abc import Hashable, Iterator
 
 import torch
+from torch.nn import Module
 
-Module = torch.nn.Module
 
 _MANY_BLOCKS = 8  # with fewer, one graph of the whole model is worth its time to compile
 

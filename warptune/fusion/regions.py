@@ -12,7 +12,6 @@ from collections.abc import Hashable, Iterator
 import torch
 from torch.nn import Module
 
-
 _MANY_BLOCKS = 8  # with fewer, one graph of the whole model is worth its time to compile
 
 

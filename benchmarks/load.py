@@ -1,25 +1,24 @@
 """The service under load: lookups while a search runs, results from many workers, and its memory.
 
-Give it an empty database and a Redis of their own. The workers are stand-ins that speak the real
+It starts a PostgreSQL server and a Redis of its own. The workers are stand-ins that speak the real
 protocol, take their batches from the broker, and make their times up. Each of the 32 takes 50 ms
 for a trial, so together they could deliver 640 results a second.
 """
 
 import argparse
-import json
 import os
-import subprocess
-import sys
+import re
 import threading
 import time
-from contextlib import closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from multiprocessing import get_context
 from random import Random
+from tempfile import TemporaryDirectory
 
 import filling
 import numpy as np
-import psutil
 
+from tests.service.servers import Postgres, Redis, Service
 from warptune import Client, __version__
 from warptune_service.store.database import Database
 from warptune_workers.node import broker
@@ -94,7 +93,7 @@ def searching(url, broker_url, workers, trial_s):
             process.kill()
 
 
-def time_lookups(url, stored, count=3000):
+def time_lookups(url, stored, count):
     times, rng = [], Random(0)
     with Client(url) as client:
         for workload in [filling.workload(rng.randrange(stored)) for _ in range(count)]:
@@ -106,8 +105,7 @@ def time_lookups(url, stored, count=3000):
     print(f"lookups among {stored:,} records: median {median:.1f} ms, p99 {p99:.1f} ms")
 
 
-def time_results(trials_done, service, seconds):
-    family = [service, *service.children(recursive=True)]
+def time_results(trials_done, family, seconds):
     start, before, memory = time.monotonic(), trials_done(), []
     for _ in range(6):
         time.sleep(seconds / 6)
@@ -120,42 +118,29 @@ def time_results(trials_done, service, seconds):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--db", required=True)
-    parser.add_argument("--broker", required=True)
+    parser.add_argument("--db", help="an empty database; by default, a new PostgreSQL server's")
+    parser.add_argument("--broker", help="by default, a new Redis")
     parser.add_argument("--trials", type=int, default=1_000_000)
     parser.add_argument("--records", type=int, default=2000)
+    parser.add_argument("--lookups", type=int, default=3000)
     parser.add_argument("--seconds", type=float, default=60)
     options = parser.parse_args()
-    command = [
-        sys.executable,
-        "-m",
-        "warptune_service",
-        "serve",
-        "--json",
-        "--port",
-        "0",
-        "--db",
-        options.db,
-        "--broker",
-        options.broker,
-    ]
-    without_tokens = {
-        name: value for name, value in os.environ.items() if not name.endswith("_TOKEN")
-    }
-    with closing(Database(options.db)) as database:
+    with ExitStack() as exits:
+        # With no tokens, the service and the stand-ins share the secret in this home.
+        for name in [name for name in os.environ if re.fullmatch("WARPTUNE.*_TOKEN", name)]:
+            del os.environ[name]
+        os.environ["WARPTUNE_HOME"] = exits.enter_context(TemporaryDirectory())
+        db = options.db or exits.enter_context(closing(Postgres())).new_database()
+        broker_url = options.broker or exits.enter_context(closing(Redis())).url
+        database = exits.enter_context(closing(Database(db)))
         filling.add_trials(database, options.trials)
-        service = psutil.Popen(command, stdout=subprocess.PIPE, env=without_tokens)
-        try:
-            url = json.loads(service.stdout.readline())["url"]
-            for first, last in ((0, options.records), (options.records, 10 * options.records)):
-                filling.add_records(database, range(first, last))
-                with searching(url, options.broker, workers=1, trial_s=0.1):
-                    time_lookups(url, last)
-            with searching(url, options.broker, workers=32, trial_s=0.05) as trials_done:
-                time_results(trials_done, service, options.seconds)
-        finally:
-            service.terminate()
-            service.wait()
+        service = exits.enter_context(Service(db, "--broker", broker_url))
+        for first, last in ((0, options.records), (options.records, 10 * options.records)):
+            filling.add_records(database, range(first, last))
+            with searching(service.url, broker_url, workers=1, trial_s=0.1):
+                time_lookups(service.url, last, options.lookups)
+        with searching(service.url, broker_url, workers=32, trial_s=0.05) as trials_done:
+            time_results(trials_done, service.family(), options.seconds)
 
 
 if __name__ == "__main__":

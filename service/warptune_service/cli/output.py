@@ -21,6 +21,8 @@ from warptune.internal.files import replacing
 from warptune.workloads import Workload
 from warptune_service.cli.options import Format
 
+_MOST_WRAPPED_ROWS = 1000  # wrapping takes about a millisecond a row
+
 notes = Console(stderr=True, markup=False, highlight=False, soft_wrap=True)
 
 
@@ -30,12 +32,17 @@ def print_json(items: Sequence[Mapping[str, Any]]) -> None:
 
 
 def print_table(headings: Sequence[str], rows: Sequence[Sequence[object]]) -> None:
-    table = Table(*headings, box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False)
-    for row in rows:
-        table.add_row(*map(str, row))
-    console = Console(markup=False, highlight=False)
-    console.width = console.width if console.is_terminal else 200
-    console.print(table)
+    """Aligned columns. A terminal gets them wrapped to its width, unless the table is long."""
+    cells, console = [list(map(str, row)) for row in rows], Console(markup=False, highlight=False)
+    if console.is_terminal and len(cells) <= _MOST_WRAPPED_ROWS:
+        table = Table(*headings, box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False)
+        for row in cells:
+            table.add_row(*row)
+        console.print(table)
+        return
+    widths = [max(map(len, column)) for column in zip(headings, *cells, strict=True)]
+    for line in (headings, ["-" * width for width in widths], *cells):
+        print("   ".join(map(str.ljust, line, widths)).rstrip())
 
 
 def duration(microseconds: float | None) -> str:

@@ -196,11 +196,15 @@ def of_tasks(connection: sa.Connection, ids: Collection[int]) -> dict[int | None
 
 
 def views(connection: sa.Connection, rows: Sequence[RecordRow]) -> list[api.Record]:
-    alike = defaultdict(list)
-    for some in chunks(sorted({row.lookup_key for row in rows})):
-        for row in read_all(connection, RecordRow, CURRENT.where(records.c.lookup_key.in_(some))):
+    """The records as the API shows them."""
+    shown = []
+    for some in chunks(rows):
+        alike = defaultdict(list)
+        filed = {"keys": list({row.lookup_key for row in some})}
+        for row in read_all(connection, RecordRow, _BY_KEYS, filed):
             alike[row.lookup_key, row.device].append(row)
-    return [_view(row, alike[row.lookup_key, row.device]) for row in rows]
+        shown += [_view(row, alike[row.lookup_key, row.device]) for row in some]
+    return shown
 
 
 def file_name(row: RecordRow) -> str:

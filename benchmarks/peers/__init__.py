@@ -108,6 +108,11 @@ def _cpu_attention(workload):
     found = {"PyTorch": Peer("attention.default")}
     if workload.q_length == 1 and workload.group > 1 and workload.mask == "none":
         found["PyTorch, heads as rows"] = Peer("attention.grouped")
+    if workload.dtype == "float32":
+        found["MultiHeadAttention"] = Peer("onnx_runtime.multi_head_attention")
+    is_causal = workload.causal or workload.q_length == 1
+    if is_causal and workload.dtype != "bfloat16" and workload.mask == "none":
+        found["GroupQueryAttention"] = Peer("onnx_runtime.group_query_attention")
     return found
 
 

@@ -4,11 +4,12 @@ import numpy as np
 import onnxruntime
 from onnx import helper, numpy_helper
 
-from peers.arrays import PeerCall, addends, int4_weights
+from peers.arrays import PeerCall, addends, attention_mask, int4_weights
 from warptune.internal.host import host_cpu
 from warptune_workers.backends.cpu import aligned_copy
 
-_OPSETS = (helper.make_opsetid("", 20), helper.make_opsetid("com.microsoft", 1))
+_CONTRIB = "com.microsoft"
+_OPSETS = (helper.make_opsetid("", 20), helper.make_opsetid(_CONTRIB, 1))
 _IR_VERSION = 10
 _FLOAT32_MATH, _INT8_MATH = 1, 4  # MatMulNBits's accuracy levels
 
@@ -34,9 +35,9 @@ class _Graph:
         self.nodes.append(helper.make_node(op, operands, [name], **attributes))
         return name
 
-    def model(self, result, like):
+    def model(self, results):
         inputs = [_declared(name, array) for name, array in self.feeds.items()]
-        outputs = [_declared(result, like)]
+        outputs = [_declared(name, array) for name, array in results.items()]
         graph = helper.make_graph(self.nodes, "layer", inputs, outputs, self.initializers)
         return helper.make_model(graph, opset_imports=_OPSETS, ir_version=_IR_VERSION)
 
@@ -48,15 +49,75 @@ def session(workload, inputs, device, accuracy=_FLOAT32_MATH):
     else:
         result = _product(graph, workload, inputs, accuracy)
         shape = shape[1:] if workload.batch == 1 else shape
-    out = aligned_copy(np.zeros(shape, workload.dtype))
+    return _runner(graph, result, aligned_copy(np.zeros(shape, workload.dtype)))
+
+
+def multi_head_attention(workload, inputs, device):
+    """Its queries and result are `blhd`. It cannot share keys, so they are repeated beforehand."""
+    graph, (q, k, v) = _Graph(), workload.by_head(inputs)
+    k, v = (np.repeat(each, workload.group, axis=1) for each in (k, v))
+    is_bhld = (workload.kv_layout or workload.layout) == "bhld"
+    arrays = [_side_by_side(q), *(aligned_copy(x) if is_bhld else _side_by_side(x) for x in (k, v))]
+    operands = [*map(graph.input, arrays), "", ""]
+    is_square = workload.q_length == k.shape[2] and workload.mask == "none"
+    is_unidirectional = workload.causal and is_square and not workload.window
+    if not is_unidirectional and (mask := attention_mask(workload, inputs)) is not None:
+        bias = np.where(mask, 0, -np.inf) if mask.dtype == bool else mask
+        bias = np.broadcast_to(bias, (*bias.shape[:2], workload.q_length, k.shape[2]))
+        operands.append(graph.input(aligned_copy(bias.astype(workload.dtype))))
+    options = {"num_heads": workload.heads, "unidirectional": int(is_unidirectional)}
+    result = graph.node(
+        "MultiHeadAttention", *operands, domain=_CONTRIB, scale=workload.score_scale, **options
+    )
+    return _attention_runner(graph, result, workload, arrays[0])
+
+
+def group_query_attention(workload, inputs, device):
+    """With its cache in place. It also copies the new keys and values there, which ours does not."""
+    graph, (q, k, v), (batch, queries, keys) = _Graph(), workload.by_head(inputs), workload.largest
+    arrays = [_side_by_side(each[:, :, -queries:]) for each in (q, k, v)]
+    arrays += [aligned_copy(np.ascontiguousarray(each)) for each in (k, v)]
+    arrays += [np.full(batch, keys - 1, np.int32), np.array([keys], np.int32)]
+    options = {"num_heads": workload.heads, "kv_num_heads": workload.kv_heads}
+    options |= {"scale": workload.score_scale, "local_window_size": workload.window or -1}
+    result = graph.node(
+        "GroupQueryAttention", *map(graph.input, arrays), domain=_CONTRIB, **options
+    )
+    cache = {"present_key": arrays[3], "present_value": arrays[4]}
+    graph.nodes[-1].output.extend(cache)
+    return _attention_runner(graph, result, workload, arrays[0], cache)
+
+
+def _side_by_side(heads):
+    """[batch, heads, length, head_dim] as [batch, length, heads * head_dim]."""
+    batch, _, length, _ = heads.shape
+    return aligned_copy(np.ascontiguousarray(heads.swapaxes(1, 2)).reshape(batch, length, -1))
+
+
+def _attention_runner(graph, result, workload, like, in_place=None):
+    run = _runner(graph, result, aligned_copy(np.zeros_like(like)), in_place).function
+    out = run().reshape(*like.shape[:2], workload.heads, workload.head_dim)
+    view = out.swapaxes(1, 2) if workload.layout == "bhld" else out
+
+    def attend():
+        run()
+        return view
+
+    return PeerCall(attend)
+
+
+def _runner(graph, result, out, in_place=None):
+    """`in_place` has further outputs, each with the input that it overwrites."""
+    outputs = {result: out, **(in_place or {})}
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = host_cpu().threads
-    model = graph.model(result, out).SerializeToString()
+    model = graph.model(outputs).SerializeToString()
     runner = onnxruntime.InferenceSession(model, options, ["CPUExecutionProvider"])
     binding = runner.io_binding()  # so that a call neither copies nor allocates
     for name, array in graph.feeds.items():
         binding.bind_cpu_input(name, array)
-    binding.bind_output(result, "cpu", 0, out.dtype, out.shape, out.ctypes.data)
+    for name, array in outputs.items():
+        binding.bind_output(name, "cpu", 0, array.dtype, array.shape, array.ctypes.data)
 
     def run(held=graph.feeds):
         runner.run_with_iobinding(binding)
@@ -133,7 +194,7 @@ def _int4_product(graph, workload, inputs, accuracy):
     constants = map(graph.constant, (codes, weights.scales, _two_to_a_byte(weights.zeros)))
     sizes = {"K": workload.k, "N": workload.columns, "bits": 4, "block_size": workload.group_size}
     return graph.node(
-        "MatMulNBits", a, *constants, domain="com.microsoft", accuracy_level=accuracy, **sizes
+        "MatMulNBits", a, *constants, domain=_CONTRIB, accuracy_level=accuracy, **sizes
     )
 
 

@@ -32,7 +32,7 @@ def describe(workload):
     return workload.describe()
 
 
-@pytest.mark.parametrize("target", ["emulator:sm_80", GPU])
+@pytest.mark.parametrize("target", ["cpu", "emulator:sm_80", GPU])
 @pytest.mark.parametrize("workload", WORKLOADS, ids=describe)
 def test_the_default_and_sampled_schedules(workload, target):
     space = search_space(workload, target_of(target))
@@ -49,7 +49,7 @@ def test_keys_split_among_warps_and_blocks_are_joined(target):
     assert_right(attention(8, 2, 2, 300, 64, "float16", batch=3, **CACHE), target, schedules)
 
 
-@pytest.mark.parametrize("target", ["emulator:sm_80", GPU])
+@pytest.mark.parametrize("target", ["cpu", "emulator:sm_80", GPU])
 def test_ranges(target):
     sizes = {"batch": span(1, 2), "mask": "bool", **CACHE}
     assert_right(attention(2, 1, span(1, 8), span(1, 70), 32, "float16", **sizes), target)

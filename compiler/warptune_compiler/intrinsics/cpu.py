@@ -6,7 +6,7 @@ from functools import cache
 
 from warptune_compiler.intrinsics.spelling import inline
 from warptune_compiler.ir.intrinsic import Effect, Intrinsic
-from warptune_compiler.ir.types import BF16, F32, I32, U64, Type
+from warptune_compiler.ir.types import BF16, F32, I32, U32, U64, Type
 
 
 @cache
@@ -18,8 +18,19 @@ def exchange(lanes: int, distance: int, upper: bool) -> Intrinsic:
         else (i - distance + lanes if i & distance else i)
         for i in range(lanes)
     ]
-    type, name = F32.x(lanes), f"exchange_{distance}_{'upper' if upper else 'lower'}"
-    listed = ", ".join(map(str, picks))
+    return _shuffle(f"exchange_{distance}_{'upper' if upper else 'lower'}", picks)
+
+
+@cache
+def unzip(lanes: int, odd: bool) -> Intrinsic:
+    """(a, b): in each run of four lanes, a's two even or odd ones and then b's."""
+    picks = [i // 4 * 4 + i % 2 * 2 + odd + (lanes if i & 2 else 0) for i in range(lanes)]
+    return _shuffle(f"unzip_{'odd' if odd else 'even'}", picks)
+
+
+def _shuffle(name: str, picks: list[int]) -> Intrinsic:
+    """(a, b): these lanes of a followed by b."""
+    type, listed = F32.x(len(picks)), ", ".join(map(str, picks))
     body = (
         "#ifdef __clang__",
         f"return __builtin_shufflevector(a, b, {listed});",
@@ -223,6 +234,17 @@ def store_part(isa: str, type: Type) -> Intrinsic:
     move = _masked_move(isa, type, loads=False) if _has_masks(isa, type) else copy
     definition = inline(f"void {name}(void* to, {type} x, int count)", *move)
     return Intrinsic(name, definition, effects=(Effect(0, writes=True),))
+
+
+@cache
+def load_bytes(isa: str, lanes: int) -> Intrinsic:
+    """(from): a byte for each lane, without its sign. GCC 12 would widen them one by one."""
+    type = U32.x(lanes)
+    widen = f"for (int i = 0; i < {lanes}; ++i) y[i] = from[i];"
+    if isa in ("avx2", "avx512"):
+        widen = f'__asm__("vpmovzxbd %1, %0" : "=v"(y) : "m"(*(const u8 (*)[{lanes}])from));'
+    definition = inline(f"{type} load_bytes(const u8* from)", f"{type} y;", widen, "return y;")
+    return Intrinsic("load_bytes", definition, type, (Effect(0, reads=True),))
 
 
 def _prefetch(name: str, locality: int) -> Intrinsic:

@@ -6,6 +6,7 @@ all of them. Row r is the query at position `r // group`, of the kv head's head 
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -16,6 +17,8 @@ from warptune_compiler.ir.facts import Facts
 from warptune_compiler.ir.memory import Index, Ref, Tensor
 from warptune_compiler.ir.types import F32, I32, U32
 from warptune_compiler.parts.template import Arguments
+
+LOG2_E = math.log2(math.e)
 
 HIDDEN = bitcast(const(0xFF800000, U32), F32)
 """The score of a key that is not seen: minus infinity."""

@@ -155,9 +155,9 @@ class Microkernel:
         columns = range(0, self.columns * self.steps, simd.lanes * self.steps)
         loaded = (simd.load(first.shifted(j)) for first in firsts for j in columns)
         for i, vectors in enumerate(zip(*map(self.instruction.unpack, loaded), strict=True)):
-            self._step(b, acc, [broadcast(row.at(k + i), simd.lanes) for row in rows], vectors)
+            self.step(b, acc, [broadcast(row.at(k + i), simd.lanes) for row in rows], vectors)
 
-    def _step(self, b: Builder, acc: Accumulators, a: Run, vectors: Run) -> None:
+    def step(self, b: Builder, acc: Accumulators, a: Run, vectors: Run) -> None:
         """Hold the shorter side in registers, and pass the longer one by it."""
         loaded = dict[tuple[str, int], Expr]()
 

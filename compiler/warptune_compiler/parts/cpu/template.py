@@ -12,21 +12,17 @@ from warptune.operators.fused import FusedWorkload
 from warptune_compiler.parts.cpu import cost
 from warptune_compiler.parts.cpu.vectors import Vectors
 from warptune_compiler.parts.gating import Gating
-from warptune_compiler.parts.template import Template
+from warptune_compiler.parts.template import Template, W
 from warptune_compiler.space import Config, Knob, Value
 from warptune_compiler.targets import CpuTarget
 
 _LONGEST_SHARE_US = 250  # with more work than this for each thread, more threads always win
 
-W = TypeVar("W", bound=FusedWorkload)
+F = TypeVar("F", bound=FusedWorkload)
 
 
-class CpuTemplate(Template[W, CpuTarget]):
+class ThreadedTemplate(Template[W, CpuTarget]):
     """A template whose knobs are its `choices`, and then `balanced` and `threads`."""
-
-    @cached_property
-    def gating(self) -> Gating:
-        return Gating.of(self.workload)
 
     @cached_property
     def knobs(self) -> Sequence[Knob]:
@@ -57,8 +53,7 @@ class CpuTemplate(Template[W, CpuTarget]):
 
     def simd(self, config: Config, kind: type[Vectors] = Vectors) -> Vectors:
         """The vectors of the target, limited to the schedule's threads."""
-        target = replace(self.target, threads=int(config["threads"]))
-        return kind(target, packs_alone=self.workload.pack_once)
+        return kind(replace(self.target, threads=int(config["threads"])))
 
     def _thread_counts(self) -> tuple[int, ...]:
         """All of the target's and, for a small kernel, the powers of two below."""
@@ -66,3 +61,14 @@ class CpuTemplate(Template[W, CpuTarget]):
         alone_us = cost.roofline_us(self.target, self.workload.flops, self.workload.bytes_moved)
         fewer = (1 << power for power in range((most - 1).bit_length()))
         return (*(count for count in fewer if alone_us / count <= _LONGEST_SHARE_US), most)
+
+
+class CpuTemplate(ThreadedTemplate[F]):
+    """A template for products or convolutions."""
+
+    @cached_property
+    def gating(self) -> Gating:
+        return Gating.of(self.workload)
+
+    def simd(self, config: Config, kind: type[Vectors] = Vectors) -> Vectors:
+        return replace(super().simd(config, kind), packs_alone=self.workload.pack_once)

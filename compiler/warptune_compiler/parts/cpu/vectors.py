@@ -12,6 +12,7 @@ from warptune_compiler.intrinsics.cpu import (
     load_part,
     round_flushing,
     store_part,
+    unzip,
 )
 from warptune_compiler.ir.builder import Builder
 from warptune_compiler.ir.expr import Expr, cast, const, constant, lane, select
@@ -109,6 +110,25 @@ class Vectors:
             value = b.let("sum", value)
             value = join(value, exchange(self.lanes, distance, True)(value, value))
         return lane(value, 0)
+
+    def totals(self, b: Builder, vectors: Sequence[Expr], first_distance: int = 1) -> Expr:
+        """Adds up each vector's lanes, for half the vectors in each of several rounds.
+
+        Of as many vectors as there are lanes, one is left, whose lane i is vector i's total.
+        Of fewer, it gives partial totals, which go on from a `first_distance` of their count.
+        """
+        vectors, distance = list(vectors), first_distance
+        while len(vectors) > 1:
+            halves = [
+                unzip(self.lanes, second)
+                if distance < 4
+                else exchange(self.lanes, distance, second)
+                for second in (False, True)
+            ]
+            pairs = zip(vectors[::2], vectors[1::2], strict=True)
+            vectors = [b.let("totals", halves[0](*pair) + halves[1](*pair)) for pair in pairs]
+            distance *= 2
+        return vectors[0]
 
     def _stored(self, ref: Ref) -> Type:
         return ref.type.x(self.lanes)

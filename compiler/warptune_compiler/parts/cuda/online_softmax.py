@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Iterator
 
 from warptune.operators.attention import Attention
@@ -11,10 +10,8 @@ from warptune_compiler.ir.builder import Builder
 from warptune_compiler.ir.expr import Expr, cast, maximum, minimum, select
 from warptune_compiler.ir.memory import Index, Ref, Tensor
 from warptune_compiler.ir.types import F32, U8, U32, bits
-from warptune_compiler.parts.attention import HIDDEN, LOWEST, RowMatrix, Span, masked
+from warptune_compiler.parts.attention import HIDDEN, LOG2_E, LOWEST, RowMatrix, Span, masked
 from warptune_compiler.parts.cuda.runs import unpack
-
-LOG2_E = math.log2(math.e)
 
 
 class OnlineSoftmax:

@@ -9,6 +9,8 @@ from typing import Any
 
 from warptune_compiler.parts.template import Template
 from warptune_compiler.templates.cpu import depthwise, gemv, int4, int8, matmul, winograd
+from warptune_compiler.templates.cpu.attention import CpuAttention
+from warptune_compiler.templates.cpu.attention_decoding import CpuAttentionDecoding
 
 TEMPLATES: tuple[type[Template[Any, Any]], ...] = (
     int8.CpuInt8,
@@ -19,6 +21,8 @@ TEMPLATES: tuple[type[Template[Any, Any]], ...] = (
     matmul.CpuPointwise,
     matmul.CpuImplicitGemm,
     winograd.CpuWinograd,
+    CpuAttentionDecoding,
+    CpuAttention,
     matmul.CpuMatmulBf16,
     matmul.CpuImplicitGemmBf16,
     int4.CpuInt4Bf16,

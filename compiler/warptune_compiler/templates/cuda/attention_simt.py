@@ -14,6 +14,7 @@ from warptune_compiler.ir.builder import Builder
 from warptune_compiler.ir.expr import Expr, ceil_div, maximum
 from warptune_compiler.ir.types import F32
 from warptune_compiler.parts.attention import (
+    LOG2_E,
     LOWEST,
     AttentionTensors,
     RowMatrix,
@@ -21,7 +22,7 @@ from warptune_compiler.parts.attention import (
     masked,
 )
 from warptune_compiler.parts.cuda import cost
-from warptune_compiler.parts.cuda.online_softmax import LOG2_E, mask_elements
+from warptune_compiler.parts.cuda.online_softmax import mask_elements
 from warptune_compiler.parts.cuda.tiled_template import Choices
 from warptune_compiler.parts.template import Arguments, Template
 from warptune_compiler.space import Config

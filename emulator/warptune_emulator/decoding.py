@@ -39,7 +39,7 @@ class Tables:
         if operation == "bra":
             mode = statement.labels[words.pop()]
         elif operation == "wgmma":
-            words = arrange_wgmma(words, mode, "tf32" not in statement.opcode)
+            words = arrange_wgmma(words, mode, statement.opcode)
         elif operation == "mov":
             operation, words = self._move(statement, words)
         self.has_atomics |= operation.startswith("atomic")

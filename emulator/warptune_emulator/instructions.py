@@ -99,10 +99,12 @@ def _without_policy(arrange: Callable[[Words], Words]) -> Callable[[Words], Word
     return lambda operands: arrange(operands[:-1])
 
 
-def arrange_wgmma(operands: Words, columns: int, transposable: bool) -> Words:
+def arrange_wgmma(operands: Words, columns: int, opcode: str) -> Words:
     """As the core wants them: d, b, the three scales, the two transposes, then a."""
     d, rest = operands[: columns // 2], operands[columns // 2 :]
-    described = len(rest) == (7 if transposable else 5)
+    if opcode.endswith("s8"):  # integers cannot be negated
+        rest += ["1", "1"]
+    described = len(rest) == (7 if opcode.endswith("f16") else 5)
     a, rest = (rest[:1], rest[1:]) if described else (rest[:4], rest[4:])
     transposes = ["0", "0", *rest[4:]][-2:]
     return [*d, *rest[:4], *transposes, *a]
@@ -224,8 +226,11 @@ _RULES = (
     ),
     Rule(r"mma\.sync\.aligned\.m16n8k16\.row\.col\.f32\.(b?f16)\.\1\.f32", "mma"),
     Rule(r"mma\.sync\.aligned\.m16n8k8\.row\.col\.f32\.tf32\.tf32\.f32", "mma"),
+    Rule(r"mma\.sync\.aligned\.m16n8k32\.row\.col\.satfinite\.s32\.s8\.s8\.s32", "mma"),
+    Rule(r"mma\.sync\.aligned\.m16n8k32\.row\.col\.f32\.e4m3\.e4m3\.f32", "mma"),
     Rule(
-        r"wgmma\.mma_async\.sync\.aligned\.m64n\d+(?:k16\.f32\.(b?f16)\.\1|k8\.f32\.tf32\.tf32)",
+        r"wgmma\.mma_async\.sync\.aligned\.m64n\d+(?:k16\.f32\.(b?f16)\.\1|k8\.f32\.tf32\.tf32"
+        r"|k32\.s32\.s8\.s8|k32\.f32\.e4m3\.e4m3)",
         "wgmma",
         lambda words: int(re.split("[nk]", words[4])[1]),
     ),
@@ -252,7 +257,9 @@ def meaning(opcode: str) -> Meaning:
     words = opcode.split(".")
     for rule in _RULES:
         if match := re.fullmatch(rule.pattern, opcode):
-            types = [_type(word) for word in words if re.fullmatch(rf"{_ANY}|{_FLOAT}|tf32", word)]
+            types = [
+                _type(word) for word in words if re.fullmatch(rf"{_ANY}|{_FLOAT}|tf32|e4m3", word)
+            ]
             first, second = [*types, *types, 0, 0][:2]
             arrange = _without_policy(rule.arrange) if "L2::cache_hint" in words else rule.arrange
             return Meaning(match.expand(rule.operation), rule.mode(words), (first, second), arrange)
@@ -260,6 +267,7 @@ def meaning(opcode: str) -> Meaning:
 
 
 def _type(word: str) -> int:
-    letters, bits, paired = re.split(r"(\d+)", "u1" if word == "pred" else word, maxsplit=1)
+    word = {"pred": "u1", "e4m3": "f8"}.get(word, word)
+    letters, bits, paired = re.split(r"(\d+)", word, maxsplit=1)
     kind = {"b": 0, "u": 0, "s": 1, "f": 2, "tf": 2, "bf": 3}[letters]
     return kind | int(bits) << 8 | (2 if paired else 1) << 16

@@ -21,6 +21,7 @@ KEPT = gl.constexpr(CachePolicy(l2=FractionalEvictionPolicy("evict_last", 1.0)))
 STREAMED = gl.constexpr(
     CachePolicy(l1="no_allocate", l2=FractionalEvictionPolicy("evict_first", 1.0))
 )
+TYPES = {"int8": "i8", "int32": "i32", "float8_e4m3fn": "fp8e4nv", "float32": "fp32"}
 SIZES = dict.fromkeys("mnk", "i32")
 
 
@@ -125,6 +126,22 @@ def shuffles(a, b, c, m, n, k):
     tl.store(c + rows[:, None] * n + columns[None, :], tl.sum(sums.to(tl.float32), 2))
 
 
+@triton.jit
+def eight_bits(a, b, c, m, n, k):
+    """a times b's transpose, with sums of the result's type."""
+    rows, columns = (
+        64 * tl.program_id(0) + tl.arange(0, 64),
+        64 * tl.program_id(1) + tl.arange(0, 64),
+    )
+    sums = tl.zeros([64, 64], c.dtype.element_ty)
+    for start in range(0, k, 64):
+        ks = start + tl.arange(0, 64)
+        left = tl.load(a + rows[:, None] * k + ks, (rows[:, None] < m) & (ks < k), 0.0)
+        right = tl.load(b + columns[:, None] * k + ks, (columns[:, None] < n) & (ks < k), 0.0)
+        sums = tl.dot(left, right.T, sums, out_dtype=c.dtype.element_ty)
+    tl.store(c + rows[:, None] * n + columns, sums, (rows[:, None] < m) & (columns < n))
+
+
 @gluon.jit
 def patches(image, out, n, h, w, r, s):
     """16 pixels from (n, h, w) on, as the filter's tap (r, s) sees them."""
@@ -197,6 +214,15 @@ def with_pointers(kernel):
     return result, {"tile": [4, 4, 64], "b_transposed": True}
 
 
+def in_eight_bits(capability, operands, sums):
+    pointers = {"a": f"*{TYPES[operands]}", "b": f"*{TYPES[operands]}", "c": f"*{TYPES[sums]}"}
+    aligned = {(i,): [["tt.divisibility", 16]] for i in range(6)}
+    source = ASTSource(eight_bits, pointers | SIZES, attrs=aligned)
+    result = triton.compile(source, GPUTarget("cuda", capability, 32), {"num_warps": 4})
+    types = {"input_dtype": operands, "output_dtype": sums}
+    return result, {"tile": [64, 64, 64], "b_transposed": True, **types}
+
+
 def launch_entry(about):
     return {
         "entry": about.name,
@@ -214,6 +240,10 @@ def matmuls():
     """Each one's PTX, and its entry in launch.json."""
     compiled = {
         "sm80_shuffles": with_pointers(shuffles),
+        "sm80_int8": in_eight_bits(80, "int8", "int32"),
+        "sm89_fp8": in_eight_bits(89, "float8_e4m3fn", "float32"),
+        "sm90_int8": in_eight_bits(90, "int8", "int32"),
+        "sm90_fp8": in_eight_bits(90, "float8_e4m3fn", "float32"),
         "sm90_roles": with_tensor_maps(roles, 1),
         "sm90_multicast": with_tensor_maps(multicast, 2),
         "sm90_multicast_4": with_tensor_maps(multicast, 4),

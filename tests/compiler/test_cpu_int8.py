@@ -18,7 +18,6 @@ from warptune.errors import BundleError
 from warptune.internal.dtypes import numpy_dtype
 from warptune.internal.host import can_run, lacking
 from warptune_compiler.build import build
-from warptune_compiler.space import ScheduleError
 from warptune_compiler.targets import parse_target
 from warptune_compiler.templates.registry import search_space
 from warptune_compiler.toolchain import cc
@@ -124,24 +123,29 @@ def test_the_largest_4_bit_codes_do_not_overflow(isa):
     assert found.tolist() == [[127 * 15 * 256] * 8, [-127 * 15 * 256] * 8]
 
 
-@pytest.mark.parametrize(
-    ("form", "given", "rounded"),
-    [
-        ("int8", [127, 0.5, 1.5, 2.5, -0.5, -1.5, 126.49, 0], [127, 0, 2, 2, 0, -2, 126, 0]),
-        (
-            "fp8",
-            [448, 17, 19, -25, 432, 2**-10, 3 * 2**-10, 0.3],
-            [448, 16, 20, -24, 448, 0, 2**-8, 0.3125],
-        ),
-    ],
-)
-def test_activations_round_to_nearest_even(form, given, rounded):
+ROUNDINGS = [
+    ("int8", [127, 0.5, 1.5, 2.5, -0.5, -1.5, 126.49, 0], [127, 0, 2, 2, 0, -2, 126, 0]),
+    (
+        "fp8",
+        [448, 17, 19, -25, 432, 2**-10, 3 * 2**-10, 0.3],
+        [448, 16, 20, -24, 448, 0, 2**-8, 0.3125],
+    ),
+]
+
+
+def rounding_case(form, given, rounded):
     """Against the identity, beside rows of zeros, of tiny values, and with a NaN or an infinity."""
     workload = matmul(5, 8, 8, quant=quant(form, -1, form))
     rows = [given, [0] * 8, [1e-45] * 8, [np.nan, *given[1:]], [*given[1:], np.inf]]
     identity = np.eye(8).astype(numpy_dtype(workload.types.b))
     tensors = {"a": np.float32([rows]), "qweight": identity, "scales": np.ones((8, 1), np.float32)}
     expected = [[rounded, [0] * 8, [0] * 8, [np.nan] * 8, [np.nan] * 8]]
+    return workload, tensors, expected
+
+
+@pytest.mark.parametrize(("form", "given", "rounded"), ROUNDINGS)
+def test_activations_round_to_nearest_even(form, given, rounded):
+    workload, tensors, expected = rounding_case(form, given, rounded)
     np.testing.assert_array_equal(kernel_of(workload)(**tensors), expected)
     with np.errstate(invalid="ignore"):
         np.testing.assert_array_equal(workload.reference(tensors), expected)
@@ -161,9 +165,3 @@ def test_4_bit_weights_stay_in_4_bits_and_buckets_share_them():
     assert {each.bytes for plan in plans for each in plan.workspace if each.name == "words"} == {
         256 * 128
     }
-
-
-@pytest.mark.parametrize("workload", [WORKLOADS[3], WORKLOADS[5]], ids=describe)
-def test_a_gpu_says_that_it_has_no_such_kernel(workload):
-    with pytest.raises(ScheduleError, match="no template computes"):
-        build(workload, parse_target("sm_90"))

@@ -173,9 +173,11 @@ def product_from_registers(waits):
         row, pair = thread // 32 * 16 + thread % 32 // 4, thread % 4
         for i in b.unrolled("i", 4):
             b.store(a.at(i), left[row + i % 2 * 8, pair + i // 2 * 4])
-            b.do(wgmma.pin_word(a.at(i)))
-            b.do(wgmma.pin_register(sums.at(i)))
-        multiply = wgmma.wgmma_from_registers(TENSOR_OPS[F16], 8, wgmma.Descriptor(True, 32, 256))
+            b.do(wgmma.pin(U32)(a.at(i)))
+            b.do(wgmma.pin(F32)(sums.at(i)))
+        multiply = wgmma.wgmma_from_registers(
+            TENSOR_OPS["float16"], 8, wgmma.Descriptor(True, 32, 256)
+        )
         b.do(wgmma.wgmma_fence())
         b.do(multiply(sums.at(0), a.at(0), tile.at(0), 0, 0))
         b.do(wgmma.wgmma_commit())
@@ -183,7 +185,7 @@ def product_from_registers(waits):
             b.store(a.at(0), 0)
         b.do(wgmma.wgmma_wait(0)())
         for i in b.unrolled("i", 4):
-            b.do(wgmma.pin_register(sums.at(i)))
+            b.do(wgmma.pin(F32)(sums.at(i)))
             b.store(out.at(row + i // 2 * 8, 2 * pair + i % 2), sums[i])
     return b
 

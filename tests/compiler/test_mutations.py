@@ -192,9 +192,9 @@ MUTATIONS = {
         "matmul: ._tile is given up before the wait",
     ),
     "no last wgmma wait": (
-        COPIES,
+        TMA,
         replacing(calls("wgmma_wait_0"), 0),
-        "matmul: sums is touched before",
+        "matmul: ._tile is given up before the wait",
     ),
     "no release": (
         TMA,

@@ -25,7 +25,7 @@ def run_kernel(name, m, n, k, deleted=None):
     dtype, result_dtype = numpy_dtype(about["input_dtype"]), numpy_dtype(about["output_dtype"])
     stored = [a.T if about["a_transposed"] else a, b.T if about["b_transposed"] else b]
     tensors = [raw.upload(np.ascontiguousarray(x, dtype)) for x in stored]
-    tensors.append(raw.upload(np.full((*batch, m, n), np.nan, result_dtype)))
+    tensors.append(raw.upload(np.full((*batch, m, n), 12345, result_dtype)))
     function, arguments = raw.function_of(ptx, about["entry"]), list(tensors)
     if "tensor_maps" in about:
         arguments = [
@@ -45,7 +45,7 @@ def run_kernel(name, m, n, k, deleted=None):
 
 
 def arch_of(name):
-    return f"sm_{name[2:4]}"
+    return "sm_80" if name.startswith("sm80") else "sm_90"
 
 
 @pytest.mark.parametrize("sizes", [(256, 256, 128), (208, 144, 336)])

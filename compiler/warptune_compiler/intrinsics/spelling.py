@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from warptune_compiler.ir.types import I32, Type
+
 # The CUDA printer's prelude defines `shared_address`.
 
 
@@ -52,3 +54,12 @@ def vector_operands(constraint: str, variable: str, count: int) -> tuple[str, li
 
 def shared(pointer: str) -> str:
     return f'"r"(shared_address({pointer}))'
+
+
+def updated(type: Type) -> str:
+    """The constraint of a 32-bit operand that an instruction reads and writes."""
+    return "+f" if type.is_float else "+r"
+
+
+def c_type(type: Type) -> str:
+    return "int" if type == I32 else str(type)

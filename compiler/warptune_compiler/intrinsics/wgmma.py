@@ -6,8 +6,9 @@ from dataclasses import dataclass
 from functools import cache
 
 from warptune_compiler.intrinsics.mma import TensorOp
-from warptune_compiler.intrinsics.spelling import asm, device, elements, registers
+from warptune_compiler.intrinsics.spelling import asm, c_type, device, elements, registers, updated
 from warptune_compiler.ir.intrinsic import Effect, Intrinsic, Queue
+from warptune_compiler.ir.types import Type
 
 _SWIZZLE_CODES = {128: 1, 64: 2, 32: 3}
 
@@ -40,12 +41,13 @@ def _multiply(op: TensorOp, n: int, a: list[str], described: list[Descriptor]) -
     """The instruction. `a` is its inputs for that operand: a descriptor, or four registers."""
     kind, count = op.ptx, n // 2
     left, b = f"%{count}" if len(a) == 1 else registers(count, len(a)), count + len(a)
+    signs = ", 1, 1" if op.sums.is_float else ""
     transposes = "".join(f", {int(not x.k_major)}" for x in described if op.transposes)
     return asm(
         f"{{ .reg .pred adds; setp.ne.b32 adds, %{b + 1}, 0; "
-        f"wgmma.mma_async.sync.aligned.m64n{n}k{op.depth}.f32.{kind}.{kind} "
-        f"{registers(0, count)}, {left}, %{b}, adds, 1, 1{transposes}; }}",
-        elements("+f", "d", count),
+        f"wgmma.mma_async.sync.aligned.m64n{n}k{op.depth}.{op.ptx_sums}.{kind}.{kind} "
+        f"{registers(0, count)}, {left}, %{b}, adds{signs}{transposes}; }}",
+        elements(updated(op.sums), "d", count),
         [*a, '"l"(b_descriptor)', '"r"(adds)'],
         memory=True,
     )
@@ -60,7 +62,7 @@ def wgmma(op: TensorOp, n: int, a: Descriptor, b: Descriptor) -> Intrinsic:
     name, count = f"wgmma_{op.ptx}_n{n}", n // 2
     statement = _multiply(op, n, ['"l"(a_descriptor)'], [a, b])
     operands = "const void* a, u32 a_step, const void* b, u32 b_step"
-    signature = f"void {name}(f32* d, {operands}, int adds)"
+    signature = f"void {name}({c_type(op.sums)}* d, {operands}, int adds)"
     return Intrinsic(
         name,
         device(signature, _describe("a", a), _describe("b", b), statement),
@@ -84,7 +86,9 @@ def wgmma_from_registers(op: TensorOp, n: int, b: Descriptor) -> Intrinsic:
     """
     name, count = f"wgmma_{op.ptx}_n{n}_from_registers", n // 2
     statement = _multiply(op, n, elements("r", "a", 4), [b])
-    signature = f"void {name}(f32* d, const u32* a, const void* b, u32 b_step, int adds)"
+    signature = (
+        f"void {name}({c_type(op.sums)}* d, const u32* a, const void* b, u32 b_step, int adds)"
+    )
     return Intrinsic(
         name,
         device(signature, _describe("b", b), statement),
@@ -125,15 +129,12 @@ def wgmma_wait(pending: int) -> Intrinsic:
     )
 
 
-# Keeps the compiler from moving an accumulator's accesses across the fence or the wait.
-pin_register = Intrinsic(
-    "pin_register",
-    device("void pin_register(f32* x)", asm("", ['"+f"(*x)'], memory=True)),
-    effects=(Effect(0, reads=True, writes=True, bytes=4),),
-)
-# The same for a word of an operand in registers.
-pin_word = Intrinsic(
-    "pin_word",
-    device("void pin_word(u32* x)", asm("", ['"+r"(*x)'], memory=True)),
-    effects=(Effect(0, reads=True, writes=True, bytes=4),),
-)
+@cache
+def pin(type: Type) -> Intrinsic:
+    """(register): keeps the compiler from moving its accesses across a fence or a wait."""
+    name, statement = f"pin_{type}", asm("", [f'"{updated(type)}"(*x)'], memory=True)
+    return Intrinsic(
+        name,
+        device(f"void {name}({c_type(type)}* x)", statement),
+        effects=(Effect(0, reads=True, writes=True, bytes=4),),
+    )

@@ -83,6 +83,19 @@ def _linear(workload: FusedWorkload, half: int) -> Epilogue:
     return Combine(add, value, ColumnInput("bias", half)) if workload.bias else value
 
 
+def with_column_scales(epilogue: Epilogue, name: str) -> Epilogue:
+    """The epilogue, after each sum has been multiplied by its column's element of that input."""
+    match epilogue:
+        case Accumulator(half):
+            return Combine(mul, epilogue, ColumnInput(name, half))
+        case Activate(value, activation):
+            return Activate(with_column_scales(value, name), activation)
+        case Combine(operation, left, right):
+            right = right if isinstance(right, float | int) else with_column_scales(right, name)
+            return Combine(operation, with_column_scales(left, name), right)
+    return epilogue
+
+
 def nodes(epilogue: Epilogue | float) -> Iterator[Epilogue | float]:
     """The epilogue, and everything inside it."""
     yield epilogue

@@ -42,7 +42,7 @@ class Template(ABC, Generic[W, T]):
     name: ClassVar[str]
     operators: ClassVar[tuple[type[Workload], ...]]  # those that it serves
     algorithm: ClassVar[str | None] = None  # of a convolution
-    exact: ClassVar[bool] = True  # gives the rounded reference on small integers
+    exact: bool = True  # gives the rounded reference on small integers
     takes_8_bits: ClassVar[bool] = False  # weights or activations in int8 or fp8
     tensor_cores: ClassVar[bool] = False  # so float32 runs as TF32
 

@@ -28,6 +28,10 @@ inline float from_half(Kind kind, u16 bits) {
   return kind == BFLOAT ? reinterpret<float>(u32(bits) << 16) : HALVES[bits];
 }
 
+inline float from_e4m3(u8 bits) {
+  return (bits & 127) == 127 ? NAN : 256 * HALVES[(bits & 128) << 8 | (bits & 127) << 7];
+}
+
 // To nearest, ties to even.
 inline u16 to_half(Kind kind, double value) {
   if (std::isnan(value)) return 0x7fff;

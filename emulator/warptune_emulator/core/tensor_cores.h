@@ -2,15 +2,16 @@
 #pragma once
 #include "warp.h"
 
-// Every instruction covers 32 bytes of k: 16 halves, or 8 TF32 values.
+// Every instruction covers 32 bytes of k: 32 bytes, 16 halves, or 8 TF32 values.
 struct Operands {
-  float a[16][16], b[16][256];
+  float a[16][32], b[32][256];
 };
 
 inline int depth_of(Type type) { return 256 / type.bits; }
 
 inline float element_of(Type type, const u8* bytes, int i) {
   u32 bits = 0;
+  if (type.bits == 8) return type.kind == SIGNED ? int8_t(bytes[i]) : from_e4m3(bytes[i]);
   if (type.bits == 16) return std::memcpy(&bits, bytes + 2 * i, 2), from_half(type.kind, bits);
   std::memcpy(&bits, bytes + 4 * i, 4);
   return reinterpret<float>(bits & 0xffffe000);
@@ -35,6 +36,13 @@ inline void gather_a(const Step& step, int first, Operands& in) {
     });
 }
 
+// One instruction's sum of 8-bit integers is exact in a float. Sums of fp8 keep only 14 bits.
+inline u32 accumulated(const Instruction& is, u32 old, float sum) {
+  if (is.type.kind == SIGNED) return std::clamp<i64>(i64(i32(old)) + i64(sum), INT32_MIN, INT32_MAX);
+  const u32 total = reinterpret<u32>(reinterpret<float>(old) + sum);
+  return is.source.bits == 8 ? total & 0xfffffc00 : total;
+}
+
 // Operands from 0 become those from `addend` (if that is not negative) plus scale * a x b.
 inline void multiply(const Step& step, const Operands& in, int n, int addend, float scale) {
   const int depth = depth_of(step.is.source);
@@ -48,9 +56,9 @@ inline void multiply(const Step& step, const Operands& in, int n, int addend, fl
   for (int lane = 0; lane < 32; ++lane) {
     const Step mine = step.of_lane(lane);
     for (int i = 0; i < n / 2; ++i) {
-      const float old = addend < 0 ? 0 : reinterpret<float>(u32(mine[addend + i]));
+      const u32 old = addend < 0 ? 0 : mine[addend + i];
       const float sum = sums[lane / 4 + 8 * (i >> 1 & 1)][i / 4 * 8 + lane % 4 * 2 + (i & 1)];
-      mine.set(i, reinterpret<u32>(old + scale * sum));
+      mine.set(i, accumulated(step.is, old, scale * sum));
     }
   }
   step.machine.launch.counts.tensor_flops += 2 * 16 * n * depth;

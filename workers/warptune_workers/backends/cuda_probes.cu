@@ -25,7 +25,7 @@ KERNEL(read) {
   if (total) *out = total;
 }
 
-__device__ __forceinline__ void keep(const f32* acc, u32* out) {
+__device__ __forceinline__ void keep(const Sum* acc, u32* out) {
   f32 total = 0;
 #pragma unroll
   for (int i = 0; i < 64; ++i) total += acc[i];
@@ -36,7 +36,7 @@ __device__ __forceinline__ void keep(const f32* acc, u32* out) {
 // `data` has OPERAND_BYTES of random numbers, since a card draws less power and runs faster on zeros.
 KERNEL(multiply) {
   const u32* words = (const u32*)data;
-  f32 acc[64];
+  Sum acc[64];
 #pragma unroll
   for (int i = 0; i < 64; ++i) acc[i] = i * count;
 #if defined(WGMMA)
@@ -46,7 +46,7 @@ KERNEL(multiply) {
   proxy_fence();
   __syncthreads();
 #pragma unroll
-  for (int i = 0; i < 64; ++i) pin_register(acc + i);
+  for (int i = 0; i < 64; ++i) PIN(acc + i);
   for (int step = 0; step < steps; step += 4) {
     wgmma_fence();
 #pragma unroll
@@ -55,7 +55,7 @@ KERNEL(multiply) {
     wgmma_wait_0();
   }
 #pragma unroll
-  for (int i = 0; i < 64; ++i) pin_register(acc + i);
+  for (int i = 0; i < 64; ++i) PIN(acc + i);
 #elif defined(MMA)
   const u32* own = words + 6 * threadIdx.x;
   const u32 a[4] = {own[0], own[1], own[2], own[3]}, b[2] = {own[4], own[5]};

@@ -14,10 +14,12 @@ from warptune.internal.cuda import driver, memory
 from warptune.internal.cuda.driver import check, cu
 from warptune.internal.dtypes import numpy_dtype
 from warptune.internal.tensors import Layout, Memory
+from warptune.operators.fused import FusedWorkload
 from warptune.workloads import Workload
 from warptune_compiler.intrinsics import mma, tma, wgmma
 from warptune_compiler.intrinsics.mma import TENSOR_OPS, TensorOp
-from warptune_compiler.ir.types import DTYPES
+from warptune_compiler.intrinsics.spelling import c_type
+from warptune_compiler.ir.types import DTYPES, F32
 from warptune_compiler.toolchain import nvrtc
 from warptune_workers.backends import graphs
 from warptune_workers.backends.nvml import Card
@@ -88,17 +90,20 @@ class CudaProbes:
 
     def _rate(self, workload: Workload) -> float:
         """On tensor cores, unless the workload is float32 and forbids their rounding."""
-        plain = workload.dtype == "float32" and not getattr(workload, "allow_tf32", False)
-        op = None if plain else TENSOR_OPS[DTYPES[workload.dtype]]
+        dtype = workload.types.a if isinstance(workload, FusedWorkload) else workload.dtype
+        if driver.capability(self._device) not in TENSOR_OPS[dtype].capabilities:
+            dtype = workload.dtype  # to which a kernel widens the operands
+        plain = dtype == "float32" and not getattr(workload, "allow_tf32", False)
+        op = None if plain else TENSOR_OPS[dtype]
         products = op.depth if op else 1
         flops = 2 * self._blocks * _THREADS * _SUMS * products * self._steps
-        data = self._random_operands(workload.dtype)
+        data = self._random_operands(dtype)
         multiply = self._sampler("multiply", self._blocks, self._steps, op, data=data.pointer)
         return best_rate(multiply, flops)
 
     def _random_operands(self, dtype: str) -> Memory:
-        count = _OPERAND_BYTES // DTYPES[dtype].bytes
-        values = np.random.default_rng(0).uniform(-1, 1, count).astype(numpy_dtype(dtype))
+        count, most = _OPERAND_BYTES // DTYPES[dtype].bytes, 127 if dtype == "int8" else 1
+        values = np.random.default_rng(0).uniform(-most, most, count).astype(numpy_dtype(dtype))
         data = memory.allocate(Layout((count,), dtype, self._device))
         check(cu.cuMemcpyHtoD(data.pointer, values.ctypes.data, values.nbytes))
         return data
@@ -128,10 +133,12 @@ def _module(device: int, op: TensorOp | None) -> Any:
     """With an `op`, `multiply` uses the fastest instruction that the templates have for it."""
     capability = max(each for each in nvrtc.architectures() if each <= driver.capability(device))
     arch, parts = f"sm_{capability}", [_PRELUDE]
+    sums = op.sums if op else F32
+    parts.append(f"typedef {c_type(sums)} Sum;\n#define PIN pin_{sums}")
     if op is not None and capability == 90:
         rows = wgmma.Descriptor(k_major=True, swizzle_bytes=128, panel_bytes=0)
         multiply = wgmma.wgmma(op, 2 * _SUMS, rows, rows)
-        controls = (wgmma.wgmma_fence, wgmma.wgmma_commit, wgmma.wgmma_wait(0), wgmma.pin_register)
+        controls = (wgmma.wgmma_fence, wgmma.wgmma_commit, wgmma.wgmma_wait(0), wgmma.pin(op.sums))
         parts += [each.definition for each in (multiply, tma.proxy_fence, *controls)]
         parts.append(f"#define WGMMA {multiply.name}")
         arch = "sm_90a"

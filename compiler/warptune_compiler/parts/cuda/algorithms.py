@@ -39,7 +39,6 @@ _FLOPS_OF_A_LAUNCH, _FLOPS_OF_A_BYTE = 2**26, 32
 class Algorithm(ABC, Generic[F]):
     operator: ClassVar[type[Workload]]
     name: ClassVar[str | None] = None  # as a convolution's `algorithm` field has it
-    exact: ClassVar[bool] = True
     splits_by_default: ClassVar[bool] = True
 
     def __init__(self, template: Template[F, CudaTarget]) -> None:
@@ -48,7 +47,7 @@ class Algorithm(ABC, Generic[F]):
 
     @staticmethod
     @abstractmethod
-    def suits(workload: F) -> bool: ...
+    def suits(workload: F, target: CudaTarget) -> bool: ...
 
     @abstractmethod
     def choices(self) -> Choices: ...
@@ -71,6 +70,14 @@ class Algorithm(ABC, Generic[F]):
     ) -> AbstractContextManager[GpuProduct]:
         """Writes those launches, around the product's."""
 
+    @classmethod
+    def operand_type(cls, workload: F) -> str:
+        return workload.dtype
+
+    @classmethod
+    def is_exact(cls, workload: F) -> bool:
+        return True
+
     def alignment(self) -> Mapping[str, int]:
         return {}
 
@@ -85,7 +92,7 @@ class _Direct(Algorithm[D]):
     """The product reads the operator's own tensors, or with `repack`, aligned copies of them."""
 
     @staticmethod
-    def suits(workload: D) -> bool:
+    def suits(workload: D, target: CudaTarget) -> bool:
         return suits(workload)
 
     @abstractmethod
@@ -174,11 +181,15 @@ class ImplicitGemm(_Direct[Conv2d]):
 class Winograd(Algorithm[Conv2d]):
     """A product for each point of F(2x2, 3x3) or F(4x4, 3x3), between two transforms."""
 
-    operator, name, exact, splits_by_default = Conv2d, "winograd", False, False
+    operator, name, splits_by_default = Conv2d, "winograd", False
 
     @staticmethod
-    def suits(workload: Conv2d) -> bool:
+    def suits(workload: Conv2d, target: CudaTarget) -> bool:
         return winograd.suits(workload)
+
+    @classmethod
+    def is_exact(cls, workload: Conv2d) -> bool:
+        return False
 
     def choices(self) -> Choices:
         threads = [n for n in (32, 64, 128, 256) if n <= self._target.max_threads_per_block]

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from warptune.internal.integers import cdiv
+from warptune_compiler.intrinsics.mma import op_for
 from warptune_compiler.ir.builder import Builder
 from warptune_compiler.ir.expr import Expr, ceil_div, const, minimum, select
 from warptune_compiler.ir.memory import Ref
@@ -74,7 +75,9 @@ class Queries:
     ) -> None:
         self._b, self._matrix, self._strips = b, matrix, rows // 16
         lane = b.group.thread % 32
-        self._operand = tile and WarpOperand(tile, True, True, first, rows, lane)
+        self._operand = tile and WarpOperand(
+            op_for(tile.layout.type), tile, True, True, first, rows, lane
+        )
         if tile:
             self._fill(tile, top)
             return

@@ -11,9 +11,10 @@ from warptune_compiler.ir.expr import Expr, const, lanes_of, minimum
 from warptune_compiler.ir.memory import Ref
 from warptune_compiler.ir.types import I32, U32, bits
 from warptune_compiler.parts.cuda.elementwise import block_size
-from warptune_compiler.parts.cuda.operands import Matrix, Permuted, Window
+from warptune_compiler.parts.cuda.operands import Matrix, Permuted, Window, on_gpu
 from warptune_compiler.parts.cuda.packed_int4 import FRAGMENT_DEPTH, Factors, Packing
 from warptune_compiler.parts.cuda.repack import Repacking
+from warptune_compiler.parts.cuda.rounding import Rounding
 from warptune_compiler.parts.cuda.streams import Stream
 from warptune_compiler.parts.cuda.tiles import LARGEST_BOX, Layout, PlainLayout
 from warptune_compiler.parts.cuda.tiling import Tiling, Work
@@ -43,23 +44,29 @@ class Int4Weights(Weights):
         # Only sizes and the result are taken from this, so `a` stands in for the weights.
         k = const(round_up(workload.terms, FRAGMENT_DEPTH))
         batch, m, n = arguments["out"].shape
-        self.product = Product(batch, m, n, k, self._given, Matrix(Dense(a.tensor, True)), result)
+        self.product = on_gpu(Product(batch, m, n, k, a, a, result))
         self._repacks = repacks
-        # Until `prepare` has run, this only tells how they are aligned.
-        self.activations = self._repacked(Builder("sketch"))[0] if repacks else self._given
+        self._declare(Builder("sketch"))  # until `prepare` runs, this tells how they are aligned
 
     def prepare(self, b: Builder, target: CudaTarget, overlaps: bool) -> None:
         self._packed = self.packing.pack(b, self._checkpoint, block_size(target, 256))
         if self._packed.order:
             self._given = Permuted(self._given.view, self._packed.order)
-        self.activations = self._given
-        if self._repacks:
-            self.activations, repacking = self._repacked(b)
-            repacking.emit(target, overlaps)
+        rounding, repacking = self._declare(b)
+        if rounding:
+            rounding.emit(b, self._given, target, overlaps)
+        repacking.emit(target, overlaps)
 
-    def _repacked(self, b: Builder) -> tuple[Matrix, Repacking]:
-        repacking = Repacking(b, self.packing.workload)
-        return repacking.padded("a", self._given), repacking
+    def _declare(self, b: Builder) -> tuple[Rounding | None, Repacking]:
+        """Either launch leaves the activations aligned, and in the weights' order."""
+        workload = self.packing.workload
+        rounding = Rounding.if_asked(b, workload, self._given.view.tensor)
+        repacking, self.activations = Repacking(b, workload), self._given
+        if rounding:
+            self.activations = rounding.rounded
+        elif self._repacks:
+            self.activations = repacking.padded("a", self._given)
+        return rounding, repacking
 
     def places(self, batch: Expr, column: Expr, k: Expr) -> Iterator[tuple[Ref, Expr]]:
         p = self.product

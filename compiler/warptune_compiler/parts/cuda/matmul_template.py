@@ -8,10 +8,10 @@ from functools import cached_property
 from typing import Any, ClassVar
 
 from warptune.operators.fused import FusedWorkload
+from warptune.operators.workload import KernelTraits
 from warptune_compiler.intrinsics.async_copy import SIZES
 from warptune_compiler.intrinsics.mma import TENSOR_OPS
 from warptune_compiler.ir.builder import Builder
-from warptune_compiler.ir.types import DTYPES
 from warptune_compiler.parts.cuda import cost
 from warptune_compiler.parts.cuda.algorithms import Algorithm
 from warptune_compiler.parts.cuda.operands import GpuProduct
@@ -56,7 +56,11 @@ class MatmulTemplate(TiledTemplate[FusedWorkload, GpuProduct]):
         super().__init_subclass__(**rest)
         if of is not None:
             cls.algorithm_type, cls.operators = of, (of.operator,)
-            cls.algorithm, cls.exact = of.name, of.exact
+            cls.algorithm = of.name
+
+    def __init__(self, workload: FusedWorkload, target: CudaTarget) -> None:
+        super().__init__(workload, target)
+        self.exact = self.algorithm_type.is_exact(workload)
 
     @abstractmethod
     def loop_choices(self, p: GpuProduct) -> Choices: ...
@@ -75,8 +79,16 @@ class MatmulTemplate(TiledTemplate[FusedWorkload, GpuProduct]):
 
     @classmethod
     def applies(cls, workload: FusedWorkload, target: CudaTarget) -> bool:
-        rounds = cls.tensor_cores and TENSOR_OPS[DTYPES[workload.dtype]].rounds
-        return cls.algorithm_type.suits(workload) and (workload.allow_tf32 or not rounds)
+        suits = cls.algorithm_type.suits(workload, target)
+        return suits and (workload.allow_tf32 or not cls._rounds(workload))
+
+    @classmethod
+    def _rounds(cls, workload: FusedWorkload) -> bool:
+        return cls.tensor_cores and TENSOR_OPS[cls.algorithm_type.operand_type(workload)].rounds
+
+    @property
+    def traits(self) -> KernelTraits:
+        return KernelTraits(algorithm=self.algorithm, tf32=self._rounds(self.workload))
 
     def preferred(self) -> bool:
         """No device checks a default before it is served, so it is TF32 only at the usual bound."""
@@ -181,7 +193,7 @@ class MatmulTemplate(TiledTemplate[FusedWorkload, GpuProduct]):
         ):
             self.kernel(k, config)
 
-    def open_ring(self, kernel: Kernel, config: Config) -> Ring:
+    def open_ring(self, kernel: Kernel, config: Config) -> Ring[Work]:
         """A ring with a tile of a and a tile of b."""
         tiling, evicted = kernel.block.tiling, config["evict_first"]
         p, (of_a, of_b) = tiling.product, tiling.multicasts(kernel.rank)

@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from dataclasses import dataclass
 
-from warptune_compiler.intrinsics.mma import TENSOR_OPS, TensorOp, load_matrices, mma
+from warptune_compiler.intrinsics.mma import TensorOp, load_matrices, mma
 from warptune_compiler.ir.builder import Builder
 from warptune_compiler.ir.expr import Expr
 from warptune_compiler.ir.memory import Index, Ref, Tensor
 from warptune_compiler.ir.types import U32
 from warptune_compiler.parts.cuda.fragments import Fragments
+from warptune_compiler.parts.cuda.promotion import Promotion
+from warptune_compiler.parts.cuda.ring import Step
 from warptune_compiler.parts.cuda.tiles import Tile
+from warptune_compiler.parts.cuda.tiling import Work
 from warptune_compiler.parts.gating import UNGATED, Gating
 
 
@@ -22,6 +24,7 @@ class WarpOperand:
     Of gated weights, the 16 are 8 of one half and the same 8 of the other.
     """
 
+    op: TensorOp
     tile: Tile
     k_major: bool
     is_left: bool
@@ -29,10 +32,6 @@ class WarpOperand:
     rows: int  # in all halves together
     lane: Expr
     gating: Gating = UNGATED
-
-    @property
-    def op(self) -> TensorOp:
-        return TENSOR_OPS[self.tile.layout.type]
 
     def load(self, b: Builder, registers: Ref, k: Index) -> None:
         """Loads one instruction's k, as four registers for each 16 rows."""
@@ -76,35 +75,46 @@ class MmaMultiply:
     So the last of one step's instructions runs in the next step, and hides its wait for the tiles.
     """
 
-    def __init__(self, b: Builder, left: WarpOperand, right: WarpOperand, k: Expr, depth: int):
+    def __init__(
+        self, b: Builder, work: Work, left: WarpOperand, right: WarpOperand, k: Expr, depth: int
+    ) -> None:
         """The warp takes `depth` of each tile's k, from `k` on."""
         self._b, self._operands, self._k = b, (left, right), k
         self._count = depth // left.op.depth
         self._acc = b.local("sums", left.op.sums, [left.rows // 16, right.rows // 8, 4], fill=0)
+        self._promotion = Promotion(b, work, self._acc, self._placed)
+        self._looks_ahead = self._count > 1 and not self._promotion.span
         self._registers = [
             b.local(name, U32, [2, x.rows // 16, 4], fill=0)
             for name, x in (("a_fragments", left), ("b_fragments", right))
         ]
 
-    def multiply(self, meanwhile: Callable[[], None]) -> None:
-        """Takes one step. `meanwhile` goes where the first products hide it."""
-        if self._count == 1:
-            self._load(0, 0)
-            self._multiply(0)
-            meanwhile()
-            return
+    def multiply(self, step: Step) -> None:
+        """Takes one step, and refills the ring where the first products hide that."""
+        behind = int(self._looks_ahead)
         for i in range(self._count):
             self._load(i % 2, i)
-            self._multiply(1 - i % 2)
-            if i == 1:
-                meanwhile()
+            self._multiply((i - behind) % 2)
+            if i == behind:
+                step.refill()
+            self._promote_after(step, i)
 
     def fragments(self) -> Fragments:
         """The sums, after the last step."""
-        if self._count > 1:
+        if self._looks_ahead:
             self._multiply(1)
+        return self._promotion.fragments()
+
+    def _placed(self, acc: Tensor) -> Fragments:
         b, (left, right) = self._b, self._operands
-        return Fragments(b, self._acc, left.first, right.first, 16, b.group.thread, right.gating)
+        return Fragments(b, acc, left.first, right.first, 16, b.group.thread, right.gating)
+
+    def _promote_after(self, step: Step, i: int) -> None:
+        b, span, depth = self._b, self._promotion.span, self._operands[0].op.depth
+        if span and ((i + 1) * depth % span == 0 or i + 1 == self._count):
+            self._promotion.promote(step.k + self._k + i * depth)
+            for j in b.unrolled("j", self._acc.buffer.size):
+                b.store(Ref(self._acc.type, self._acc.buffer, j), 0)
 
     def _load(self, buffer: int, i: int) -> None:
         for operand, registers in zip(self._operands, self._registers, strict=True):

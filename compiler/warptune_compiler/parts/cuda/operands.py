@@ -9,6 +9,7 @@ from functools import cached_property
 from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
 
 from warptune.internal.plan import Im2col
+from warptune_compiler.intrinsics.mma import TensorOp, op_for
 from warptune_compiler.ir.builder import Builder
 from warptune_compiler.ir.expr import Expr, const, minimum, select
 from warptune_compiler.ir.memory import Ref, Tensor, TensorMap
@@ -236,10 +237,23 @@ class Image(Operand[Patches]):
         )
 
 
-GpuProduct = Product[Operand[Any], Matrix]
+class GroupScales(NamedTuple):
+    """The scales of two operands in 8 bits. A sum of codes is worth their product."""
+
+    of_rows: Tensor  # [group, m]
+    of_columns: Tensor  # [group, a column of the weights]
+    group_size: int | None  # None if there is only one group
+
+
+@dataclass(frozen=True)
+class GpuProduct(Product[Operand[Any], Matrix]):
+    op: TensorOp  # how tensor cores multiply it
+    scales: GroupScales | None = None
+
 
 _OPERANDS: dict[type, type[Operand[Any]]] = {Dense: Matrix, Patches: Image}
 
 
 def on_gpu(p: Product[Any, Dense]) -> GpuProduct:
-    return Product(p.batch, p.m, p.n, p.k, _OPERANDS[type(p.a)](p.a), Matrix(p.b), p.result)
+    a = _OPERANDS[type(p.a)](p.a)
+    return GpuProduct(p.batch, p.m, p.n, p.k, a, Matrix(p.b), p.result, op_for(a.type))

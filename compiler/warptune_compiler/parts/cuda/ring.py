@@ -59,14 +59,19 @@ class Step(NamedTuple):
     """Starts the copies for a later step. Call it once, where the multiplications hide it best."""
 
 
-class Consumer(NamedTuple):
+@dataclass(frozen=True)
+class Consumer(Generic[W]):
     """The threads that multiply one tile."""
 
-    works: Iterable[Work]
+    works: Iterable[W]
     leads: Expr  # holds in one of them
 
 
-class Loop(ABC, Generic[W]):
+Works = Callable[[int, int], Iterable[W]]
+"""Given `i` and `n`, writes a loop over every n-th work of the block, from the i-th on."""
+
+
+class Ring(ABC, Generic[W]):
     """In each of the `steps` of a walk, `tiles` has a tile of each stream."""
 
     def __init__(self, b: Builder, shape: RingShape, streams: Sequence[Stream]) -> None:
@@ -83,6 +88,16 @@ class Loop(ABC, Generic[W]):
         pairs = zip(self._streams, self.shape.layouts, strict=True)
         threads = self._b.group.threads
         return not self.shape.by_tma and any(x.copy_branches(each, threads) for x, each in pairs)
+
+    @abstractmethod
+    def consumers(self, works: Works[W]) -> Iterator[Consumer[W]]:
+        """Shares the block's threads out among their roles."""
+
+    def prefetch(self, work: W) -> None:
+        """Asks L2 for the first tiles of the constant streams."""
+        for stream, layout in zip(self._streams, self.shape.layouts, strict=True):
+            if stream.is_constant:
+                stream.prefetch(self._b, layout, work, self.shape.stages)
 
     def steps(
         self, work: W, wait: Callable[[int], Intrinsic] | None = None, lag: int = 0
@@ -125,38 +140,11 @@ class Loop(ABC, Generic[W]):
     def _finish(self, lag: int) -> None: ...
 
 
-class Ring(Loop[Work]):
-    """The loop of a product. Run `steps` for each work of each of the `consumers`."""
-
-    def __init__(
-        self,
-        b: Builder,
-        shape: RingShape,
-        streams: Sequence[Stream],
-        scheduler: TileScheduler,
-        block: Expr,
-        prefetches: bool,
-    ) -> None:
-        self._scheduler, self._block = scheduler, block
-        super().__init__(b, shape, streams)
-        if prefetches and any(stream.is_constant for stream in streams):
-            self._prefetch(scheduler.first(b, block))
-
-    @abstractmethod
-    def consumers(self) -> Iterator[Consumer]: ...
-
-    def works(self) -> Iterator[Work]:
-        for consumer in self.consumers():
-            yield from consumer.works
-
-    def _prefetch(self, work: Work) -> None:
-        for stream, layout in zip(self._streams, self.shape.layouts, strict=True):
-            if stream.is_constant:
-                stream.prefetch(self._b, layout, work, self.shape.stages)
-
-
-class CopyLoop(Loop[W]):
+class CopyRing(Ring[W]):
     """Every thread both copies and multiplies."""
+
+    def consumers(self, works: Works[W]) -> Iterator[Consumer[W]]:
+        yield Consumer(works(0, 1), self._b.group.thread.eq(0))
 
     def _open(self) -> Pipeline:
         return Pipeline.of_copies(self._b, self.shape.stages)
@@ -187,28 +175,28 @@ class CopyLoop(Loop[W]):
                 stream.copy(self._b, tile, work, k)
 
 
-class CopyRing(CopyLoop[Work], Ring):
-    def consumers(self) -> Iterator[Consumer]:
-        yield Consumer(self._scheduler.works(self._b, self._block), self._b.group.thread.eq(0))
-
-
-class TmaRing(Ring):
+class TmaRing(Ring[Work]):
     """The block's last warps are the producer, which runs ahead from one work into the next."""
 
-    def consumers(self) -> Iterator[Consumer]:
+    def __init__(
+        self, b: Builder, shape: RingShape, streams: Sequence[Stream], scheduler: TileScheduler
+    ) -> None:
+        self._scheduler = scheduler
+        super().__init__(b, shape, streams)
+
+    def consumers(self, works: Works[Work]) -> Iterator[Consumer[Work]]:
         b, shape, threads = self._b, self.shape, self._consumer_threads
         thread, roles = b.group.thread, shape.consumer_roles
         consumer_registers, producer_registers = shape.registers or (None, None)
         for self._role in range(roles):
             first = self._role * threads
             with b.role(f"consumers_{self._role}", first, threads, consumer_registers):
-                works = self._scheduler.works(b, self._block, self._role, roles)
-                yield Consumer(works, thread.eq(first))
+                yield Consumer(works(self._role, roles), thread.eq(first))
         with (
             b.role("producer", roles * threads, shape.producer_threads, producer_registers),
             b.when(thread.eq(roles * threads)),
         ):
-            self._produce()
+            self._produce(works(0, 1))
         self._pipe.drain()
 
     def _open(self) -> Pipeline:
@@ -232,10 +220,10 @@ class TmaRing(Ring):
         if lag:
             self._pipe.release()
 
-    def _produce(self) -> None:
+    def _produce(self, works: Iterable[Work]) -> None:
         b = self._b
         loaders = [BoxLoader(b, *each) for each in zip(self._streams, self.tiles, strict=True)]
-        for work in self._scheduler.works(b, self._block):
+        for work in works:
             for index in b.loop("step", work.steps, unroll=1):
                 k = b.let("k0", work.k_at(index))
                 with self._pipe.filling():

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import reduce
+from operator import or_
 
 from warptune_compiler.intrinsics.scalar import pack_pair
 from warptune_compiler.ir.builder import Builder
@@ -73,7 +75,10 @@ def join_bits(parts: Sequence[Expr]) -> Expr:
     """Values of one `bits(...)` type, side by side as one value."""
     if len(parts) == 1:
         return parts[0]
-    if parts[0].type == U16:
-        pairs = zip(parts[::2], parts[1::2], strict=True)
-        parts = [cast(low, U32) | cast(high, U32) << 16 for low, high in pairs]
+    size = parts[0].type.bytes
+    if size < 4:
+        words = [parts[i : i + 4 // size] for i in range(0, len(parts), 4 // size)]
+        parts = [
+            reduce(or_, (cast(x, U32) << 8 * size * i for i, x in enumerate(w))) for w in words
+        ]
     return vector(*(word for part in parts for word in lanes_of(part)))

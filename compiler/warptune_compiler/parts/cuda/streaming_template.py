@@ -13,8 +13,9 @@ from warptune_compiler.ir.builder import Builder
 from warptune_compiler.ir.expr import Expr, minimum
 from warptune_compiler.ir.types import DTYPES
 from warptune_compiler.parts.cuda import cost
+from warptune_compiler.parts.cuda.byte_weights import ByteWeights
 from warptune_compiler.parts.cuda.int4_weights import Int4Weights
-from warptune_compiler.parts.cuda.operands import Window
+from warptune_compiler.parts.cuda.operands import Window, on_gpu
 from warptune_compiler.parts.cuda.output import reductions
 from warptune_compiler.parts.cuda.ring import Ring, RingShape
 from warptune_compiler.parts.cuda.streams import Stream
@@ -22,6 +23,7 @@ from warptune_compiler.parts.cuda.tiled_template import Block, Kernel, LoopCost,
 from warptune_compiler.parts.cuda.tiles import Layout
 from warptune_compiler.parts.cuda.tiling import Tiling, Work
 from warptune_compiler.parts.cuda.weights import PlainWeights, Weights
+from warptune_compiler.parts.product import matrix_product
 from warptune_compiler.parts.template import Arguments, Choices
 from warptune_compiler.space import ESTIMATE, Config, Value
 
@@ -30,6 +32,10 @@ REGISTER_MARGIN = 1.3  # over the estimate, that a default leaves so as not to s
 _ENOUGH_IN_FLIGHT = 32 << 10  # bytes for each multiprocessor, to hide a busy memory's latency
 _BURST_BYTES = 64  # of device memory
 _COPY_INSTRUCTIONS = 75  # what `cost.Launch.copying_warps` counts as one warp's
+
+
+def has_4_bits(workload: ProductWorkload) -> bool:
+    return workload.quant is not None and workload.quant.bits == 4
 
 
 class StepWork(NamedTuple):
@@ -73,7 +79,7 @@ class StreamingTemplate(TiledTemplate[ProductWorkload, Weights]):
     def suits_cuda_cores(self) -> bool:
         """Whether the rows are too few for tensor cores to pay, or the sums too fine for them."""
         most_rows = 16 if self.workload.dtype == "float32" else 4
-        return self.workload.quant is not None or self.largest[1] <= most_rows
+        return has_4_bits(self.workload) or self.largest[1] <= most_rows
 
     def sketched(self, config: Config | None = None) -> Weights:
         key = (config or {}).get("load_bytes"), (config or {}).get("repack")
@@ -103,7 +109,7 @@ class StreamingTemplate(TiledTemplate[ProductWorkload, Weights]):
         return {**best, "evict_first": evicts}
 
     def other_launches_us(self, config: Config) -> float:
-        if not config.get("repack"):
+        if not config.get("repack") and self.workload.types.a == self.workload.dtype:
             return 0.0
         _, m, _, k = self.largest
         moved = 2 * m * k * DTYPES[self.workload.dtype].bytes
@@ -149,10 +155,12 @@ class StreamingTemplate(TiledTemplate[ProductWorkload, Weights]):
         return {}
 
     def _weights(self, arguments: Arguments, config: Config) -> Weights:
-        if self.workload.quant:
-            return Int4Weights(self.workload, arguments, bool(config.get("repack")))
-        most_bytes = int(config.get("load_bytes", 16))
-        return PlainWeights(self.workload, arguments, most_bytes, self.paired)
+        workload, most_bytes = self.workload, int(config.get("load_bytes", 16))
+        if has_4_bits(workload):
+            return Int4Weights(workload, arguments, bool(config.get("repack")))
+        if workload.quant:
+            return ByteWeights(workload, arguments, most_bytes, self.paired)
+        return PlainWeights(on_gpu(matrix_product(workload, arguments)), most_bytes, self.paired)
 
     def _rank(self, config: Config) -> tuple[bool, int, float]:
         """Whether it may spill, how many rules for streaming it breaks, and its estimate."""
@@ -206,7 +214,7 @@ class RingTemplate(StreamingTemplate):
         layouts = [activations, *weights.layouts(tiling)]
         return RingShape(layouts, int(config["stages"]), producer_threads=32 if by_tma else 0)
 
-    def open_ring(self, kernel: Kernel, weights: Weights, config: Config) -> Ring:
+    def open_ring(self, kernel: Kernel, weights: Weights, config: Config) -> Ring[Work]:
         assert kernel.block.ring is not None
         evicts = bool(config["evict_first"]) and (kernel.block.ring.by_tma or self.hints_copies)
         _, rows, length = weights.activations.view.tensor.shape

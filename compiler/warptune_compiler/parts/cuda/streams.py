@@ -61,7 +61,7 @@ class Stream:
         is_rolled = layout.outer * layout.inner > MOST_UNROLLED * threads * self.operand.run
         return is_rolled or self.operand.run_bytes not in SIZES
 
-    def prefetch(self, b: Builder, layout: Layout, work: Work, steps: int) -> None:
+    def prefetch(self, b: Builder, layout: Layout, work: Walk, steps: int) -> None:
         """Asks L2 for the tiles of the first steps."""
         run = LINE_BYTES // layout.type.bytes
         across = cdiv(layout.inner, run)

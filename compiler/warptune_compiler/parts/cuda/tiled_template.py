@@ -6,7 +6,7 @@ from abc import abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Generic, NamedTuple, TypeVar
 
 from warptune.internal.integers import cdiv
@@ -17,7 +17,7 @@ from warptune_compiler.ir.expr import Expr
 from warptune_compiler.parts.cuda import cost
 from warptune_compiler.parts.cuda.operands import GpuProduct
 from warptune_compiler.parts.cuda.output import Output, adding_us, reductions, shared_request
-from warptune_compiler.parts.cuda.ring import CopyRing, Ring, RingShape, TmaRing
+from warptune_compiler.parts.cuda.ring import Consumer, CopyRing, Ring, RingShape, TmaRing
 from warptune_compiler.parts.cuda.streams import Stream
 from warptune_compiler.parts.cuda.tiling import PersistentScheduler, TileScheduler, Tiling, Work
 from warptune_compiler.parts.template import Choices, Template, W, covering
@@ -106,17 +106,33 @@ class Kernel:
         return self.index % self.block.tiling.unit_tiles
 
     def work(self) -> Work:
-        """The one work of a block that has no ring."""
+        """The block's first work, which is its only one unless it is persistent."""
         return self.scheduler.first(self.b, self.index)
 
-    def ring(self, streams: Sequence[Stream]) -> Ring:
-        assert self.block.ring is not None
-        kind = TmaRing if self.block.ring.by_tma else CopyRing
-        return kind(self.b, self.block.ring, streams, self.scheduler, self.index, self.overlaps)
+    def ring(self, streams: Sequence[Stream]) -> Ring[Work]:
+        b, shape = self.b, self.block.ring
+        assert shape is not None
+        ring: Ring[Work] = (
+            TmaRing(b, shape, streams, self.scheduler)
+            if shape.by_tma
+            else CopyRing(b, shape, streams)
+        )
+        if self.overlaps and any(stream.is_constant for stream in streams):
+            ring.prefetch(self.work())
+        return ring
+
+    def consumers(self, ring: Ring[Work]) -> Iterator[Consumer[Work]]:
+        return ring.consumers(partial(self.scheduler.works, self.b, self.index))
+
+    def works(self, ring: Ring[Work]) -> Iterator[Work]:
+        for consumer in self.consumers(ring):
+            yield from consumer.works
 
 
 class TiledTemplate(Template[W, CudaTarget], Generic[W, P]):
     """A template in which each block computes tiles of a product, whose operands are a `P`."""
+
+    takes_8_bits = True
 
     @property
     @abstractmethod

@@ -7,21 +7,18 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
-from warptune.operators.product import ProductWorkload
 from warptune_compiler.intrinsics.eviction import load_once, prefetch_line
 from warptune_compiler.ir.builder import Builder
 from warptune_compiler.ir.expr import Expr, lanes_of, select
 from warptune_compiler.ir.memory import Ref
 from warptune_compiler.ir.types import bits
-from warptune_compiler.parts.cuda.operands import GpuProduct, Matrix, Window, on_gpu
+from warptune_compiler.parts.cuda.operands import GpuProduct, Matrix, Window
 from warptune_compiler.parts.cuda.packed_int4 import Factors
 from warptune_compiler.parts.cuda.runs import unpack
 from warptune_compiler.parts.cuda.streams import Stream
 from warptune_compiler.parts.cuda.tiles import Layout, PlainLayout, Tile
 from warptune_compiler.parts.cuda.tiling import Tiling, Work
 from warptune_compiler.parts.gating import UNGATED
-from warptune_compiler.parts.product import matrix_product
-from warptune_compiler.parts.template import Arguments
 from warptune_compiler.targets import CudaTarget
 
 
@@ -30,7 +27,7 @@ class Loaded:
     """A thread's weights for `depth` of k and `columns` columns of the result, in every half."""
 
     words: Sequence[Expr]
-    factors: Sequence[Factors] = ()  # of 4-bit weights, for each `factor_span` of the fragment
+    factors: Sequence[Factors] = ()  # the scales and zero points of quantized weights
 
 
 @dataclass(frozen=True)
@@ -114,11 +111,9 @@ class PlainWeights(Weights):
 
     decoding = 1
 
-    def __init__(
-        self, workload: ProductWorkload, arguments: Arguments, most_bytes: int, paired: bool = False
-    ) -> None:
+    def __init__(self, p: GpuProduct, most_bytes: int, paired: bool) -> None:
         """`paired` loads two lines along k, as a tensor-core operand needs them."""
-        self.product = p = on_gpu(matrix_product(workload, arguments))
+        self.product = p
         self.activations, self.is_aligned = Matrix(p.a.view), p.b.is_aligned
         self.k_major, self.bytes_per_weight = p.b.k_major, p.b.type.bytes
         self._rows = p.gating.columns(2) if paired else 1  # of each half

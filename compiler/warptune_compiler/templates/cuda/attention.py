@@ -14,7 +14,7 @@ from functools import cached_property
 from warptune.internal.integers import cdiv, round_up
 from warptune.operators.attention import Attention
 from warptune_compiler.allocator import shared_bytes
-from warptune_compiler.intrinsics.mma import TENSOR_OPS
+from warptune_compiler.intrinsics.mma import TENSOR_OPS, op_for
 from warptune_compiler.ir.builder import Builder
 from warptune_compiler.ir.expr import Expr, ceil_div, const, minimum
 from warptune_compiler.ir.memory import Tensor
@@ -26,11 +26,11 @@ from warptune_compiler.parts.cuda.attention_output import JOINED_RUN, PartialRow
 from warptune_compiler.parts.cuda.elementwise import block_size, elementwise
 from warptune_compiler.parts.cuda.mma_multiply import WarpOperand, multiply_registers
 from warptune_compiler.parts.cuda.online_softmax import OnlineSoftmax, exponent_scale
-from warptune_compiler.parts.cuda.ring import CopyLoop, RingShape
+from warptune_compiler.parts.cuda.ring import CopyRing, RingShape
 from warptune_compiler.parts.cuda.runs import pack
-from warptune_compiler.parts.cuda.tiled_template import Choices, overlaps
+from warptune_compiler.parts.cuda.tiled_template import overlaps
 from warptune_compiler.parts.cuda.tiles import Layout, Tile
-from warptune_compiler.parts.template import Arguments, Template, covering
+from warptune_compiler.parts.template import Arguments, Choices, Template, covering
 from warptune_compiler.reductions import Counters
 from warptune_compiler.space import ESTIMATE, Config
 from warptune_compiler.targets import CudaTarget
@@ -137,7 +137,7 @@ class AttentionMma(Template[Attention, CudaTarget]):
         queries = Queries(b, matrix, top, first_row, block.warp_rows, tile)
         softmax = OnlineSoftmax(b, matrix, top + first_row, strips, block.width)
         streams = [key_stream("k", matrix, tensors.k), key_stream("v", matrix, tensors.v)]
-        loop = CopyLoop[KeyWalk](b, block.ring, streams)
+        loop = CopyRing[KeyWalk](b, block.ring, streams)
         for step in loop.steps(walk):
             scores = b.local("scores", F32, [strips, block.warp_keys // 8, 4], fill=0.0)
             _score(b, scores, queries, loop.tiles[0], first_key)
@@ -166,7 +166,7 @@ class AttentionMma(Template[Attention, CudaTarget]):
 
     @classmethod
     def applies(cls, workload: Attention, target: CudaTarget) -> bool:
-        return not TENSOR_OPS[DTYPES[workload.dtype]].rounds
+        return not TENSOR_OPS[workload.dtype].rounds
 
     def choices(self) -> Choices:
         keys = self.workload.most_keys_seen
@@ -275,7 +275,9 @@ class AttentionMma(Template[Attention, CudaTarget]):
 def _score(b: Builder, scores: Tensor, queries: Queries, tile: Tile, first_key: Expr) -> None:
     """Adds q times k to the scores, for the warp's keys of a tile."""
     count = scores.shape[1].high * 8
-    keys = WarpOperand(tile, True, False, first_key, count, b.group.thread % 32)
+    keys = WarpOperand(
+        op_for(tile.layout.type), tile, True, False, first_key, count, b.group.thread % 32
+    )
     for part in b.unrolled("part", tile.layout.inner // 16):
         right = b.local("k_fragments", U32, [count // 16, 4]).at(0, 0)
         left = queries.fragments(part)
@@ -286,7 +288,9 @@ def _score(b: Builder, scores: Tensor, queries: Queries, tile: Tile, first_key: 
 def _add_values(b: Builder, sums: Tensor, weights: Tensor, tile: Tile, first_key: Expr) -> None:
     """Adds the weights times v to the sums. Two fragments of weights are one left operand."""
     width, strips = tile.layout.inner, sums.shape[0]
-    values = WarpOperand(tile, False, False, const(0), width, b.group.thread % 32)
+    values = WarpOperand(
+        op_for(tile.layout.type), tile, False, False, const(0), width, b.group.thread % 32
+    )
     for part in b.unrolled("part", weights.shape[1] // 2):
         left = b.local("p_fragments", U32, [strips, 4])
         right = b.local("v_fragments", U32, [width // 16, 4]).at(0, 0)

@@ -1,4 +1,4 @@
-"""GEMV on tensor cores, straight from global memory: 16-bit weights along k, and 4-bit weights.
+"""GEMV on tensor cores, straight from global memory: weights along k of 4, 8 or 16 bits.
 
 The weights are the instruction's 16-row side. Each lane feeds it from its own 16 contiguous bytes,
 and reads the matching activations.
@@ -14,9 +14,9 @@ from warptune_compiler.intrinsics.mma import TENSOR_OPS, mma
 from warptune_compiler.ir.builder import Builder
 from warptune_compiler.ir.expr import Expr, lanes_of
 from warptune_compiler.ir.memory import Tensor
-from warptune_compiler.ir.types import DTYPES, U32
+from warptune_compiler.ir.types import U32
 from warptune_compiler.parts.cuda import cost
-from warptune_compiler.parts.cuda.streaming_template import StepWork, StreamingTemplate
+from warptune_compiler.parts.cuda.streaming_template import StepWork, StreamingTemplate, has_4_bits
 from warptune_compiler.parts.cuda.tiled_template import Block, Kernel
 from warptune_compiler.parts.cuda.tiling import Work
 from warptune_compiler.parts.cuda.warp_grid import WarpGrid, WarpSums
@@ -61,10 +61,11 @@ class GemvMma(StreamingTemplate):
 
     @classmethod
     def applies(cls, workload: ProductWorkload, target: CudaTarget) -> bool:
-        if TENSOR_OPS[DTYPES[workload.dtype]].rounds or not workload.has_few_rows:
+        if TENSOR_OPS[workload.dtype].rounds or not workload.has_few_rows:
             return False
         along_k = workload.layout == "nt" or workload.quant is not None
-        return along_k and isinstance(workload.k, int) and workload.k % 8 == 0
+        run = 16 if workload.quant and workload.quant.bits == 8 else 8
+        return along_k and isinstance(workload.k, int) and workload.k % run == 0
 
     def own_choices(self) -> Choices:
         strips = cdiv(self.workload.columns, 16)
@@ -83,7 +84,7 @@ class GemvMma(StreamingTemplate):
     # Its default and its estimate
 
     def preferred(self) -> bool:
-        return self.workload.quant is None and 2 < self.largest[1] <= 16
+        return not has_4_bits(self.workload) and 2 < self.largest[1] <= 16
 
     def choose_default(self) -> Config:
         return self.best_streaming(tiles_per_warp=(1, 2), warps_k=(1, 4, 8), in_flight=(1, 2, 4))
@@ -94,7 +95,7 @@ class GemvMma(StreamingTemplate):
         return StepWork(
             instructions=decoding + words * (1 + grid.groups / 4) + loads * reads + 10,
             shared_reads=4 * grid.threads * (words + loads * reads),
-            run_bytes=512 if self.workload.quant else 64,
+            run_bytes=512 if has_4_bits(self.workload) else 64,
             tensor_flops_per_us=cost.tensor_flops_per_us(self.target, 2),
         )
 
@@ -126,7 +127,7 @@ def _activations(b: Builder, weights: Weights, work: Work, sums: WarpSums, k: Ex
 def _multiply(
     b: Builder, weights: Weights, loaded: Sequence[Loaded], activations: Tensor, acc: Tensor
 ) -> None:
-    instruction = mma(TENSOR_OPS[weights.product.a.type])
+    instruction = mma(weights.product.op)
     for strip, each in enumerate(loaded):
         for i, words in enumerate(weights.operands(b, each)):
             left = b.local("operand", U32, [4]).at(0)

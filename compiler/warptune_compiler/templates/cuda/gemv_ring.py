@@ -12,7 +12,7 @@ from typing import ClassVar
 from warptune.operators.product import ProductWorkload
 from warptune_compiler.ir.expr import Expr
 from warptune_compiler.parts.cuda.runs import load_run
-from warptune_compiler.parts.cuda.streaming_template import RingTemplate, StepWork
+from warptune_compiler.parts.cuda.streaming_template import RingTemplate, StepWork, has_4_bits
 from warptune_compiler.parts.cuda.thread_grid import BATCH_ROWS, ThreadGrid, ThreadSums
 from warptune_compiler.parts.cuda.tiled_template import Block, Kernel
 from warptune_compiler.parts.cuda.tiles import PlainLayout
@@ -39,7 +39,7 @@ class GemvRing(RingTemplate):
             runs = weights.activation_runs(offset)
             return [x for k, count in runs for x in load_run(b, ring.tiles[0].at(row, k), count)]
 
-        for work in ring.works():
+        for work in kernel.works(ring):
             sums = ThreadSums(b, grid)
             for step in ring.steps(work):
                 step.refill()
@@ -68,7 +68,7 @@ class GemvRing(RingTemplate):
     @classmethod
     def applies(cls, workload: ProductWorkload, target: CudaTarget) -> bool:
         if workload.quant or not workload.has_few_rows:
-            return workload.quant is not None
+            return has_4_bits(workload)
         return cls(workload, target).sketched().is_aligned
 
     def alignment(self) -> Mapping[str, int]:

@@ -11,7 +11,7 @@ from warptune_compiler.ir.builder import Builder
 from warptune_compiler.ir.expr import Expr, minimum
 from warptune_compiler.ir.memory import Tensor
 from warptune_compiler.parts.cuda.runs import load_run, unpack, widest
-from warptune_compiler.parts.cuda.streaming_template import StepWork, StreamingTemplate
+from warptune_compiler.parts.cuda.streaming_template import StepWork, StreamingTemplate, has_4_bits
 from warptune_compiler.parts.cuda.thread_grid import BATCH_ROWS, ThreadGrid, ThreadSums
 from warptune_compiler.parts.cuda.tiled_template import Block, Kernel
 from warptune_compiler.parts.cuda.tiling import Work
@@ -83,7 +83,7 @@ class GemvSimt(StreamingTemplate):
             "rows_per_thread": covering(n, (1, 2, 4, 8)),
             "threads_k": covering(max(k, 32), (1, 2, 4, 8, 16, 32, 64, 128, 256, 512)),
             "threads_n": covering(n, (1, 2, 4, 8, 16, 32, 64)),
-            "load_bytes": (16,) if self.workload.quant else (16, 8, 4),
+            "load_bytes": (16,) if has_4_bits(self.workload) else (16, 8, 4),
             "in_flight": (1, 2, 4, 8),
             "stage_vector": (False, True),
         }

@@ -13,12 +13,17 @@ from warptune_compiler.intrinsics import wgmma
 from warptune_compiler.intrinsics.mma import STEP_BYTES, TENSOR_OPS, load_matrices, mma
 from warptune_compiler.ir.expr import Expr, lanes_of
 from warptune_compiler.ir.intrinsic import Intrinsic
-from warptune_compiler.ir.memory import Index, Ref, Tensor
-from warptune_compiler.ir.types import DTYPES, U32
+from warptune_compiler.ir.memory import Index, Tensor
+from warptune_compiler.ir.types import U32
 from warptune_compiler.parts.cuda import cost
 from warptune_compiler.parts.cuda.int4_weights import Int4Weights
 from warptune_compiler.parts.cuda.packed_int4 import FRAGMENT_DEPTH, Factors
-from warptune_compiler.parts.cuda.streaming_template import REGISTER_MARGIN, RingTemplate, StepWork
+from warptune_compiler.parts.cuda.streaming_template import (
+    REGISTER_MARGIN,
+    RingTemplate,
+    StepWork,
+    has_4_bits,
+)
 from warptune_compiler.parts.cuda.tiled_template import Block, Kernel
 from warptune_compiler.parts.cuda.tiles import Tile
 from warptune_compiler.parts.cuda.warp_grid import WarpGrid, WarpSums
@@ -94,7 +99,7 @@ class _Int4Matmul(RingTemplate):
         b, ring = kernel.b, self.open_ring(kernel, weights, config)
         grid, fragments = self._grid(weights, config), self._fragments(config)
         unroll = max(1, min(fragments, _MOST_UNROLLED // (grid.strips * (1 + grid.groups // 4))))
-        for work in ring.works():
+        for work in kernel.works(ring):
             sums = WarpSums(b, grid)
             for step in ring.steps(work, self.wait):
                 step.refill()
@@ -123,8 +128,8 @@ class _Int4Matmul(RingTemplate):
 
     @classmethod
     def applies(cls, workload: ProductWorkload, target: CudaTarget) -> bool:
-        rounds = TENSOR_OPS[DTYPES[workload.dtype]].rounds
-        return workload.quant is not None and (workload.allow_tf32 or not rounds)
+        rounds = TENSOR_OPS[workload.dtype].rounds
+        return has_4_bits(workload) and (workload.allow_tf32 or not rounds)
 
     def choices(self) -> Choices:
         return {**super().choices(), **self.group_choices()}
@@ -190,7 +195,7 @@ class Int4Mma(_Int4Matmul):
         return int(config["warps_m"]), int(config["warps_n"]), int(config["warps_k"])
 
     def multiply(self, sums: WarpSums, codes: _Codes, a: Tile, k: Expr) -> None:
-        b, strips, instruction = sums.b, sums.grid.strips, mma(TENSOR_OPS[a.layout.type])
+        b, strips, instruction = sums.b, sums.grid.strips, mma(TENSOR_OPS[self.workload.dtype])
         lane, run = b.group.thread % 32, 16 // a.layout.type.bytes
         for part in b.unrolled("part", codes.parts):
             left = codes.decode(part)
@@ -265,13 +270,12 @@ class Int4Wgmma(_Int4Matmul):
     def multiply(self, sums: WarpSums, codes: _Codes, a: Tile, k: Expr) -> None:
         """Each part has its own registers, so that decoding it overlaps the product before."""
         b, layout = sums.b, a.layout
-        op = TENSOR_OPS[layout.type]
+        op = TENSOR_OPS[self.workload.dtype]
         instruction = wgmma.wgmma_from_registers(op, layout.outer, descriptor(layout, True))
         pin(b, sums.acc)
         for part in range(codes.parts):
             left, panel = codes.decode(part), a.panel(k // layout.width + part // 2)
-            for i in b.unrolled("i", left.buffer.size):
-                b.do(wgmma.pin_word(Ref(U32, left.buffer, i)))
+            pin(b, left)
             b.do(wgmma.wgmma_fence())
             for i in b.unrolled("i", 2):
                 for strip in b.unrolled("strip", sums.grid.strips):

@@ -6,9 +6,11 @@ from warptune.internal.integers import cdiv
 from warptune_compiler.intrinsics.mma import STEP_BYTES
 from warptune_compiler.parts.cuda import cost
 from warptune_compiler.parts.cuda.algorithms import ImplicitGemm, Matmul, Winograd
+from warptune_compiler.parts.cuda.byte_algorithms import Scaled, Widened
 from warptune_compiler.parts.cuda.matmul_template import MatmulTemplate, narrowness, tile_sizes
 from warptune_compiler.parts.cuda.mma_multiply import MmaMultiply, WarpOperand
 from warptune_compiler.parts.cuda.operands import GpuProduct
+from warptune_compiler.parts.cuda.promotion import promotion_registers
 from warptune_compiler.parts.cuda.ring import RingShape
 from warptune_compiler.parts.cuda.shared_sums import SharedSums, loaded
 from warptune_compiler.parts.cuda.staging import StagedWriter, tile_layout
@@ -33,12 +35,12 @@ class Mma(MatmulTemplate):
         layer, depth = b.let("layer", warp // (down * across)), tiling.k // layers
         top = b.let("a_first", warp // across % down * rows)
         left = b.let("b_first", warp % across * p.gating.columns(columns))
-        of_a = WarpOperand(ring.tiles[0], p.a.k_major, True, top, rows, lane)
-        of_b = WarpOperand(ring.tiles[1], p.b.k_major, False, left, columns, lane, p.gating)
-        for work in ring.works():
-            multiplier = MmaMultiply(b, of_a, of_b, layer * depth, depth)
+        of_a = WarpOperand(p.op, ring.tiles[0], p.a.k_major, True, top, rows, lane)
+        of_b = WarpOperand(p.op, ring.tiles[1], p.b.k_major, False, left, columns, lane, p.gating)
+        for work in kernel.works(ring):
+            multiplier = MmaMultiply(b, work, of_a, of_b, layer * depth, depth)
             for step in ring.steps(work):
-                multiplier.multiply(meanwhile=step.refill)
+                multiplier.multiply(step)
             fragments = multiplier.fragments()
             if config["staged"]:
                 writer = StagedWriter(b, tile_layout(tiling), output.stored, thread.eq(0))
@@ -59,7 +61,8 @@ class Mma(MatmulTemplate):
         after = [tile_layout(tiling).request()] if config["staged"] else []
         if layers > 1:
             after.append(_layers(tiling, layers).request())
-        registers = rows * columns // 32 + (rows + columns) // 2 + copies + 36
+        sums = rows * columns // 32
+        registers = sums + promotion_registers(tiling, sums) + (rows + columns) // 2 + copies + 36
         return Block(tiling, threads, registers, ring, after=after)
 
     # Its knobs
@@ -90,14 +93,19 @@ class Mma(MatmulTemplate):
         plain: Choices = {
             "tile_m": (16, 64, 128),
             "tile_n": (16, 64, 128),
-            "tile_k": (32, 64),
+            "tile_k": (32, 64) if p.scales is None else (64, 128),
             "warps_m": (1, 2),
             "warps_n": (1, 2, 4),
             "stages": (3,),
             "staged": (True, False),
             "group_m": (8,),
         }
-        split = {"tile_k": (64,), "warps_n": (1, 2), "staged": (False,), **self.split_candidates()}
+        split = {
+            "tile_k": plain["tile_k"][-1:],
+            "warps_n": (1, 2),
+            "staged": (False,),
+            **self.split_candidates(),
+        }
         return [plain, {**plain, **split}]
 
     def may_spill(self, block: Block) -> bool:
@@ -117,6 +125,14 @@ class Mma(MatmulTemplate):
 
 class MatmulMma(Mma, of=Matmul):
     name = "matmul_mma"
+
+
+class ScaledMma(Mma, of=Scaled):
+    name = "scaled_mma"
+
+
+class WidenedMma(Mma, of=Widened):
+    name = "widened_mma"
 
 
 class ImplicitGemmMma(Mma, of=ImplicitGemm):

@@ -5,6 +5,7 @@ from __future__ import annotations
 from warptune.operators.fused import FusedWorkload
 from warptune_compiler.parts.cuda import cost
 from warptune_compiler.parts.cuda.algorithms import ImplicitGemm, Matmul, Winograd
+from warptune_compiler.parts.cuda.byte_algorithms import Widened
 from warptune_compiler.parts.cuda.matmul_template import MatmulTemplate
 from warptune_compiler.parts.cuda.operands import GpuProduct
 from warptune_compiler.parts.cuda.ring import RingShape
@@ -25,7 +26,7 @@ class Simt(MatmulTemplate):
         y, x = b.let("y", b.group.thread // across), b.let("x", b.group.thread % across)
         of_a = ThreadOperand(ring.tiles[0], p.a.k_major, y, down, rows)
         of_b = ThreadOperand(ring.tiles[1], p.b.k_major, x, across, columns, p.gating)
-        for work in ring.works():
+        for work in kernel.works(ring):
             multiplier = SimtMultiply(b, of_a, of_b)
             for step in ring.steps(work):
                 step.refill()
@@ -92,6 +93,10 @@ class Simt(MatmulTemplate):
 
 class MatmulSimt(Simt, of=Matmul):
     name = "matmul_simt"
+
+
+class WidenedSimt(Simt, of=Widened):
+    name = "widened_simt"
 
 
 class ImplicitGemmSimt(Simt, of=ImplicitGemm):

@@ -5,12 +5,13 @@ from __future__ import annotations
 from dataclasses import replace
 
 from warptune.operators.fused import FusedWorkload
-from warptune_compiler.intrinsics.mma import TENSOR_OPS
 from warptune_compiler.intrinsics.wgmma import wgmma_wait
 from warptune_compiler.parts.cuda import cost
 from warptune_compiler.parts.cuda.algorithms import ImplicitGemm, Matmul, Winograd
+from warptune_compiler.parts.cuda.byte_algorithms import Scaled, Widened
 from warptune_compiler.parts.cuda.matmul_template import EVICTIONS, MatmulTemplate, tile_sizes
 from warptune_compiler.parts.cuda.operands import GpuProduct
+from warptune_compiler.parts.cuda.promotion import promotion_registers, promotion_span
 from warptune_compiler.parts.cuda.ring import RingShape
 from warptune_compiler.parts.cuda.staging import StagedWriter, has_tensor_map, slice_layout
 from warptune_compiler.parts.cuda.tiled_template import Block, Kernel
@@ -42,18 +43,19 @@ class Wgmma(MatmulTemplate):
         multiplier = WgmmaMultiply(b, tiling, left, right, int(config["consumers"]))
         # ptxas loses track of a wgmma that is in flight across branches, and serialises them all.
         refills_first = ring.refill_branches
-        lag = 1 if ring.shape.by_tma or (ring.shape.stages > 2 and not refills_first) else 0
-        for consumer in ring.consumers():
+        has_spare_slot = ring.shape.by_tma or (ring.shape.stages > 2 and not refills_first)
+        lag = 1 if has_spare_slot and not promotion_span(tiling) else 0
+        for consumer in kernel.consumers(ring):
             writer = staging and StagedWriter(b, staging, output.stored, consumer.leads)
             for work in consumer.works:
-                acc = multiplier.sums()
+                multiplier.start(work)
                 for step in ring.steps(work, wgmma_wait, lag):
                     if refills_first:
                         step.refill()
-                    multiplier.multiply(acc, adds=step.number > 0)
+                    multiplier.multiply(step)
                     if not refills_first:
                         step.refill()
-                fragments = multiplier.fragments(acc)
+                fragments = multiplier.fragments()
                 if writer:
                     writer.write(fragments, work)
                 else:
@@ -73,10 +75,11 @@ class Wgmma(MatmulTemplate):
         ring = RingShape(layouts, stages, _PRODUCER_THREADS[producer], reallocated, roles)
         threads, staging = WARPGROUP * consumers, _staging(tiling, config)
         addresses = 0 if is_fed else 2 * (ring.stage_bytes // (16 * threads))
+        sums = tiling.m * tiling.b_rows // threads
         return Block(
             tiling,
             threads=roles * threads,
-            registers=tiling.m * tiling.b_rows // threads + 36 + addresses,
+            registers=sums + promotion_registers(tiling, sums) + 36 + addresses,
             ring=ring,
             after=[staging.request()] * roles if staging else (),
             persistent=is_fed and bool(config["persistent"]),
@@ -93,7 +96,7 @@ class Wgmma(MatmulTemplate):
         if not (target.is_hopper and has_room and super().applies(workload, target)):
             return False
         p = cls(workload, target).sketched({})
-        return TENSOR_OPS[p.a.type].transposes or (p.a.k_major and p.b.k_major)
+        return p.op.transposes or (p.a.k_major and p.b.k_major)
 
     def loop_choices(self, p: GpuProduct) -> Choices:
         (_, m, n, _), fed, by_tma = p.largest, _can_feed(p), has_tensor_map(p.result)
@@ -183,6 +186,14 @@ class Wgmma(MatmulTemplate):
 
 class MatmulWgmma(Wgmma, of=Matmul):
     name = "matmul_wgmma"
+
+
+class ScaledWgmma(Wgmma, of=Scaled):
+    name = "scaled_wgmma"
+
+
+class WidenedWgmma(Wgmma, of=Widened):
+    name = "widened_wgmma"
 
 
 class ImplicitGemmWgmma(Wgmma, of=ImplicitGemm):

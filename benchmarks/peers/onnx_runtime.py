@@ -73,7 +73,7 @@ def multi_head_attention(workload, inputs, device):
 
 
 def group_query_attention(workload, inputs, device):
-    """With its cache in place. It also copies the new keys and values there, which ours does not."""
+    """With its cache in place. Unlike ours, it also copies the new keys and values there."""
     graph, (q, k, v), (batch, queries, keys) = _Graph(), workload.by_head(inputs), workload.largest
     arrays = [_side_by_side(each[:, :, -queries:]) for each in (q, k, v)]
     arrays += [aligned_copy(np.ascontiguousarray(each)) for each in (k, v)]

@@ -23,7 +23,7 @@ from warptune_service.cli.output import print_table
 
 INSTRUCTION = re.compile(r"^\s*/\*[0-9a-f]+\*/\s+(?:@!?U?P\w+\s+)?(\w+)")
 # A main loop has the first of these that its kernels have.
-MULTIPLIES = ("HGMMA", "HMMA", "FFMA", "HFMA2", "FMUL")
+MULTIPLIES = ("HGMMA", "IGMMA", "QGMMA", "HMMA", "IMMA", "QMMA", "FFMA", "HFMA2", "FMUL")
 # The tile of Triton's sm90_tma.ptx, in tests/emulator/reference_ptx.
 KNOBS = {
     "tile_m": 128,

@@ -51,7 +51,7 @@ def peers_for(workload, on_gpu, with_compile=False):
     if workload.op == "conv2d":
         found = _gpu_convolutions(workload) if on_gpu else _cpu_convolutions(workload)
     elif quantized:
-        found = _gpu_int4() if on_gpu else _cpu_int4()
+        found = _gpu_quantized(workload) if on_gpu else _cpu_int4()
     else:
         found = _gpu_products(workload) if on_gpu else _cpu_products(workload)
     if not on_gpu and not quantized and unfused(workload) != workload:
@@ -167,6 +167,18 @@ def _cpu_int4():
         "ONNX Runtime, int8 inputs": Peer("onnx_runtime.int8_session", ranked=False),
         "oneDNN, dense weights": Peer("intel.onednn_linear", ranked=False),
     }
+
+
+def _gpu_quantized(workload):
+    quant = workload.quant
+    if quant.bits == 4:
+        return _gpu_int4()
+    if quant.activations == "fp8" and workload.groups == 1:
+        return {"torch._scaled_mm": Peer("gpu_8_bits.scaled_mm")}
+    # `_int_mm` takes no groups, and needs more than 16 rows.
+    if quant.activations == "int8" and workload.groups == 1 and workload.m > 16:
+        return {"torch._int_mm": Peer("gpu_8_bits.int_mm")}
+    return {"Inductor, widened": Peer("gpu_8_bits.widened")}
 
 
 def _gpu_int4():

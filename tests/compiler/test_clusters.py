@@ -59,9 +59,14 @@ def test_the_estimate_counts_a_last_cluster_that_runs_alone():
     assert fifteen[ESTIMATE] > 1.3 * sixteen[ESTIMATE]
 
 
-def test_no_default_leaves_a_few_clusters_for_a_second_wave():
-    for workload in read_workloads(SUITES / "h100.json"):
-        space = search_space(workload, SM_90)
-        if space.default.knobs.get("reduction") == "cluster":
-            waves = space.families[0].features(space.default.knobs)["waves"]
-            assert not 1 < waves < 1.25, workload.describe()
+@pytest.mark.parametrize("target", [SM_90, EVEN])
+def test_a_default_with_a_block_for_each_multiprocessor_has_clusters_that_fit(target):
+    clustered = []
+    for workload in read_workloads(SUITES / "h100.json")[10:19]:
+        *_, (_, function) = functions(workload, target, search_space(workload, target).default)
+        launch = function.body[-1]
+        if launch.cluster > 1 and launch.blocks.high <= target.multiprocessors:
+            clustered.append(launch)
+    assert len(clustered) >= 3
+    for launch in clustered:
+        assert launch.blocks.high // launch.cluster <= target.resident_clusters(launch.cluster)

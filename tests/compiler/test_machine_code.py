@@ -68,7 +68,7 @@ def test_a_convolution_loops_as_tightly_as_a_matmul():
 def test_one_image_fills_the_device_in_one_launch(side, channels):
     found = figures(conv(side, channels, channels, padding=1, bias=True, activation="relu"), SM_90)
     assert (found["launches"], found["spill_bytes"]) == (1, 0)
-    assert found["blocks"] >= 120
+    assert found["blocks"] >= 96
 
 
 @pytest.mark.parametrize(

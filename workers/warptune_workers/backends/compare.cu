@@ -1,10 +1,12 @@
 // Compares a result with its float64 reference, or with another result, where they lie.
 // Each warp leaves its sum of squared differences and its worst difference.
 
+enum { FLOAT32 = 1, BFLOAT16 = 16 };  // as ONNX numbers them; the other type is float16
+
 __device__ double widen(const void* data, int dtype, long long i) {
-  if (dtype == 0) return ((const float*)data)[i];
+  if (dtype == FLOAT32) return ((const float*)data)[i];
   const unsigned short bits = ((const unsigned short*)data)[i];
-  if (dtype == 2) return __uint_as_float((unsigned)bits << 16);
+  if (dtype == BFLOAT16) return __uint_as_float((unsigned)bits << 16);
   float value;
   asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(bits));
   return value;

@@ -10,12 +10,12 @@ import numpy as np
 
 from warptune.internal.cuda import driver, memory
 from warptune.internal.cuda.driver import check, cu
+from warptune.internal.dtypes import DATA_TYPES
 from warptune.internal.integers import cdiv
 from warptune.internal.tensors import Layout, Memory
 from warptune_compiler.toolchain import nvrtc
 from warptune_workers.deviation import Deviation
 
-_DTYPES = ("float32", "float16", "bfloat16")
 _MOST_WARPS = 4096
 _PER_WARP = 1024
 
@@ -33,7 +33,8 @@ class Comparer:
 
     def deviation(self, result: Memory, expected: Memory) -> Deviation:
         count = math.prod(result.layout.shape)
-        return self._run(b"deviation", result, expected, count, _DTYPES.index(result.layout.dtype))
+        dtype = DATA_TYPES[result.layout.dtype].onnx
+        return self._run(b"deviation", result, expected, count, dtype)
 
     def identical(self, first: Memory, second: Memory) -> bool:
         return self._run(b"mismatches", first, second, first.layout.bytes // 2, 0).worst == 0

@@ -130,7 +130,7 @@ class MatmulTemplate(TiledTemplate[FusedWorkload, GpuProduct]):
         return {**usual, **self.loop_choices(p), **self._algorithm.choices()}
 
     def split_candidates(self) -> Choices:
-        splits = (2, 3, 5, 8, 16) if self.algorithm_type.splits_by_default else (1,)
+        splits = (2, 3, 4, 5, 6, 8, 16) if self.algorithm_type.splits_by_default else (1,)
         return {"split_k": splits, "reduction": reductions(self.target)}
 
     def choose_default(self) -> Config:
@@ -141,7 +141,7 @@ class MatmulTemplate(TiledTemplate[FusedWorkload, GpuProduct]):
             for config in self.combinations(
                 **candidates, **{name: (value,) for name, value in own.items()}, overlap=(True,)
             )
-            if not self.may_spill(self.sketch_block(config))
+            if self._suits_a_default(self.sketch_block(config))
         )
         return self._deepened(self.least_estimated(configs))
 
@@ -205,6 +205,9 @@ class MatmulTemplate(TiledTemplate[FusedWorkload, GpuProduct]):
     @cached_property
     def _epilogue_is_short(self) -> bool:
         return is_short(self.sketched({}).result.epilogue)
+
+    def _suits_a_default(self, block: Block) -> bool:
+        return not self.may_spill(block) and not self.crowds_clusters(block)
 
     def _deepened(self, config: Config) -> Config:
         """A default with as many more stages as shared memory holds, while they cost no block."""

@@ -30,6 +30,7 @@ from warptune_compiler.space import ESTIMATE, Config, Value
 REGISTER_MARGIN = 1.3  # over the estimate, that a default leaves so as not to spill
 
 _ENOUGH_IN_FLIGHT = 32 << 10  # bytes for each multiprocessor, to hide a busy memory's latency
+_MOST_GATHERED_ROWS = 16
 _BURST_BYTES = 64  # of device memory
 _COPY_INSTRUCTIONS = 75  # what `cost.Launch.copying_warps` counts as one warp's
 
@@ -101,6 +102,7 @@ class StreamingTemplate(TiledTemplate[ProductWorkload, Weights]):
             for config in self.combinations(
                 **candidates, split_k=counts, reduction=(reduction,), overlap=(True,)
             )
+            if not self.crowds_clusters(self.sketch_block(config))
         ]
         best = min(configs, key=self._rank) if configs else self.fastest(**self.smallest)
         is_read_once = self.sketch_block(best).tiling.most.down == 1
@@ -195,9 +197,12 @@ class RingTemplate(StreamingTemplate):
         }
 
     @property
-    def default_feed(self) -> tuple[str]:
+    def default_feed(self) -> Choices:
+        """Every column of tiles would gather unaligned rows anew, so many rows are repacked."""
+        repacks = self.largest[1] > _MOST_GATHERED_ROWS and True in self.choices()["repack"]
         has_room = self.target.max_threads_per_block > 32
-        return ("tma",) if has_room and self._can_use_tma(self.sketched()) else ("copies",)
+        by_tma = has_room and self._can_use_tma(self.sketched({"repack": repacks}))
+        return {"feed": ("tma" if by_tma else "copies",), "repack": (repacks,)}
 
     def why_invalid(self, config: Config) -> str | None:
         if config["feed"] == "tma" and not self._can_use_tma(self.sketched(config)):

@@ -189,6 +189,12 @@ class TiledTemplate(Template[W, CudaTarget], Generic[W, P]):
     def sketch_block(self, config: Config) -> Block:
         return self.block(self.sketched(config), config)
 
+    def crowds_clusters(self, block: Block) -> bool:
+        """Whether clusters must share multiprocessors, although there is one for every block."""
+        tiling, target = block.tiling, self.target
+        usable = tiling.cluster_blocks * target.resident_clusters(tiling.cluster_blocks)
+        return usable < tiling.most.units * tiling.unit_tiles <= target.multiprocessors
+
     def why_invalid(self, config: Config) -> str | None:
         if reason := self.why_unfit(self.sketched(config), config):
             return reason

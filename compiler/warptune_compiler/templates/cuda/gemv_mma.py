@@ -16,6 +16,7 @@ from warptune_compiler.ir.expr import Expr, lanes_of
 from warptune_compiler.ir.memory import Tensor
 from warptune_compiler.ir.types import U32
 from warptune_compiler.parts.cuda import cost
+from warptune_compiler.parts.cuda.byte_algorithms import Scaled
 from warptune_compiler.parts.cuda.streaming_template import StepWork, StreamingTemplate, has_4_bits
 from warptune_compiler.parts.cuda.tiled_template import Block, Kernel
 from warptune_compiler.parts.cuda.tiling import Work
@@ -84,7 +85,8 @@ class GemvMma(StreamingTemplate):
     # Its default and its estimate
 
     def preferred(self) -> bool:
-        return not has_4_bits(self.workload) and 2 < self.largest[1] <= 16
+        has_better = has_4_bits(self.workload) or Scaled.suits(self.workload, self.target)
+        return not has_better and 2 < self.largest[1] <= 16
 
     def choose_default(self) -> Config:
         return self.best_streaming(tiles_per_warp=(1, 2), warps_k=(1, 4, 8), in_flight=(1, 2, 4))

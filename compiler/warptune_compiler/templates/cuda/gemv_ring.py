@@ -108,7 +108,7 @@ class GemvRing(RingTemplate):
             threads_n=(1, 4, 8) if is_plain_along_k else (8, 16, 32),
             loads=(1, 4),
             stages=(4, 6),
-            feed=self.default_feed,
+            **self.default_feed,
         )
 
     def step_work(self, weights: Weights, block: Block, config: Config) -> StepWork:

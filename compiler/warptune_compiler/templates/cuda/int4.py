@@ -183,7 +183,7 @@ class Int4Mma(_Int4Matmul):
 
     def choose_default(self) -> Config:
         m = self.largest[1]
-        common: Choices = {"feed": self.default_feed, "group_m": (8,)}
+        common: Choices = {**self.default_feed, "group_m": (8,)}
         if m > 32:
             tiles = {"tile_m": (64, 128), "tile_n": (64, 128, 256), "tile_k": (64, 128)}
             return self.best_streaming(**tiles, warps_n=(4, 8), stages=(4,), **common)
@@ -239,8 +239,8 @@ class Int4Wgmma(_Int4Matmul):
             tile_k=(64, 128),
             consumers=(1, 2),
             stages=(4, 6),
-            feed=self.default_feed,
             group_m=(8,),
+            **self.default_feed,
         )
 
     def warps(self, config: Config) -> tuple[int, int, int]:

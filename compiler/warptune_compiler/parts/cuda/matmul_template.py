@@ -29,6 +29,7 @@ EVICTIONS = ("none", "a", "b")
 """Which operand's lines L2 should evict first: the one that is read only once."""
 
 _SPECIAL_FUNCTIONS_PER_US = 16 * cost.CLOCKS_PER_US  # such as ex2 and tanh, in a multiprocessor
+_ESTIMATE_TIE = 1.02
 _MOST_DEFAULT_STAGES = 8
 _PLAIN_LOADS_IN_FLIGHT = 16  # of one thread
 
@@ -134,7 +135,7 @@ class MatmulTemplate(TiledTemplate[FusedWorkload, GpuProduct]):
         return {"split_k": splits, "reduction": reductions(self.target)}
 
     def choose_default(self) -> Config:
-        configs = (
+        configs = [
             config
             for own in self._algorithm.default_candidates()
             for candidates in self.default_candidates(self.sketched(own))
@@ -142,8 +143,9 @@ class MatmulTemplate(TiledTemplate[FusedWorkload, GpuProduct]):
                 **candidates, **{name: (value,) for name, value in own.items()}, overlap=(True,)
             )
             if self._suits_a_default(self.sketch_block(config))
-        )
-        return self._deepened(self.least_estimated(configs))
+        ]
+        best = self.least_estimated(configs)
+        return self._deepened(best if best["split_k"] == 1 else self._fullest_near(best, configs))
 
     def tiling_of(self, p: GpuProduct, config: Config) -> Tiling:
         m, sums, k = (int(config[f"tile_{axis}"]) for axis in "mnk")
@@ -208,6 +210,12 @@ class MatmulTemplate(TiledTemplate[FusedWorkload, GpuProduct]):
 
     def _suits_a_default(self, block: Block) -> bool:
         return not self.may_spill(block) and not self.crowds_clusters(block)
+
+    def _fullest_near(self, best: Config, configs: list[Config]) -> Config:
+        """k is split to fill the device, so that decides what the estimate cannot tell apart."""
+        most_us = self.features(best)[ESTIMATE] * _ESTIMATE_TIE
+        near = (each for each in configs if self.features(each)[ESTIMATE] <= most_us)
+        return max((best, *near), key=lambda each: self.features(each)["tail_fill"])
 
     def _deepened(self, config: Config) -> Config:
         """A default with as many more stages as shared memory holds, while they cost no block."""

@@ -16,7 +16,7 @@ from warptune.operators.workload import Exact, Tensors
 
 _IN_ORDER = tuple(range(8))
 _AWQ_ORDER = (0, 2, 4, 6, 1, 3, 5, 7)  # the element that each nibble holds
-_MLC_ZERO = 7
+MLC_ZERO = 7
 
 
 @dataclass(frozen=True)
@@ -64,7 +64,7 @@ class Int4Matrix:
             if self.layout == "nn":
                 qweight, scales = qweight.T, scales.T
             codes, scales = _unpack(qweight[columns])[:, : self.k], scales[columns]
-            return codes, np.full(scales.shape, _MLC_ZERO, np.int8), scales
+            return codes, np.full(scales.shape, MLC_ZERO, np.int8), scales
         words = slice(columns.start // 8, cdiv(columns.stop, 8))
         if form == "awq":
             codes = _unpack(qweight[:, words], _AWQ_ORDER).T

@@ -246,9 +246,10 @@ def test_a_typed_workload_comes_back_with_back_and_reload(page):
 
 def test_an_error_never_covers_tune_and_goes_when_the_workload_is_mended(page):
     page.set_viewport_size({"width": 1280, "height": 720})
-    fill_form(page, {"op": "gemv"}, "")
+    fill_form(page, {"op": "gemv", "quant": {"format": "gptq"}}, "")
     press(page, "Tune")
     expect(page.get_by_role("alert")).to_be_in_viewport()
+    expect(button(page, "Tune")).to_be_in_viewport(ratio=1)
     alert, tune = page.get_by_role("alert").bounding_box(), button(page, "Tune").bounding_box()
     assert alert["y"] + alert["height"] < tune["y"]
     page.get_by_label("Workload").fill(json.dumps(LAYER.stated_fields()))

@@ -110,3 +110,11 @@ def test_a_database_is_not_upgraded_under_a_service_that_holds_its_lease(locatio
         assert connection.scalar(sa.text("SELECT version_num FROM alembic_version")) == "0003"
         connection.execute(lease.update().values(seen_at=now() - 11))
     Database(location).close()
+
+
+def test_a_database_is_not_upgraded_under_a_running_tune(tmp_path):
+    path = shutil.copy(ROOT / "tests" / "fixtures" / "revision_0004.db", tmp_path)
+    with connect(path) as connection:
+        connection.exec_driver_sql("UPDATE jobs SET state = 'running', owner = 'a', seen_at = 1e11")
+    with pytest.raises(InputError, match="in use by a running `warptune tune`"):
+        Database(path)

@@ -146,7 +146,9 @@ def _print_tasks(tasks: list[api.Task], files: list[list[str]]) -> None:
     for task, own in zip(tasks, files, strict=True):
         failed = task.trials_done - task.trials_by_status.get("ok", 0)
         found = record_lines(task.best) if task.best else {"device": task.device}
-        trials = f"{task.trials_done}, of which {failed or 'none'} failed"
+        trials = (
+            f"{task.trials_done}, of which {failed or 'none'} failed" if task.trials_done else None
+        )
         print_result(task.description, {**found, "trials": trials, "wrote": ", ".join(own)})
 
 

@@ -44,15 +44,15 @@ export const submitPage = {
       card(null, form(() => page.attempt(() => submit(page)),
         !page.maySubmit && el("p", { class: "error" }, "Your token may only read. To tune, sign out, and sign in with the submit token."),
         div("row", quiet("Start from"), Object.entries(EXAMPLES).map(([name, text]) => button(name, () => edit({ text })))),
-        field("Workload", el("textarea", input("text", { rows: 14, spellcheck: "false" }))),
+        field("Workload", el("textarea", input("text", { rows: 12, spellcheck: "false" }))),
         workload && workloadOptions(workload, names, (changed) => edit({ text: workloadText(changed) })),
         note(items ? jobNote(items, skipped) : "A list of workloads, or what “warptune extract MODEL --json” prints, is tuned as one job."),
         div("row fields",
           items && field("Name", el("input", input("name", { placeholder: "optional" }))),
           field("Target", choice([...targets], draft.target, (target) => edit({ target }))),
           field("Trials", el("input", input("trials", { placeholder: "until it converges", inputmode: "numeric" }))),
-          field("Time limit, seconds", el("input", input("timeLimit", { placeholder: "none", inputmode: "decimal" })))),
-        div("row", action(page, "Tune", null, { type: "submit", class: "primary" })))),
+          field("Time limit, seconds", el("input", input("timeLimit", { placeholder: "none", inputmode: "decimal" }))),
+          action(page, "Tune", null, { type: "submit", class: "primary" })))),
     ];
   },
 };

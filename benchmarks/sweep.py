@@ -1,4 +1,4 @@
-"""Times thousands of CUDA schedules in minutes, as data for the estimate and the defaults.
+"""Times many CUDA schedules quickly, as data for the estimate and the defaults.
 
 For each workload it starts from the defaults and from random schedules, and then changes a knob
 or two of the fastest so far. It is quicker than a worker because it keeps its tensors between

@@ -36,7 +36,7 @@ def bind_plans(
                 made[launch.prepares] = _prepare(launcher, device, each.plan, launch, ready, sizes)
             ready |= made[launch.prepares]
         used = {argument.name for launch in left for argument in launch.arguments}
-        workspace = tuple(piece for piece in each.plan.workspace if piece.name in used)
+        workspace = tuple(buffer for buffer in each.plan.workspace if buffer.name in used)
         plan = each.plan.model_copy(update={"launches": tuple(left), "workspace": workspace})
         bound.append(BoundPlan(plan, {name: ready[name] for name in ready if name in used}))
     return bound
@@ -67,9 +67,9 @@ def _prepare(
     sizes: Mapping[str, int],
 ) -> dict[str, Memory]:
     results = {
-        piece.name: launcher.allocate(Layout((evaluate(piece.bytes, sizes),), "uint8", device))
-        for piece in plan.workspace
-        if piece.name not in ready and any(piece.name == each.name for each in launch.arguments)
+        buffer.name: launcher.allocate(Layout((evaluate(buffer.bytes, sizes),), "uint8", device))
+        for buffer in plan.workspace
+        if buffer.name not in ready and any(buffer.name == each.name for each in launch.arguments)
     }
     alone = Plan(module=plan.module, launches=(launch,))
     launcher.settle(make_route(launcher, device, alone, sizes, (), {**ready, **results}))

@@ -98,7 +98,9 @@ def default_kernels(target="cpu", *, inductor=True):
         patch.setattr(_choosing.Chooser, "fetch", fetch)
         patch.setattr("warptune.torch._timing._PATIENCE_S", 0)
         if not inductor:
-            patch.setattr(_backend, "compile_fx", lambda module, *_, **__: module.forward)
+            patch.setattr(
+                _backend, "compile_with_inductor", lambda module, *_, **__: module.forward
+            )
         yield
 
 

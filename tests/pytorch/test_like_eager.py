@@ -301,7 +301,8 @@ def test_a_model_that_differs_from_itself_is_not_taken_for_wrong(x):
 
 
 @pytest.mark.parametrize(
-    ("module", "name"), [(_backend, "find_layers"), (_backend, "compile_fx"), (_binding, "compute")]
+    ("module", "name"),
+    [(_backend, "find_layers"), (_backend, "compile_with_inductor"), (_binding, "compute")],
 )
 def test_after_any_failure_of_ours_pytorch_runs(module, name, x, monkeypatch):
     monkeypatch.setattr(module, name, lambda *_, **__: [][0])

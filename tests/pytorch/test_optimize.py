@@ -148,7 +148,9 @@ def test_a_head_that_sees_one_token_is_tuned_for_few_rows(monkeypatch):
 
     model, jobs = nn.Sequential(nn.Embedding(9, 8), nn.Linear(8, 10), Head(10, 9)), []
     monkeypatch.setattr("warptune.torch._records.tune", lambda counts, *_: jobs.append(counts))
-    monkeypatch.setattr("warptune.torch._backend.compile_fx", lambda graph, *_, **__: graph.forward)
+    monkeypatch.setattr(
+        "warptune.torch._backend.compile_with_inductor", lambda graph, *_, **__: graph.forward
+    )
     wt.optimize(model.eval(), torch.ones(1, 20, dtype=int), options=OURS)
     assert [{each.n: each.m.max for each in job} for job in jobs] == [{10: 512, 9: 4}]
 

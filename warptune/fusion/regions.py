@@ -15,13 +15,13 @@ from torch.nn import Module
 _MANY_BLOCKS = 8  # with fewer, one graph of the whole model is worth its time to compile
 
 
-def find_regions(model: Module, whole: bool) -> dict[Module, str]:
+def find_regions(model: Module, as_one_graph: bool) -> dict[Module, str]:
     """Each with its name. Identical blocks have one name, such as `layers.*`."""
     generates = hasattr(model, "generate")
     on_gpu = any(each.is_cuda for each in model.parameters())
     # `generate` needs several graphs of everything, so there even a few blocks are worth sharing.
     least = 1 if generates else _MANY_BLOCKS
-    if not whole and (generates or not on_gpu) and _has_blocks(model, least):
+    if not as_one_graph and (generates or not on_gpu) and _has_blocks(model, least):
         return dict(_regions_in(model, "", least))
     regions = {model: type(model).__name__}
     if generates and getattr(getattr(model, "config", None), "is_encoder_decoder", False):

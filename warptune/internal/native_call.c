@@ -11,7 +11,7 @@ typedef const word* cursor;
 
 enum { NUMBER, VALUE, KEY, ADD, SUBTRACT, MULTIPLY, DIVIDE, REMAINDER, LEAST, GREATEST, LESS,
        AT_MOST, EQUAL, AND, OR };
-enum { ALIGN = 256, MOST_PIECES = 32, MOST_AXES = 5, OUT_OF_MEMORY = 2, BAD_SIZE = -1 };
+enum { ALIGN = 256, MOST_BUFFERS = 32, MOST_AXES = 5, OUT_OF_MEMORY = 2, BAD_SIZE = -1 };
 
 /* The parts of CUDA's driver interface that a launch needs, so that this needs no toolkit. */
 typedef struct { _Alignas(128) char bytes[128]; } tensor_map;
@@ -110,7 +110,7 @@ static cursor find_plan(const call* c, const word* values) {
   return NULL;
 }
 
-/* Writes each piece's offset, and returns the bytes of them all. */
+/* Writes each buffer's offset, and returns the bytes of them all. */
 static word lay_out(cursor* at, const word* values, word* offsets) {
   word end = 0;
   for (word left = *(*at)++; left; --left) {
@@ -151,14 +151,14 @@ static int launch_on_gpu(const call* c, cursor* at, const word* values, word fun
   return c->launch(&config, function, places, NULL);
 }
 
-/* `values` has room for the workspace's pieces after the tensors and the sizes. */
+/* `values` has room for the workspace's buffers after the tensors and the sizes. */
 static int run_plan(const call* c, word* values, word workspace, void* stream) {
   cursor at = find_plan(c, values);
   if (!at) return BAD_SIZE;
-  word* const pieces = values + c->tensors + c->sizes;
-  const word piece_count = *at, bytes = lay_out(&at, values, pieces);
+  word* const buffers = values + c->tensors + c->sizes;
+  const word buffer_count = *at, bytes = lay_out(&at, values, buffers);
   if (!c->context && !(workspace = thread_workspace(bytes))) return OUT_OF_MEMORY;
-  for (word i = 0; i < piece_count; ++i) pieces[i] += workspace;
+  for (word i = 0; i < buffer_count; ++i) buffers[i] += workspace;
   for (word launches = *at++; launches; --launches) {
     const word function = *at++, count = *at;
     word arguments[count + 1];
@@ -185,7 +185,7 @@ static int take_part(const call* c, const word* given, word start, word* values)
 
 /* The bytes that `warptune_run` needs as a workspace on a GPU. */
 word warptune_workspace_bytes(const call* c, const word* given) {
-  word values[c->tensors + c->sizes], offsets[MOST_PIECES], most = 0;
+  word values[c->tensors + c->sizes], offsets[MOST_BUFFERS], most = 0;
   for (word start = 0; take_part(c, given, start, values); start += c->split_step) {
     cursor at = find_plan(c, values);
     const word bytes = at ? lay_out(&at, values, offsets) : 0;
@@ -197,7 +197,7 @@ word warptune_workspace_bytes(const call* c, const word* given) {
 /* `given` has the inputs' addresses, the result's, and the dynamic sizes. A GPU's workspace must be
  * aligned to 256 bytes. Returns 0, BAD_SIZE, or one of the driver's codes, such as OUT_OF_MEMORY. */
 int warptune_run(const call* c, const word* given, word workspace, void* stream) {
-  word values[c->tensors + c->sizes + MOST_PIECES];
+  word values[c->tensors + c->sizes + MOST_BUFFERS];
   void* popped;
   int status = c->context ? c->push_context(c->context) : 0;
   if (status) return status;

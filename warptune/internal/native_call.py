@@ -2,10 +2,10 @@
 
 A list is its length and then its items. An expression is an operation and then its operands.
 
-    plan:    its condition; a list of its workspace's pieces' bytes; a list of launches
+    plan:    its condition; a list of its workspace's buffers' bytes; a list of launches
     launch:  its function; a list of arguments; and on a GPU, what `cuda/native_launch.py` adds
 
-An expression's values are the call's tensors, then its sizes, then the workspace's pieces.
+An expression's values are the call's tensors, then its sizes, then the workspace's buffers.
 """
 
 from __future__ import annotations
@@ -33,7 +33,7 @@ from warptune.workloads import Workload
 
 # As in native_call.c, whose other operations follow in the order of `Operator`.
 _NUMBER, _VALUE, _KEY, _FIRST_OPERATOR = range(4)
-_MOST_PIECES = 32
+_MOST_BUFFERS = 32
 _OUT_OF_MEMORY = 2
 _OPENMP = ("GOMP_teams", "omp_get_thread_limit", "omp_get_max_threads", "omp_get_num_procs")
 
@@ -117,16 +117,16 @@ def run(call: int, given: Sequence[int], workspace: int = 0, stream: int = 0) ->
 
 def _plan(launcher: Launcher, device: int, bound: BoundPlan, given: Sequence[str]) -> list[int]:
     plan = bound.plan
-    pieces = [piece for piece in plan.workspace if piece.name not in bound.ready]
-    if len(pieces) > _MOST_PIECES:
-        raise BundleError(f"a plan's workspace has more than {_MOST_PIECES} pieces")
-    names = [*given, *(piece.name for piece in pieces)]
+    buffers = [buffer for buffer in plan.workspace if buffer.name not in bound.ready]
+    if len(buffers) > _MOST_BUFFERS:
+        raise BundleError(f"a plan's workspace has more than {_MOST_BUFFERS} buffers")
+    names = [*given, *(buffer.name for buffer in buffers)]
     known = {name: [_VALUE, i] for i, name in enumerate(names)}
     known |= {name: [_NUMBER, memory.pointer] for name, memory in bound.ready.items()}
     known[KeyArgument().name] = [_KEY]
     return [
         *expression(plan.when, known),
-        *listed([expression(piece.bytes, known) for piece in pieces]),
+        *listed([expression(buffer.bytes, known) for buffer in buffers]),
         *listed([_launch(launcher, device, plan.module, each, known) for each in plan.launches]),
     ]
 

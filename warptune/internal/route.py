@@ -29,7 +29,7 @@ Step = Callable[[Sequence[int], int], None]
 
 @dataclass(frozen=True)
 class Route:
-    """A call's words are its tensors' addresses, then `fixed`, then the workspace's pieces."""
+    """A call's words are its tensors' addresses, then `fixed`, then the workspace's buffers."""
 
     device: int
     steps: tuple[Step, ...]
@@ -75,12 +75,12 @@ Caller = Callable[[list[int], int | None, int | None], Any]
 def workspace_layout(
     plan: Plan, sizes: Mapping[str, int], ready: Mapping[str, Memory]
 ) -> tuple[dict[str, int], int]:
-    """Each piece's offset, and the total with room to align the start."""
+    """Each buffer's offset, and the total with room to align the start."""
     offsets, end = {}, 0
-    for piece in plan.workspace:
-        if piece.name not in ready:
-            offsets[piece.name] = end
-            end += round_up(evaluate(piece.bytes, sizes), WORKSPACE_ALIGN)
+    for buffer in plan.workspace:
+        if buffer.name not in ready:
+            offsets[buffer.name] = end
+            end += round_up(evaluate(buffer.bytes, sizes), WORKSPACE_ALIGN)
     return offsets, end and end + WORKSPACE_ALIGN
 
 

@@ -49,7 +49,7 @@ class Focused:
         return len(self._all)
 
     def __iter__(self) -> Iterator[Any]:
-        return iter(self._all)
+        yield from self._all
 
 
 def layer_index(block: torch.nn.Module) -> int | None:

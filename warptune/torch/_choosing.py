@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 
@@ -45,7 +45,7 @@ class Chooser:
     def __init__(self, settings: Settings) -> None:
         self.timer, self._settings = Timer(), settings
         self._kernels: dict[tuple[str, Workload], Kernel | None] = {}
-        self._timings: dict[Hashable, Timing] = {}
+        self._timings: dict[object, Timing] = {}
 
     def fetch(self, layers: Sequence[Layer]) -> None:
         """Looks up the records of those that have no kernel yet."""
@@ -97,8 +97,8 @@ class Chooser:
         name = " + ".join(name_of(each.product) for each in layer.branches)
         try:
             kernel, workload = self.kernel_for(layer), workload_of(layer, hint(layer.size))
-        except Unsupported as reason:
-            return Decision(name, str(layer.first.product.target), str(reason))
+        except Unsupported as error:
+            return Decision(name, str(layer.first.product.target), str(error))
         timing = self._time(layer, workload, kernel)
         is_ours, reason = self._judge(timing) if kernel else (False, "it has no record")
         if kernel and is_ours:

@@ -95,7 +95,7 @@ class CompiledGraph:
     def _run(self, program: Program, inputs: list[Any]) -> Any:
         torch.get_num_threads()  # in a new thread, this hands PyTorch's count to OpenMP
         anchors = self._packed or program.parameters
-        owner = inputs[min(anchors)] if anchors else self
+        owner: Any = inputs[min(anchors)] if anchors else self
         binding = self._bindings.get(owner)
         if binding is None or binding.versions != [version(inputs[i]) for i in self._packed]:
             self._bindings.pop(owner, None)

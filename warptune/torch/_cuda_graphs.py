@@ -89,7 +89,7 @@ class _Recording:
                 own[i] = buffer.as_strided(inputs[i].shape, inputs[i].stride())
         self._graph, self._results = capture(lambda: code(*own), device)
         results = [each for each in self._results if isinstance(each, torch.Tensor)]
-        self._storages = {_storage(each): _whole(each) for each in results}
+        self._storages = {_storage(each): _flat_storage(each) for each in results}
         if any(_storage(own[i]) in self._storages for i in tensors if own[i].numel()):
             raise RuntimeError("it returns a view of an input")
 
@@ -97,7 +97,7 @@ class _Recording:
         if self._copied:
             torch._foreach_copy_(self._buffers, [_span(inputs[i]) for i in self._copied])
         self._graph.replay()
-        copies = {key: whole.clone() for key, whole in self._storages.items()}
+        copies = {key: flat.clone() for key, flat in self._storages.items()}
         return [
             copies[_storage(each)].as_strided(each.shape, each.stride(), each.storage_offset())
             if isinstance(each, torch.Tensor)
@@ -118,7 +118,7 @@ def _span(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.as_strided((reach + 1 if tensor.numel() else 0,), (1,))
 
 
-def _whole(tensor: torch.Tensor) -> torch.Tensor:
+def _flat_storage(tensor: torch.Tensor) -> torch.Tensor:
     """All of its storage. Results that are views of one tensor must stay so."""
     return tensor.as_strided((tensor.untyped_storage().nbytes() // tensor.itemsize,), (1,), 0)
 

@@ -14,11 +14,11 @@ from functools import partial
 from textwrap import shorten
 
 import torch
+from torch.nn import Module
 
 from warptune.torch import _records
 from warptune.torch._comparing import Outcome, difference, run_example, tolerance_for
 from warptune.torch._examples import Example, expected_calls, has_tokens, image_sizes, tensors_in
-from warptune.torch._proxy import Module
 from warptune.torch._running import Runner
 from warptune.torch._survey import Survey
 from warptune.torch._watching import drop

@@ -12,9 +12,8 @@ from dataclasses import dataclass
 from types import MethodType
 from typing import Any, ClassVar
 
-import torch
+from torch.nn import Module
 
-Module = torch.nn.Module
 Forward = Callable[..., Any]
 
 
@@ -95,7 +94,7 @@ def make_proxy(module: Module, forwards: Mapping[Module, Forward], owner: object
         child for child in module.children() if any(each in forwards for each in child.modules())
     ]
     link = Link(module, {each: make_proxy(each, forwards, None) for each in leading}, None, owner)
-    kind = type(module)
+    kind: Any = type(module)
     names = {"_warptune": link, "__module__": kind.__module__, "__qualname__": kind.__qualname__}
     proxy: Module = object.__new__(type(kind)(kind.__name__, (_Proxy, kind), names))
     object.__setattr__(proxy, "__dict__", vars(module))

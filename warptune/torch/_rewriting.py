@@ -9,9 +9,9 @@ from typing import Any
 
 import torch
 from torch.fx import Node
-from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
+from torch.fx.experimental.symbolic_shapes import free_symbols, free_unbacked_symbols
 
-from warptune._arguments import result_shape, sizes_in
+from warptune._arguments import sizes_in
 from warptune._kernel import Kernel
 from warptune.fusion.aten import VIEWS
 from warptune.torch._layers import Branch, Layer, hint
@@ -37,7 +37,7 @@ def rewrite(module: torch.fx.GraphModule, kernels: Mapping[Layer, Kernel]) -> li
         if node.target in VIEWS:  # strides have changed, so some views must now copy
             node.target = aten.reshape.default
     graph.eliminate_dead_code()
-    unused = [each for each in inputs if not each.users and _is_static_tensor(each)]
+    unused = _unused(inputs)
     for node in unused:
         graph.erase_node(node)
     for node in inputs:  # or the C++ wrapper takes this for an exported graph, and drops its sizes
@@ -78,7 +78,7 @@ def _layer_function(layer: Layer, kernel: Kernel, index: int) -> Callable[..., t
         shapes = {name: each.shape for name, each in zip(names, inputs, strict=True)}
         sizes = sizes_in(signature, shapes)
         in_order = [sizes[name] for name in signature.dynamic]
-        return LAYER(table, index, inputs, in_order, result_shape(signature, shapes))
+        return LAYER(table, index, inputs, in_order, kernel.result_shape(shapes))
 
     def multiply(table: torch.Tensor, *operands: torch.Tensor) -> Any:
         return call(table, [each.reshape(-1, each.shape[-1]) for each in operands])
@@ -140,7 +140,16 @@ def _in_order(tensor: torch.Tensor, order: list[int]) -> torch.Tensor:
     return tensor.permute(order).contiguous().permute(back)
 
 
-def _is_static_tensor(node: Node) -> bool:
-    """Other inputs may be where Inductor reads a symbolic size."""
-    value = node.meta.get("val")
-    return isinstance(value, torch.Tensor) and all(isinstance(size, int) for size in value.shape)
+def _unused(inputs: list[Node]) -> list[Node]:
+    """Those that no node reads, and that Inductor does not need for a symbolic size."""
+    values = {each: each.meta.get("val") for each in inputs}
+    tensors = [x for each, x in values.items() if each.users and isinstance(x, torch.Tensor)]
+    known = {str(size) for each in tensors for size in each.shape}
+    needed = {str(symbol) for symbol in free_symbols(tensors)} - known
+
+    def is_needed(value: Any) -> bool:
+        if isinstance(value, torch.SymInt):
+            return str(value) in needed
+        return not isinstance(value, torch.Tensor) or bool(free_symbols(value))
+
+    return [each for each in inputs if not each.users and not is_needed(values[each])]

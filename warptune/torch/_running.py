@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import threading
+import uuid
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from contextlib import contextmanager
@@ -12,13 +13,15 @@ from typing import Any
 
 import torch
 import torch.fx.experimental._config as shape_config
+from torch._C._dynamo.eval_frame import set_eval_frame
+from torch.nn import Module
 from torch.nn.modules.module import _has_any_global_hook
 from torch.utils._pytree import tree_leaves
 
 from warptune.fusion.regions import kind_of
 from warptune.torch import _caches
 from warptune.torch._backend import Backend
-from warptune.torch._proxy import Forward, Module
+from warptune.torch._proxy import Forward
 from warptune.torch._watching import require_originals
 
 _MOST_GRAPHS = 512  # of one function. Dynamo's own limit would stop at blocks that cannot share.
@@ -29,11 +32,23 @@ def _call(module: Module, arguments: tuple[Any, ...], keywords: dict[str, Any]) 
 
 
 class _Entry:
-    """Where Dynamo enters one kind of region. It keeps graphs by code object, so each has one."""
+    """Where Dynamo enters one kind of region.
+
+    Dynamo keeps graphs by code object, and the sizes that have varied by its name. So each entry
+    has a code object and a name of its own.
+    """
 
     def __init__(self) -> None:
-        self.function = FunctionType(_call.__code__.replace(), globals())
-        self.prepared = torch._dynamo.run(self.function)
+        code = _call.__code__.replace(co_name=f"region_{uuid.uuid4().hex}")
+        self.function = FunctionType(code, globals())
+
+    def prepared(self, *inputs: Any) -> Any:
+        """Runs the graphs whose guards hold, and all else in eager mode. It compiles nothing."""
+        before = set_eval_frame(False)
+        try:
+            return self.function(*inputs)
+        finally:
+            set_eval_frame(before)
 
 
 class Runner:
@@ -65,6 +80,7 @@ class Runner:
                 torch._dynamo.config.patch(
                     specialize_float=True,  # or Dynamo traces twice
                     skip_nnmodule_hook_guards=False,  # or a hook that is added later never runs
+                    record_runtime_overhead=False,  # it would cost each block tens of microseconds
                     recompile_limit=_MOST_GRAPHS,
                     accumulated_recompile_limit=8 * _MOST_GRAPHS,
                 ),
@@ -81,7 +97,7 @@ class Runner:
         if torch.compiler.is_compiling() or self._needs_pytorch(module, (arguments, keywords)):
             self._require_originals(module)
             return module.forward(*arguments, **keywords)
-        run = entry.prepared
+        run: Forward = entry.prepared
         if self._compile and self._preparing_thread == threading.get_ident():
             run, self.backend.name = self._compile(entry.function), self.regions[module]
         graphs_run = self.backend.thread_calls.count

@@ -8,4 +8,4 @@ import torch
 def allows_tf32(device: torch.device, is_convolution: bool) -> bool:
     """By default, PyTorch allows it for a GPU's convolutions and not for its products."""
     switch = torch.backends.cudnn.conv if is_convolution else torch.backends.cuda.matmul
-    return device.type == "cuda" and switch.fp32_precision == "tf32"
+    return bool(device.type == "cuda" and switch.fp32_precision == "tf32")

@@ -7,6 +7,9 @@ hands out a pointer that may be written through. Nothing is copied, since no sec
 
 from __future__ import annotations
 
+import ctypes
+import mmap
+import threading
 import weakref
 from collections.abc import Hashable, Iterable
 from pathlib import Path
@@ -15,9 +18,11 @@ from typing import Any, NamedTuple
 import torch
 
 from warptune.errors import WarptuneError
+from warptune.internal.integers import round_up
 
 _is_copy_on_write = torch._C._is_cow_tensor
 _ATTRIBUTE = "_warptune_contents"
+_marking = threading.Lock()  # PyTorch does not lock a storage while it marks it
 _OWN_USES = 2  # of a storage: by its tensor, and by its Python object
 
 
@@ -40,11 +45,13 @@ class Version(NamedTuple):
 
 
 def version(tensor: torch.Tensor) -> Version:
+    is_marked = _is_copy_on_write(tensor)
     contents = getattr(tensor.untyped_storage(), _ATTRIBUTE, None)
     if contents is not None and contents.dropped:
         return contents.dropped  # type: ignore[no-any-return]
-    if contents is None or not (_is_copy_on_write(tensor) or _is_unchanged(tensor, contents)):
-        contents = _watch(tensor)
+    if contents is None or not is_marked:
+        with _marking:
+            contents = _current(tensor)
     return Version(contents, tensor.storage_offset(), tensor.stride())
 
 
@@ -83,13 +90,17 @@ def require_originals(values: Iterable[Any]) -> None:
             )
 
 
-def _watch(tensor: torch.Tensor) -> Contents:
+def _current(tensor: torch.Tensor) -> Contents:
+    contents: Contents | None = getattr(tensor.untyped_storage(), _ATTRIBUTE, None)
+    if contents and (_is_copy_on_write(tensor) or _is_unchanged(tensor, contents)):
+        return contents
     contents = Contents()
     if not _has_aliases(tensor) and _is_privately_mapped(tensor):
-        tensor.data = tensor.detach().clone()  # a mapping cannot be marked, and no one shares it
+        _move_out_of_mapping(tensor)
+    # In this order, so that another thread never finds the mark beside the old contents.
+    setattr(tensor.untyped_storage(), _ATTRIBUTE, contents)
     if not _mark(tensor):
         contents.copy = _words(tensor).clone()
-    setattr(tensor.untyped_storage(), _ATTRIBUTE, contents)
     return contents
 
 
@@ -123,6 +134,15 @@ def _words(tensor: torch.Tensor) -> torch.Tensor:
     storage = tensor.untyped_storage()
     is_even = storage.nbytes() % 4 == 0 and torch._C._data_address(tensor) % 4 == 0
     return tensor.new_empty(0, dtype=torch.int32 if is_even else torch.uint8).set_(storage)
+
+
+def _move_out_of_mapping(tensor: torch.Tensor) -> None:
+    """A mapping cannot be marked. Its pages are given back, so the copy takes no more memory."""
+    mapped, address = tensor.untyped_storage(), torch._C._data_address(tensor)
+    tensor.data = tensor.detach().clone()
+    start = round_up(address, mmap.PAGESIZE)
+    size = max(address + mapped.nbytes() - start, 0) // mmap.PAGESIZE * mmap.PAGESIZE
+    ctypes.CDLL(None).madvise(ctypes.c_void_p(start), ctypes.c_size_t(size), mmap.MADV_DONTNEED)
 
 
 def _is_privately_mapped(tensor: torch.Tensor) -> bool:

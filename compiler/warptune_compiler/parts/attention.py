@@ -36,10 +36,13 @@ class Heads:
     first: int = 0
 
     @property
+    def head_dim(self) -> int:
+        return self.tensor.shape[3].high
+
+    @property
     def pitch(self) -> int:
         """The elements from one position to the next."""
-        _, _, heads, head_dim = self.tensor.shape
-        return head_dim.high * (1 if self.layout == "bhld" else heads.high)
+        return self.head_dim * (1 if self.layout == "bhld" else self.tensor.shape[2].high)
 
     def at(self, item: Index, head: Index, position: Index, element: Index = 0) -> Ref:
         return self.tensor.at(*ordered((item, head + self.first, position, element), self.layout))

@@ -44,6 +44,7 @@ class Block:
     thread: Expr
     share: Expr
     partial: Tensor | None  # where its rows go, if the keys are split
+    following: Block | None  # the one that this thread is likely to take next
 
     def row(self, index: Index) -> Expr:
         """One of its rows. Past the last, it is the last again."""
@@ -123,12 +124,16 @@ class CpuAttentionTemplate(ThreadedTemplate[Attention]):
         tiles, threads = ceil_div(tensors.rows, block_rows), int(config["threads"])
         blocks, balanced = tensors.matrices * tiles * splits, bool(config["balanced"])
         with b.launch("attention", blocks, threads, balanced=balanced) as (index, thread):
-            # The last rows see the most keys, so their tiles start first.
-            top = b.let("top", (tiles - 1 - index // splits % tiles) * block_rows)
-            rows = b.let("rows", minimum(tensors.rows - top, block_rows))
-            matrix, share = tensors.matrix(b, index // splits // tiles), index % splits
-            keys = matrix.seen_by_any(top, top + rows - 1).share(b, share, splits, 1)
-            yield Block(softmax, matrix, top, rows, keys, thread, share, partial)
+
+            def block(index: Expr, following: Block | None) -> Block:
+                # The last rows see the most keys, so their tiles start first.
+                top = b.let("top", (tiles - 1 - index // splits % tiles) * block_rows)
+                rows = b.let("rows", minimum(tensors.rows - top, block_rows))
+                matrix, share = tensors.matrix(b, index // splits // tiles), index % splits
+                keys = matrix.seen_by_any(top, top + rows - 1).share(b, share, splits, 1)
+                return Block(softmax, matrix, top, rows, keys, thread, share, partial, following)
+
+            yield block(index, block(b.let("next", minimum(index + 1, blocks - 1)), None))
         if partial is not None:
             with b.launch("join", tensors.matrices, 1) as (index, _):
                 matrix = tensors.matrix(b, index)

@@ -55,10 +55,11 @@ class CpuAttention(CpuAttentionTemplate):
             for start in b.loop("start", block.keys.end, block.keys.first, size):
                 keys = Span(start, b.let("end", minimum(start + size, block.keys.end)))
                 tile = _tile(block, keys, size, copies)
+                lookahead = (
+                    _Lookahead(block, tile, kernel, block_rows) if config["prefetch"] else None
+                )
                 for panel in panels():
-                    panel.add(
-                        tile, cdiv(size, block_rows // kernel.width) * int(config["prefetch"])
-                    )
+                    panel.add(tile, lookahead)
             for panel in panels():
                 panel.finish()
 
@@ -68,7 +69,7 @@ class CpuAttention(CpuAttentionTemplate):
         vectors = cdiv(self.rows, Vectors(self.target).lanes)
         return {
             "rows": (4, 5, 6, 8, 12, 14),
-            "vectors": covering(vectors, (1, 2, 3, 4, 6)),
+            "vectors": covering(vectors, (1, 2, 3, 4)),
             "unroll": (1, 2, 4, 8),
             "block_rows": covering(self.rows, (16, 32, 64, 128, 256, 512, 1024)),
             "block_keys": covering(self.workload.most_keys_seen, (32, 48, 64, 96, 128, 192, 256)),
@@ -96,9 +97,9 @@ class CpuAttention(CpuAttentionTemplate):
         return self.fastest(
             rows=(4, 6, 8, 12),
             vectors=(1, 2, 3, 4),
-            unroll=(4,),
+            unroll=(2,),
             block_rows=(32, 128, 512),
-            block_keys=(64,),
+            block_keys=(96,),
             copy=(self._is_strided,),
             prefetch=(True,),
             split_keys=self.splits,
@@ -167,6 +168,41 @@ def _tile(block: Block, keys: Span, size: int, copies: Tensor | None) -> _Tile:
     return _Tile(keys, size, copied(0, matrix.key), copied(1, matrix.value), copies.shape[-1].high)
 
 
+class _Lookahead:
+    """Prefetches during a tile: the next tile or, in the last, the result and the next block.
+
+    Each of the tile's micro-kernels of scores asks for a few rows.
+    """
+
+    def __init__(self, block: Block, tile: _Tile, kernel: Microkernel, block_rows: int) -> None:
+        self._block, self._tile, self._block_rows = block, tile, block_rows
+        self._steps = cdiv(tile.size, kernel.rows)  # of each panel
+        self._turns = self._steps * block_rows // kernel.width
+
+    def fetch(self, panel: Expr, step: Expr) -> None:
+        block, following, end = self._block, self._block.following, self._tile.keys.end
+        assert following is not None
+        b = block.softmax.b
+        turn = b.let("turn", panel * self._steps + step)
+        for is_last in b.either(end >= block.keys.end):
+            owner, first = (following, following.keys.first) if is_last else (block, end)
+            for key in self._share(turn, self._tile.size):
+                self._ask_for(owner.matrix.key(first + key), owner.matrix.value(first + key))
+            for i in self._share(turn, self._block_rows) if is_last else ():
+                query = following.matrix.query(following.top + i)
+                self._ask_for(query, block.matrix.result(block.top + i))
+
+    def _share(self, turn: Expr, count: int) -> Iterator[Expr]:
+        each = cdiv(count, self._turns)
+        return self._block.softmax.b.loop("ahead", minimum(turn * each + each, count), turn * each)
+
+    def _ask_for(self, *rows: Ref) -> None:
+        softmax = self._block.softmax
+        for row in rows:
+            for line in range(0, softmax.workload.head_dim * row.type.bytes, CACHE_LINE):
+                softmax.b.do(prefetch_l2(row, line))
+
+
 class _Panel:
     """Its state lasts from tile to tile. Every line of it has an element for each of its rows."""
 
@@ -199,10 +235,9 @@ class _Panel:
             b.store(self._most.shifted(i), const(LOWEST, simd.type))
             b.store(self._total.shifted(i), simd.zero)
 
-    def add(self, tile: _Tile, prefetched: int) -> None:
+    def add(self, tile: _Tile, lookahead: _Lookahead | None) -> None:
         """Takes in those of the tile's keys that any of its rows sees."""
         b, block, kernel = self._b, self._block, self._kernel
-        self._prefetch(tile, prefetched)
         ends = [b.let("row", block.row(self._first + i)) for i in (0, kernel.width - 1)]
         seen = block.matrix.seen_by_any(*ends)
         first = b.let("first", maximum(tile.keys.first, seen.first))
@@ -214,7 +249,7 @@ class _Panel:
             )
             with b.when(const(True) if biases is None else self._read_mask(biases, first, count)):
                 scores = b.local("scores", F32, shape)
-                self._score(scores, tile, first, count)
+                self._score(scores, tile, first, count, lookahead)
                 with b.when(~block.matrix.seen_by_all(*ends).covers(first, count)):
                     self._hide_edges(scores, first, count)
                 self._add_values(scores, tile, first, count, self._weigh(scores, biases, count))
@@ -234,9 +269,13 @@ class _Panel:
                 for row, values in zip(own, simd.transpose(b, lines), strict=True):
                     block.write(row, column, values)
 
-    def _score(self, scores: Tensor, tile: _Tile, first: Expr, count: Expr) -> None:
+    def _score(
+        self, scores: Tensor, tile: _Tile, first: Expr, count: Expr, lookahead: _Lookahead | None
+    ) -> None:
         b, kernel = self._b, self._kernel
         for i in b.loop("i", count, step=kernel.rows):
+            if lookahead:
+                lookahead.fetch(self._index, i // kernel.rows)
             keys = [b.let("key", first + minimum(i + j, count - 1)) for j in range(kernel.rows)]
             acc, rows = kernel.zeros(b), [Row(tile.key(key)) for key in keys]
             panel = kernel.panel_from(self._queries)
@@ -326,17 +365,6 @@ class _Panel:
                         b.store(most.at(), maximum(most[()], line))
                         b.store(biases.at(key + j, i), line)
         return simd.reduce(b, most[()], maximum) >= LOWEST
-
-    def _prefetch(self, tile: _Tile, count: int) -> None:
-        """Asks for this panel's part of the next tile."""
-        b, matrix = self._b, self._block.matrix
-        first = tile.keys.end + self._index * count
-        for key in (
-            b.loop("key", minimum(first + count, self._block.keys.end), first) if count else ()
-        ):
-            for place in (matrix.key(key), matrix.value(key)):
-                for line in range(0, self._head_dim * place.type.bytes, CACHE_LINE):
-                    b.do(prefetch_l2(place, line))
 
     @property
     def _vectors(self) -> range:

@@ -26,10 +26,15 @@ def built(workload, isa, threads=2):
     return build(workload, parse_target({"kind": "cpu", "isa": isa, "threads": threads}))
 
 
+def test_clang(monkeypatch):
+    monkeypatch.setenv("CC", require(shutil.which("clang"), "clang"))
+    for workload in (PROMPT, PROMPT.with_sizes({"q_length": 2})):
+        assert_bundle_right(build(workload, parse_target("cpu")), "cpu")
+
+
 @BOTH
 @ON_X86
-def test_sse2_by_clang(workload, monkeypatch):
-    monkeypatch.setenv("CC", require(shutil.which("clang"), "clang"))
+def test_sse2(workload):
     assert_bundle_right(built(workload, "sse2"), "cpu")
 
 
@@ -40,6 +45,7 @@ def test_avx512(workload, monkeypatch):
     bundle = built(workload, "avx512")
     if not can_run("avx512"):
         monkeypatch.setitem(vectors._LANES_AND_REGISTERS, "sse2", (16, 32))
+        monkeypatch.setattr(vectors.Vectors, "held", lambda _, b, name, value: b.let(name, value))
         bundle = built(workload, "sse2", threads=5)
     assert b"f32x16" in bundle.files["kernel.c"]
     assert_bundle_right(bundle, "cpu")

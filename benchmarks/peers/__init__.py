@@ -22,6 +22,7 @@ AVX2_ONLY = {
 
 _BFLOAT16_FLAGS = {"avx512_bf16", "amx_bf16", "bf16"}  # the last is ARM's
 _LOOSE_ERROR = 3e-2  # enough to show that a peer computes the same thing
+_ROUNDED_ERROR = 0.2  # the same, where it rounds `a` in its own way and its sums may saturate
 
 
 class Peer(NamedTuple):
@@ -38,6 +39,8 @@ class Peer(NamedTuple):
 
     def error_bound(self, workload):
         """In 16 bits, libraries round between the steps that we fuse."""
+        if getattr(workload, "has_8_bit_operand", False):
+            return _ROUNDED_ERROR
         if self.ranked and workload.dtype == "float32" and not allows_tf32(workload):
             return workload.default_error_bound
         return _LOOSE_ERROR
@@ -51,7 +54,7 @@ def peers_for(workload, on_gpu, with_compile=False):
     if workload.op == "conv2d":
         found = _gpu_convolutions(workload) if on_gpu else _cpu_convolutions(workload)
     elif quantized:
-        found = _gpu_quantized(workload) if on_gpu else _cpu_int4()
+        found = _gpu_quantized(workload) if on_gpu else _cpu_quantized(workload)
     else:
         found = _gpu_products(workload) if on_gpu else _cpu_products(workload)
     if not on_gpu and not quantized and unfused(workload) != workload:
@@ -156,6 +159,16 @@ def _gpu_products(workload):
         and fusable
     ):
         found["cuBLASLt fused"] = Peer("pytorch.cublas_fused")
+    return found
+
+
+def _cpu_quantized(workload):
+    if workload.types.a != "int8":
+        return _cpu_int4() if workload.quant.bits == 4 else {"PyTorch": Peer("pytorch.eager")}
+    found = {"ONNX Runtime, MatMulNBits": Peer("onnx_runtime.int8_session")}
+    if workload.quant.bits == 8 and workload.groups == 1:
+        found["ONNX Runtime"] = Peer("onnx_runtime.dynamic_session")
+        found["oneDNN"] = Peer("intel.onednn_dynamic_linear")
     return found
 
 

@@ -2,8 +2,8 @@
 
 import torch
 
-from peers.arrays import PeerCall
-from peers.pytorch import convolution_tensors, epilogue, product_tensors
+from peers.arrays import PeerCall, addends
+from peers.pytorch import convolution_tensors, epilogue, product_tensors, tensor
 
 _onednn = torch.ops.mkldnn
 
@@ -41,6 +41,24 @@ def onednn_linear(workload, inputs, device):
         return PeerCall(lambda: finish(linear.default(a, packed, bias, *post_op), residual))
     activate = epilogue(workload)
     return PeerCall(lambda: activate(linear.binary(a, residual, packed, bias, "add")))
+
+
+def onednn_dynamic_linear(workload, inputs, device):
+    """PyTorch's dynamic quantization, which rounds all of `a` with one scale."""
+    torch.backends.quantized.engine = "onednn"
+    a, codes, scales, bias, residual = (
+        tensor(each, device)
+        for each in (
+            inputs["a"][0],
+            inputs["qweight"],
+            inputs["scales"],
+            *addends(workload, inputs),
+        )
+    )
+    scales, zeros = scales[:, 0].double() * workload.alpha, torch.zeros(len(codes), dtype=int)
+    weights = torch._make_per_channel_quantized_tensor(codes, scales, zeros, 0)
+    packed, finish = torch.ops.quantized.linear_prepack(weights, bias), epilogue(workload)
+    return PeerCall(lambda: finish(torch.ops.quantized.linear_dynamic(a, packed), residual))
 
 
 def mkl_linear(workload, inputs, device):

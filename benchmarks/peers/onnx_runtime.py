@@ -1,5 +1,7 @@
 """ONNX Runtime on the CPU: the layer as a graph, which it fuses and packs by itself."""
 
+import math
+
 import numpy as np
 import onnxruntime
 from onnx import helper, numpy_helper
@@ -12,6 +14,8 @@ _CONTRIB = "com.microsoft"
 _OPSETS = (helper.make_opsetid("", 20), helper.make_opsetid(_CONTRIB, 1))
 _IR_VERSION = 10
 _FLOAT32_MATH, _INT8_MATH = 1, 4  # MatMulNBits's accuracy levels
+_DYNAMIC = None  # in place of a level: DynamicQuantizeMatMul
+_LONGEST_BLOCK = 128  # of MatMulNBits, in place of a longer group
 
 
 class _Graph:
@@ -130,6 +134,10 @@ def int8_session(workload, inputs, device):
     return session(workload, inputs, device, _INT8_MATH)
 
 
+def dynamic_session(workload, inputs, device):
+    return session(workload, inputs, device, _DYNAMIC)
+
+
 def _convolution(graph, workload, inputs):
     channels_last = workload.layout == "nhwc"
 
@@ -155,8 +163,12 @@ def _convolution(graph, workload, inputs):
 
 def _product(graph, workload, inputs, accuracy):
     bias, residual = addends(workload, inputs)
-    if workload.quant:
-        y = _int4_product(graph, workload, inputs, accuracy)
+    if accuracy is _DYNAMIC:
+        weights = map(graph.constant, (inputs["qweight"].T, inputs["scales"][:, 0]))
+        a = graph.input(inputs["a"][0])
+        y = graph.node("DynamicQuantizeMatMul", a, *weights, domain=_CONTRIB)
+    elif workload.quant:
+        y = _matmul_nbits(graph, workload, inputs, accuracy)
     else:
         y = graph.node("MatMul", *(_matrix(graph, workload, inputs, name) for name in "ab"))
     if workload.alpha != 1:
@@ -186,13 +198,24 @@ def _matrix(graph, workload, inputs, name):
     return graph.input(array)
 
 
-def _int4_product(graph, workload, inputs, accuracy):
-    weights, a = int4_weights(workload, inputs), graph.input(inputs["a"][0])
-    if weights.order is not None:
-        a = graph.node("Gather", a, graph.constant(weights.order), axis=1)
-    codes = _two_to_a_byte(weights.codes).reshape(workload.columns, workload.groups, -1)
-    constants = map(graph.constant, (codes, weights.scales, _two_to_a_byte(weights.zeros)))
-    sizes = {"K": workload.k, "N": workload.columns, "bits": 4, "block_size": workload.group_size}
+def _matmul_nbits(graph, workload, inputs, accuracy):
+    """Its kernels are faster without zero points, so it gets none where the format has none."""
+    a, bits, block = graph.input(inputs["a"][0]), workload.quant.bits, workload.group_size
+    if bits == 8:
+        codes, scales, zeros = inputs["qweight"].view(np.uint8) ^ 128, inputs["scales"], []
+    else:
+        codes, zeros, scales, order = int4_weights(workload, inputs)
+        if order is not None:
+            a = graph.node("Gather", a, graph.constant(order), axis=1)
+        zeros = [zeros]
+        if workload.quant.format == "mlc":
+            codes, scales, zeros = 15 - codes, -scales, []
+    if workload.groups == 1:
+        block = math.gcd(workload.k, _LONGEST_BLOCK)
+        scales, *zeros = (each.repeat(workload.k // block, axis=1) for each in (scales, *zeros))
+    codes = (codes if bits == 8 else _two_to_a_byte(codes)).reshape(*scales.shape, -1)
+    constants = map(graph.constant, (codes, scales, *map(_two_to_a_byte, zeros)))
+    sizes = {"K": workload.k, "N": workload.columns, "bits": bits, "block_size": block}
     return graph.node(
         "MatMulNBits", a, *constants, domain=_CONTRIB, accuracy_level=accuracy, **sizes
     )

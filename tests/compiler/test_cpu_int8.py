@@ -15,9 +15,11 @@ from tests.making import SAMPLES, bundle_of, matmul, span
 from tests.needs import require
 from tests.workers.harness import assert_bundle_right, assert_right, target_of
 from warptune.errors import BundleError
+from warptune.internal import dlpack
 from warptune.internal.dtypes import numpy_dtype
 from warptune.internal.host import can_run, lacking
 from warptune_compiler.build import build
+from warptune_compiler.space import Schedule
 from warptune_compiler.targets import parse_target
 from warptune_compiler.templates.registry import search_space
 from warptune_compiler.toolchain import cc
@@ -30,7 +32,7 @@ def quant(form, group_size, activations="none", **more):
 
 
 WORKLOADS = [
-    matmul(13, 41, 1101, quant=quant("int8", -1, "int8"), **RESNET),  # of three segments
+    matmul(13, 21, 8301, quant=quant("int8", -1, "int8"), **RESNET),  # of two segments
     matmul(span(1, 2), 21, 100, "bfloat16", quant=quant("int8", 24, "int8"), **LLAMA, **AFTER),
     matmul(span(17, 20), 40, 136, quant=quant("gptq", 56, "int8", act_order=True), **RESNET),
     matmul(3, 24, 96, "float16", quant=quant("awq", 32, "int8"), gated=True, alpha=0.3),
@@ -114,6 +116,24 @@ def test_the_largest_values_do_not_saturate(isa):
     assert found.tolist() == (np.outer([127, -127], [-128, 127]) * k).tolist()
 
 
+@pytest.mark.parametrize("isa", [each for each in ISAS if each.startswith("avx")])
+@pytest.mark.parametrize(("rows", "group_size"), [(1, -1), (3, 40), (4, 512)])
+def test_every_pair_of_activations_is_exact_in_bytes(isa, rows, group_size):
+    """Each row holds one value beside every other, against the weights that saturate soonest."""
+    k, values = 520, np.arange(-127, 128)
+    workload = matmul(255, 4, k, quant=quant("int8", group_size, "int8"))
+    a = np.zeros((255, k), np.float32)
+    a[:, 0:510:2], a[:, 1:510:2] = values[:, None], values
+    a = np.roll(a, 2, axis=1)
+    a[:, :: workload.group_size] = 127  # so that every scale is 1
+    qweight = np.tile(np.int8([[127, 127], [-128, -128], [127, -128], [-128, 127]]), k // 2)
+    schedule = Schedule("cpu_int8", {"instruction": "bytes", "rows": rows, "vectors": 1})
+    bundle = build(workload, parse_target({"kind": "cpu", "isa": isa}), schedule)
+    scales = np.ones((4, workload.groups), np.float32)
+    found = warptune.load(bundle.to_bytes())(a=a, qweight=qweight, scales=scales)
+    np.testing.assert_array_equal(found, a.astype(np.int64) @ qweight.T.astype(np.int64))
+
+
 @pytest.mark.parametrize("isa", [None, *ISAS])
 def test_the_largest_4_bit_codes_do_not_overflow(isa):
     kernel = kernel_of(matmul(2, 8, 256, quant=quant("gptq_v2", -1, "int8")), isa)
@@ -149,6 +169,12 @@ def test_activations_round_to_nearest_even(form, given, rounded):
     np.testing.assert_array_equal(kernel_of(workload)(**tensors), expected)
     with np.errstate(invalid="ignore"):
         np.testing.assert_array_equal(workload.reference(tensors), expected)
+
+
+def test_fp8_is_read_through_dlpack():
+    torch = pytest.importorskip("torch")
+    exported = dlpack.export(torch.zeros(2, dtype=torch.float8_e4m3fn), 0)
+    assert exported.dtype == "float8_e4m3fn"
 
 
 def test_every_fp8_weight_is_decoded():

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 CPU, CUDA, CUDA_MANAGED = 1, 2, 13
 _KINDS = {0: "int", 1: "uint", 2: "float", 4: "bfloat"}
-_BOOL = 6
+_WHOLE_NAMES = {6: "bool", 10: "float8_e4m3fn"}
 _LEGACY_STREAM = 1  # DLPack's name for stream 0
 
 
@@ -52,7 +52,7 @@ def export(tensor: Any, stream: int) -> Exported:
     capsule = tensor.__dlpack__(stream=None if on_host else stream or _LEGACY_STREAM)
     header = header_of(capsule)
     shape = tuple(header.shape[: header.ndim])
-    dtype = "bool" if header.code == _BOOL else f"{_KINDS.get(header.code, 'unknown')}{header.bits}"
+    dtype = _WHOLE_NAMES.get(header.code, f"{_KINDS.get(header.code, 'unknown')}{header.bits}")
     return Exported(
         (header.data or 0) + header.byte_offset,
         shape,

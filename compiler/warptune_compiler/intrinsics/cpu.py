@@ -6,7 +6,7 @@ from functools import cache
 
 from warptune_compiler.intrinsics.spelling import inline
 from warptune_compiler.ir.intrinsic import Effect, Intrinsic
-from warptune_compiler.ir.types import BF16, F32, I32, U32, U64, Type
+from warptune_compiler.ir.types import BF16, F32, I32, U8, U32, U64, Type
 
 
 @cache
@@ -143,6 +143,35 @@ def multiply_integers(isa: str, type: Type, bits: int) -> Intrinsic:
             f"return sums + {low} * (b & 0xffff) + {high} * (b >> 16);",
         ]
     return Intrinsic(name, inline(f"{type} {name}({type} sums, {type} a, {type} b)", *body), type)
+
+
+@cache
+def dot_small_pairs(type: Type) -> Intrinsic:
+    """(sums, a, b): as `dot_bytes`, on any x86 with AVX2, if no two products pass 16 bits."""
+    text = "vpmaddubsw %2, %3, %1\\nvpmaddwd %4, %1, %1\\nvpaddd %1, %0, %0"
+    body = (
+        f"{type} products, ones = ({type}){{0}} + 0x10001;",
+        f'__asm__("{text}" : "+v"(sums), "=&v"(products) : "v"(a), "v"(b), "v"(ones));',
+        "return sums;",
+    )
+    signature = f"{type} dot_small_pairs({type} sums, {type} a, {type} b)"
+    return Intrinsic("dot_small_pairs", inline(signature, *body), type)
+
+
+@cache
+def low_bytes(isa: str, lanes: int) -> Intrinsic:
+    """The low byte of each lane. For AVX2, GCC 12 would move them one by one."""
+    type, result = U32.x(lanes), U8.x(lanes)
+    body = [f"return __builtin_convertvector(x, {result});"]
+    if isa == "avx2":
+        text = "vpshufb %2, %0, %0\\nvextracti128 $1, %0, %x1\\nvpunpckldq %x1, %x0, %x0"
+        body = [
+            f"{type} high, picks = ({type}){{0}} + 0x0c080400;",
+            f'__asm__("{text}" : "+x"(x), "=&x"(high) : "xm"(picks));',
+            "typedef u64 quarters __attribute__((vector_size(32)));",
+            f"return ({result})((quarters)x)[0];",
+        ]
+    return Intrinsic("low_bytes", inline(f"{result} low_bytes({type} x)", *body), result)
 
 
 _GCC_ARM_DOT = """\

@@ -48,6 +48,8 @@ DEFINE_MULTIPLY(multiply_bytes, __asm__ volatile(
 })
 DEFINE_MULTIPLY(multiply_16_bits, MULTIPLY_THEN_ADD("vpmaddwd", "vpaddd"))
 DEFINE_MULTIPLY(multiply_8_bits, MULTIPLY_THEN_ADD("vpmaddubsw", "vpaddw"))
+DEFINE_MULTIPLY(multiply_small_pairs,
+                MULTIPLY_THEN_ADD("vpmaddubsw", "vpmaddwd %2, %1, %1\nvpaddd"))
 #endif
 
 // Every thread reads STREAMS runs of `length` vectors side by side, `repeats` times over.

@@ -77,11 +77,10 @@ class CpuProbes:
         if self._has_pairs and workload.dtype == "bfloat16":
             counts["multiply_pairs"] = 2 * flops
         if isinstance(workload, ProductWorkload) and workload.quant and workload.types.a == "int8":
-            bits = 2 * workload.quant.bits  # of the integers in which the sums are exact
-            if hasattr(self._library, name := f"multiply_{bits}_bits"):
-                counts[name] = 32 // bits * flops
-            if hasattr(self._library, "multiply_bytes"):
-                counts["multiply_bytes"] = 4 * flops
+            steps = {"multiply_16_bits": 2, "multiply_small_pairs": 4, "multiply_bytes": 4}
+            if workload.quant.bits == 4:  # only then do sums fit in 16 bits
+                steps["multiply_8_bits"] = 4
+            counts |= {name: n * flops for name, n in steps.items() if hasattr(self._library, name)}
         return {name: (wall_clock(self._library[name]), count) for name, count in counts.items()}
 
     def _bandwidth(self, size: int) -> float:

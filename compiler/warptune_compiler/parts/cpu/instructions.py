@@ -6,7 +6,13 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from warptune.operators.fused import ProductTypes
-from warptune_compiler.intrinsics.cpu import add_halves, dot_bytes, dot_pairs, multiply_integers
+from warptune_compiler.intrinsics.cpu import (
+    add_halves,
+    dot_bytes,
+    dot_pairs,
+    dot_small_pairs,
+    multiply_integers,
+)
 from warptune_compiler.ir.expr import Expr, bitcast
 from warptune_compiler.ir.types import BF16, DTYPES, F32, U8, U16, U32, Type
 from warptune_compiler.parts.cpu.vectors import FlushingVectors, Vectors, WordVectors
@@ -47,7 +53,9 @@ class Instruction:
 class IntegerInstruction(Instruction):
     """It multiplies signed activations, from -127 to 127, by unsigned codes."""
 
-    longest_sum: int  # the steps of k that are exact in its sums, and then in float32
+    longest_sum: int = 8192  # steps of k. Sums of 4-bit codes are then exact in float32 too.
+    sum_mask: int = 0xFFFFFFFF  # the bits of a lane's first sum
+    needs_small_pairs: bool = False  # two neighbouring activations may add up to 128 at most
     widen: Callable[[Expr], Expr] = lambda sums: sums  # to one int32 for each lane
     code_offset: int = 0  # it multiplies by this much less than each code
 
@@ -73,20 +81,24 @@ DOT_PAIRS = Instruction(
 """`vdpbf16ps`. It flushes subnormals to zero, and only some CPUs gain by it."""
 
 
-def integer_instruction(target: CpuTarget, bits: int) -> IntegerInstruction:
-    """The fastest that is exact for codes of this many bits. `vpmaddubsw` would saturate on 8."""
-    lanes = U32.x(Vectors(target).lanes)
+def integer_instructions(target: CpuTarget, bits: int) -> dict[str, IntegerInstruction]:
+    """Those that are exact for codes of this many bits, and worth trying, by their names."""
+    lanes, has_avx = U32.x(Vectors(target).lanes), target.isa in ("avx2", "avx512")
     if target.int8_dot:
         dot = dot_bytes(target.isa, lanes)
-        exact = IntegerInstruction(U8, U8, U32, dot, longest_sum=512)
-        if bits == 4 or target.isa != "neon":
-            return exact
-        # ARM's takes signed bytes, and flipping a code's top bit takes 128 from it.
-        return replace(
-            exact, multiply_add=lambda s, a, b: dot(s, a, b ^ 0x80808080), code_offset=128
-        )
-    if bits == 4 and target.isa in ("avx2", "avx512"):
-        multiply = multiply_integers(target.isa, lanes, 8)
-        return IntegerInstruction(U8, U8, U32, multiply, longest_sum=32, widen=add_halves(lanes))
-    multiply = multiply_integers(target.isa, lanes, 16)
-    return IntegerInstruction(U16, U16, U32, multiply, longest_sum=512)
+        exact = IntegerInstruction(U8, U8, U32, dot)
+        if bits == 8 and target.isa == "neon":
+            # ARM's takes signed bytes, and flipping a code's top bit takes 128 from it.
+            exact = replace(
+                exact, multiply_add=lambda s, a, b: dot(s, a, b ^ 0x80808080), code_offset=128
+            )
+        return {"dot": exact}
+    if bits == 4 and has_avx:
+        multiply, widen = multiply_integers(target.isa, lanes, 8), add_halves(lanes)
+        narrow = IntegerInstruction(U8, U8, U32, multiply, longest_sum=32, widen=widen)
+        return {"bytes": replace(narrow, sum_mask=0xFFFF)}
+    found = {"words": IntegerInstruction(U16, U16, U32, multiply_integers(target.isa, lanes, 16))}
+    if has_avx:
+        multiply = dot_small_pairs(lanes)
+        found["bytes"] = IntegerInstruction(U8, U8, U32, multiply, needs_small_pairs=True)
+    return found

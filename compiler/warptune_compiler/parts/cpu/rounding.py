@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from warptune.operators.quant import LARGEST
+from warptune_compiler.intrinsics.cpu import prefetch_l2
 from warptune_compiler.ir.builder import Builder
 from warptune_compiler.ir.expr import Expr, bitcast, cast, maximum, minimum, select
 from warptune_compiler.ir.memory import Tensor
@@ -36,6 +37,8 @@ class Activations:
 
         A reciprocal would be faster, but would round values near a tie the other way.
         """
+        here = self._a.at(0, row, group * self._size + i)
+        self._b.do(prefetch_l2(here, self._k * here.type.bytes))  # the next row
         value = self._load(row, group, i) / select(scale.eq(0.0), 1.0, scale)
         return self._b.let("scaled", minimum(maximum(value, -self._largest), self._largest))
 

@@ -141,7 +141,7 @@ class Strips:
         strips, words = gating.sums(self._strips_a_half), self.group_size // self.codes_a_word
         self.words = b.workspace("words", U32, [strips, self.groups, words, simd.lanes])
         factors = [strips, self.groups, 1 + source.has_zeros, simd.lanes]
-        self._factors = b.workspace("factors", source.arguments["scales"].type, factors)
+        self.factors = b.workspace("factors", source.arguments["scales"].type, factors)
         self._repack()
 
     def strip(self, tile: Microkernel, column: Expr, vector: Expr | int) -> Expr:
@@ -151,12 +151,12 @@ class Strips:
         return self._b.let("strip", within + half * self._strips_a_half)
 
     def scale(self, strip: Expr, group: Expr) -> Expr:
-        return self._simd.load(self._factors.at(strip, group, 0, 0))
+        return self._simd.load(self.factors.at(strip, group, 0, 0))
 
     def zero(self, strip: Expr, group: Expr) -> Expr:
         if not self.source.has_zeros:
             return const(float(self.source.fixed_zero), self._simd.type)
-        return self._simd.load(self._factors.at(strip, group, 1, 0))
+        return self._simd.load(self.factors.at(strip, group, 1, 0))
 
     def codes(self, words: Expr, k: int) -> Expr:
         """The codes of `steps` steps from this k in each word, spread evenly over its lane."""
@@ -200,10 +200,10 @@ class Strips:
             for group in b.loop("group", self.groups):
                 for j in b.loop("j", lanes):
                     column = b.let("column", half * self._n + minimum(first + j, self._n - 1))
-                    b.store(self._factors.at(strip, group, 0, j), source.scale(column, group))
+                    b.store(self.factors.at(strip, group, 0, j), source.scale(column, group))
                     if source.has_zeros:
-                        zero = cast(source.zero_f32(column, group), self._factors.type)
-                        b.store(self._factors.at(strip, group, 1, j), zero)
+                        zero = cast(source.zero_f32(column, group), self.factors.type)
+                        b.store(self.factors.at(strip, group, 1, j), zero)
                     for i in b.loop("i", words):
                         word = self._spread(source.word(column, group * words + i))
                         b.store(self.words.at(strip, group, i, j), word)

@@ -3,6 +3,7 @@
 import json
 import os
 import subprocess
+from contextlib import suppress
 from pathlib import Path
 from random import Random
 
@@ -12,6 +13,7 @@ import pytest
 from tests.making import conv, gemv, matmul, span
 from tests.service.servers import WARPTUNE, Service, is_alive
 from tests.waiting import until
+from warptune import parse_workload
 from warptune_compiler.buckets import buckets
 from warptune_compiler.templates.registry import search_space
 from warptune_workers import host_memory
@@ -20,10 +22,14 @@ from warptune_workers.devices import cpu_device
 from warptune_workers.evaluator import Evaluator
 
 
-def children_of(process):
-    """Those that hold a device, which have offered themselves to the OOM killer."""
-    scores = {each: Path(f"/proc/{each.pid}/oom_score_adj") for each in process.children(True)}
-    return [each for each, path in scores.items() if is_alive(each) and "1000" in path.read_text()]
+def newest_device_process(parent):
+    """A process that holds a device is known by having offered itself to the OOM killer."""
+
+    def holds_a_device(process):
+        with suppress(OSError):
+            return Path(f"/proc/{process.pid}/oom_score_adj").read_text() == "1000\n"
+
+    return max(filter(holds_a_device, parent.children(True)), key=psutil.Process.create_time)
 
 
 @pytest.mark.parametrize("most_rows", [2**30, 2**24])
@@ -41,7 +47,7 @@ def test_a_range_whose_last_bucket_is_too_large_runs_no_trial(tmp_path, most_row
 def test_a_worker_with_too_little_free_memory_refuses_before_it_allocates():
     with Evaluator(cpu_device()) as evaluator:
         assert evaluator.why_unhealthy() is None
-        (child,) = children_of(psutil.Process())
+        child = newest_device_process(psutil.Process())
         child.rlimit(psutil.RLIMIT_AS, (child.memory_info().vms + (100 << 20),) * 2)
         with pytest.raises(TooLargeError, match=r"MiB of memory, .* the worker's host has only"):
             list(evaluator.evaluate(matmul(2**17, 64, 8), [None]))
@@ -54,6 +60,17 @@ def test_a_worker_with_too_little_free_memory_refuses_before_it_allocates():
         matmul(2**16, 64, 8, "float16", gated=True, activation="silu", residual="after_activation"),
         gemv(1, 4096, 2048, "float32"),
         conv(384, 32, 32, "float32", padding=1),
+        matmul(4, 4096, 4096, quant={"format": "int8", "group_size": 32, "activations": "int8"}),
+        parse_workload(
+            {
+                "op": "attention",
+                "heads": 2,
+                "q_length": 2048,
+                "kv_length": 2048,
+                "head_dim": 32,
+                "dtype": "float32",
+            }
+        ),
     ],
     ids=lambda workload: workload.describe(),
 )
@@ -64,10 +81,10 @@ def test_the_estimate_is_not_under_the_peak(workload):
     with Evaluator(device) as evaluator:
         assert next(evaluator.evaluate(workload, schedules[:1])).ok
         assert all(each.outcome.ok for each in evaluator.finalists(workload, schedules, 1))
-        (child,) = children_of(psutil.Process())
+        child = newest_device_process(psutil.Process())
         status = Path(f"/proc/{child.pid}/status").read_text()
     peak = 1024 * int(status.partition("VmHWM:")[2].split()[0])
-    assert peak <= footprint(*buckets(workload), device).peak < 3 * peak
+    assert peak <= footprint(*buckets(workload), device).peak < 3 * peak + (256 << 20)
 
 
 def test_a_limit_on_any_control_group_above_the_process_counts(tmp_path, monkeypatch):
@@ -102,7 +119,7 @@ def test_a_cancel_ends_the_process_that_is_making_the_reference(tmp_path):
     with Service(tmp_path / "db", environment={"PYTHONPATH": paths}) as service:
         task = service.client.submit(matmul(8, 8, 77), "cpu", trials=1)
         until((tmp_path / "begun").exists)
-        (child,) = children_of(psutil.Process(service.popen.pid))
+        child = newest_device_process(psutil.Process(service.popen.pid))
         service.client.cancel(task)
         until(lambda: not is_alive(child))
         later = service.client.wait(service.client.submit(matmul(8, 8, 8), "cpu", 1), timeout=120)

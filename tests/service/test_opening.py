@@ -86,6 +86,16 @@ def test_a_read_only_home_gives_its_records_and_fallbacks(tmp_path, writer_is_op
     assert len(list((tmp_path / "kernels").iterdir())) == 2
 
 
+@pytest.mark.parametrize("suffixes", [["-wal"], ["-wal", "-shm"]], ids="".join)
+def test_a_read_only_copy_that_was_taken_in_use_has_the_records_in_its_log(tmp_path, suffixes):
+    (tmp_path / "image").mkdir()
+    with closing(Database(str(tmp_path / "warptune.db"))) as database:
+        file_record(database, WORKLOAD)
+        names = [f"warptune.db{suffix}" for suffix in ("", *suffixes)]
+        subprocess.run(["cp", *names, "image"], cwd=tmp_path, check=True)
+    assert len(json.loads(in_read_only_home(tmp_path / "image", "records"))["items"]) == 1
+
+
 def test_a_read_only_database_of_an_earlier_release_is_read_and_never_written(tmp_path):
     original = ROOT / "tests" / "fixtures" / "revision_0001.db"
     shutil.copy(original, tmp_path / "warptune.db")

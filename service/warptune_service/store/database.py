@@ -75,6 +75,8 @@ class Database:
         self._failures = Failures(str(self))
         self._guard: Callable[[sa.Connection], None] = lambda _: None
         try:
+            if self.is_read_only and engines.lacks_log_index(self.url):
+                self._read_a_copy()
             self._migrate()
         except BaseException:
             self.close()
@@ -156,7 +158,7 @@ class Database:
             )
         if self.is_read_only:
             if found != known[-1]:
-                self._read_a_migrated_copy()
+                self._read_a_copy()
             return
         if self.is_sqlite:
             self._use_wal()
@@ -173,17 +175,15 @@ class Database:
             cause = f"is in use by {user} of an earlier release, so it cannot be upgraded"
             raise InputError("db", f"{self} {cause}: {advice}; or use that release's commands")
 
-    def _read_a_migrated_copy(self) -> None:
+    def _read_a_copy(self) -> None:
+        """Read an up-to-date, private copy of a read-only file that cannot be read as it is."""
         self._copy = TemporaryDirectory(prefix="warptune-")
-        path = Path(self._copy.name, "warptune.db")
-        source = engines.connect_sqlite(Path(self.url.database or ""), read_only=True)
-        with self._failures.explained(), closing(source), closing(sqlite3.connect(path)) as target:
-            source.backup(target)
-        url = self.url.set(database=str(path))
+        url = engines.copy_sqlite(self.url, Path(self._copy.name))
         self.engine.dispose()
         self.engine = engines.open_engine(url)
         with self.writing() as connection:
-            warptune_migrations.upgrade(connection)
+            if _revision(connection) in (None, *warptune_migrations.revisions()):
+                warptune_migrations.upgrade(connection)
         self.engine.dispose()
         self.engine = engines.open_engine(url, read_only=True)  # a write to it would be lost
 

@@ -5,7 +5,9 @@ from __future__ import annotations
 import json
 import os
 import re
+import shutil
 import sqlite3
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -75,6 +77,25 @@ def is_read_only(url: sa.URL) -> bool:
     return not (os.access(path, os.W_OK) and os.access(path.resolve().parent, os.W_OK))
 
 
+def lacks_log_index(url: sa.URL) -> bool:
+    """Whether an SQLite file has a write-ahead log, but not the index that reading it takes."""
+    path = Path(url.database or "")
+    return _beside(path, "-wal").exists() and not _beside(path, "-shm").exists()
+
+
+def copy_sqlite(url: sa.URL, folder: Path) -> sa.URL:
+    """Copy an SQLite file into a folder with its write-ahead log, and give the copy's URL."""
+    source, target = Path(url.database or ""), folder / "warptune.db"
+    shutil.copyfile(source, target)
+    with suppress(FileNotFoundError):
+        shutil.copyfile(_beside(source, "-wal"), _beside(target, "-wal"))
+    return _sqlite_url(target)
+
+
+def _beside(path: Path, suffix: str) -> Path:
+    return Path(f"{path.resolve()}{suffix}")
+
+
 def open_engine(url: sa.URL, *, read_only: bool = False) -> sa.Engine:
     """An engine whose driver starts no transactions, so a read costs no round trips for one."""
     if url.get_backend_name() != "sqlite":
@@ -89,16 +110,16 @@ def open_engine(url: sa.URL, *, read_only: bool = False) -> sa.Engine:
         except (ValueError, TypeError):  # SQLite keeps no checksums of its own
             raise DatabaseDamaged(describe(url), "a stored value is not JSON") from None
 
-    connect = partial(connect_sqlite, path, read_only=read_only)
+    connect = partial(_connect_sqlite, path, read_only=read_only)
     return sa.create_engine(url, creator=connect, max_overflow=-1, json_deserializer=read_json)
 
 
-def connect_sqlite(path: Path, *, read_only: bool) -> sqlite3.Connection:
+def _connect_sqlite(path: Path, *, read_only: bool) -> sqlite3.Connection:
     query = ""
     if read_only:
         # A reader needs the write-ahead log's files, and cannot make them here. If there are
         # none, nobody is writing and the main file has everything.
-        query = "?mode=ro" if Path(f"{path.resolve()}-wal").exists() else "?mode=ro&immutable=1"
+        query = "?mode=ro" if _beside(path, "-wal").exists() else "?mode=ro&immutable=1"
     connection = sqlite3.connect(
         path.as_uri() + query,
         SQLITE_BUSY_S,

@@ -44,15 +44,23 @@ def compile_c(source: str, isa: str) -> bytes:
     with tempfile.TemporaryDirectory(prefix="warptune-") as folder:
         library = Path(folder, "kernel.so")
         arguments = [*flags(isa), "-pipe", "-fPIC", "-shared", "-xc", "-", "-o", str(library)]
-        _run(_compiler(), arguments, source)
+        run(arguments, source)
         return library.read_bytes()
 
 
-def _run(compiler: tuple[str, ...], arguments: list[str], source: str = "") -> str:
+def run(arguments: list[str], source: str = "", folder: Path | None = None) -> None:
+    """Runs the compiler in `folder`, with `source` as its standard input."""
+    _run(_compiler(), arguments, source, folder)
+
+
+def _run(
+    compiler: tuple[str, ...], arguments: list[str], source: str = "", folder: Path | None = None
+) -> str:
     try:
         done = subprocess.run(
             [*compiler, *arguments],
             input=source,
+            cwd=folder,
             capture_output=True,
             text=True,
             timeout=_TIME_LIMIT_S,

@@ -26,14 +26,7 @@ _FIXED_THREADS = re.compile(r"num_threads\((\d+)\)")  # in bundles stored by ear
 def export_c(bundle: Bundle, name: str) -> dict[str, str]:
     """The text of `name`.h and `name`.c. The entry point is warptune_`name`."""
     manifest = bundle.manifest
-    templates = jinja2.Environment(
-        loader=jinja2.FileSystemLoader(Path(__file__).parent),
-        undefined=jinja2.StrictUndefined,
-        trim_blocks=True,
-        lstrip_blocks=True,
-        keep_trailing_newline=True,
-    )
-    templates.filters |= {"c": _expression, "octets": _octets}
+    templates = c_templates()
     is_cuda = manifest.target["kind"] == "cuda"
     facts = {
         "file": name,
@@ -45,9 +38,9 @@ def export_c(bundle: Bundle, name: str) -> dict[str, str]:
         "is_cuda": is_cuda,
         "align": WORKSPACE_ALIGN,
         "item_bytes": ITEM_BYTES,
-        "features": _cpu_features(manifest.target),
+        "features": cpu_features(manifest.target),
         "kernels": "" if is_cuda else "\n\n".join(dict.fromkeys(_cpu_definitions(bundle))),
-        "constant_launches": lambda plan: _constant_launches(plan, manifest.signature.constants),
+        "constant_launches": lambda plan: constant_launches(plan, manifest.signature.constants),
         "has_keys": any(
             KeyArgument() in launch.arguments for plan in manifest.plans for launch in plan.launches
         ),
@@ -59,7 +52,21 @@ def export_c(bundle: Bundle, name: str) -> dict[str, str]:
     }
 
 
-def _cpu_features(target: Mapping[str, Any]) -> list[str]:
+def c_templates(*folders: Path) -> jinja2.Environment:
+    """The templates of C in this folder and in those. The filter `c` writes a plan's size."""
+    templates = jinja2.Environment(
+        loader=jinja2.FileSystemLoader([*folders, Path(__file__).parent]),
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        keep_trailing_newline=True,
+    )
+    templates.filters |= {"c": _expression, "octets": _octets}
+    return templates
+
+
+def cpu_features(target: Mapping[str, Any]) -> list[str]:
+    """The x86 instruction sets that a target's code needs, as GCC names them."""
     features = _CPU_FEATURES.get(target.get("isa", ""), [])
     return [*features, "avx512bf16"] if target.get("bf16") else features
 
@@ -80,7 +87,7 @@ def _octets(data: bytes) -> str:
     return "\n".join("".join(f"{octet}," for octet in line) for line in lines)
 
 
-def _constant_launches(plan: Plan, constants: tuple[str, ...]) -> set[str]:
+def constant_launches(plan: Plan, constants: tuple[str, ...]) -> set[str]:
     """The kernels that only prepare constants, or what has been made of them."""
     known, found = set(constants), set()
     for launch in plan.launches:

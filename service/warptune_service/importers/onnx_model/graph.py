@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -50,14 +51,22 @@ def volume(extents: Iterable[Extent]) -> Extent:
 
 
 class Graph:
-    """What it says of shapes and numbers holds at the sizes of `axes`, and may not at others."""
+    """What it says of shapes and numbers holds at the sizes of `axes`, and may not at others.
 
-    def __init__(self, model: Model, axes: Axes) -> None:
+    With `at_any_size`, each open axis is also varied by itself. Sizes and numbers that are equal
+    only by chance, such as two axes that are both given as 1, are then told apart.
+    """
+
+    def __init__(self, model: Model, axes: Axes, at_any_size: bool = False) -> None:
         self.model, self.axes = model, axes
         low, high = ({name: ends(size)[end] for name, size in axes.sizes.items()} for end in (0, 1))
         with malformed_as_error("its shapes cannot be inferred"):
             self._low = infer(model, axes, low)
             self._high = self._low if low == high else infer(model, axes, high)
+            self.ends = [self._high] if low == high else [self._low, self._high]
+            """What is known of each value at the least sizes and at the greatest."""
+            varied = (self._vary(high, name) for name in high if at_any_size)
+            self._runs = [*self.ends, *filter(None, varied)]
         self.nodes: list[Any] = []
         """In the order in which they run. An If follows the nodes of its branches."""
         self._branches: dict[int, object] = {}
@@ -74,6 +83,13 @@ class Graph:
         if low is None or high is None or len(low) != len(high) or min(low + high, default=1) < 1:
             raise UnknownShape
         return tuple(map(Extent, low, high))
+
+    def sizes(self, name: str) -> tuple[tuple[int, ...], ...]:
+        """Each axis's size, at each of the model's sizes that were tried."""
+        shapes = [_at(each, name).shape or () for each in self._runs]
+        if set(map(len, shapes)) != {len(self.shape(name))}:
+            raise UnknownShape
+        return tuple(zip(*shapes, strict=True))
 
     def element_type(self, name: str) -> int:
         return _at(self._high, name).element_type
@@ -102,11 +118,20 @@ class Graph:
 
     def scalar(self, name: str) -> float | None:
         """Its value, if it is one real number that is the same at every size."""
-        low, high = (_at(each, name).constant for each in (self._low, self._high))
-        if low is None or high is None or low.size != 1 or high.size != 1:
-            return None
-        is_number = isinstance(low.item(), int | float)
-        return float(low.item()) if is_number and low.item() == high.item() else None
+        arrays = (_at(each, name).constant for each in self._runs)
+        first, *rest = (x.item() if x is not None and x.size == 1 else None for x in arrays)
+        is_number = isinstance(first, int | float) and not math.isnan(first)
+        return float(first) if is_number and all(each == first for each in rest) else None
+
+    def _vary(self, sizes: Mapping[str, int], axis: str) -> dict[str, Inferred] | None:
+        """The values at another size of one axis, if the model still works at one nearby."""
+        known = [name for name, each in self._high.items() if each.shape and all(each.shape)]
+        for size in (sizes[axis] - 1, sizes[axis] // 2, 2 * sizes[axis], 1):
+            if size not in (0, sizes[axis]):
+                values = infer(self.model, self.axes, {**sizes, axis: size})
+                if all(name not in values or values[name].shape for name in known):
+                    return values
+        return None
 
     def _add_nodes(self, graph: Any, branch: object) -> None:
         for node in graph.node:

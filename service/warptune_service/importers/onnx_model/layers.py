@@ -22,6 +22,7 @@ class FusedGraph:
     """The `source` of each of the fuser's nodes is an ONNX node, or the name of a given value."""
 
     workloads: dict[Layer, Workload] = field(default_factory=dict)
+    names: dict[Node, str] = field(default_factory=dict)  # of the nodes that are ONNX values
     # These two go by an ONNX node's id.
     parts: dict[int, list[Node]] = field(default_factory=dict)  # the fuser's nodes for it
     reasons: dict[int, str] = field(default_factory=dict)  # why its product has no workload
@@ -31,7 +32,8 @@ def find_layers(graph: Graph, dtype: str | None = None, join: bool = True) -> Fu
     """`dtype` takes the place of the graph's types in the workloads. `join` is as for `fuse`."""
     found = FusedGraph()
     fields, found.reasons = _read_products(graph, dtype)
-    found.parts = view(graph, fields)
+    found.parts, values = view(graph, fields)
+    found.names = {node: name for name, node in values.items() if name}
     products = [each for p in found.parts.values() for each in p if isinstance(each, Product)]
     for layer in fuse(products, join):
         nodes = [each.product.source for each in layer.branches]

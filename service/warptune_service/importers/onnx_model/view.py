@@ -22,8 +22,13 @@ from warptune_service.importers.onnx_model.products import Fields
 Operand = Node | float
 
 
-def view(graph: Graph, products: Mapping[int, Fields]) -> dict[int, list[Node]]:
-    """The fuser's nodes for each node of the graph. Both mappings go by the node's id."""
+def view(
+    graph: Graph, products: Mapping[int, Fields]
+) -> tuple[dict[int, list[Node]], dict[str, Node]]:
+    """The fuser's nodes for each node of the graph, and the one that gives each named value.
+
+    `products`, and the first result, go by the ONNX node's id.
+    """
     values: dict[str, Node] = {}
     parts = {}
     for node in graph.nodes:
@@ -31,7 +36,7 @@ def view(graph: Graph, products: Mapping[int, Fields]) -> dict[int, list[Node]]:
             parts[id(node)] = _Viewer(graph, node, values, products.get(id(node))).show()
     outputs = [values[each.name] for each in graph.model.proto.graph.output if each.name in values]
     Node(None, inputs=tuple(outputs))  # the model's caller
-    return parts
+    return parts, values
 
 
 class _Viewer:
@@ -116,7 +121,7 @@ class _Viewer:
     def _type(self, name: str) -> tuple[tuple[Hashable, ...] | None, str | None]:
         shape = None
         with suppress(UnknownShape):
-            shape = tuple(e.low if e.low == e.high else e for e in self.graph.shape(name))
+            shape = tuple(x[0] if len(set(x)) == 1 else x for x in self.graph.sizes(name))
         return shape, self.graph.dtype(name)
 
 

@@ -11,7 +11,9 @@ import pytest
 from tests.making import ROOT
 
 
-@pytest.mark.parametrize("page", ["workloads", "cpu-kernels", "deployment"])
+@pytest.mark.parametrize(
+    "page", ["workloads", "cpu-kernels", "deployment", "cuda-kernels", "cuda-memory-bound-kernels"]
+)
 def test_a_page_shows_its_real_output(page, tmp_path):
     text = (ROOT / "docs" / f"{page}.md").read_text()
 

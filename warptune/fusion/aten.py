@@ -95,7 +95,7 @@ def _is_pure(node: fx.Node) -> bool:
     """Whether equal inputs give equal results. A model's own operator may keep state."""
     if node.target is operator.getitem:
         return True
-    if getattr(node.target, "namespace", None) not in ("aten", "prims"):
+    if getattr(node.target, "namespace", None) not in ("aten", "prims", "warptune"):
         return False
     is_random = torch.Tag.nondeterministic_seeded in node.target.tags
     return not is_random and not node.target._schema.is_mutable

@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import threading
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -13,16 +14,20 @@ from torch._guards import detect_fake_mode
 from torch._subclasses.fake_tensor import unset_fake_temporarily
 
 from warptune._kernel import Kernel
+from warptune.fusion.graph import Unsupported
 from warptune.torch._binding import LayerKernel
-from warptune.torch._choosing import Chooser
+from warptune.torch._choosing import Chooser, Decision
 from warptune.torch._compiled import CompiledGraph, Program
 from warptune.torch._cuda_graphs import Code, can_capture
 from warptune.torch._fusing import find_layers
 from warptune.torch._layers import Layer
 from warptune.torch._patches import for_any_image_size
+from warptune.torch._quantized_layers import DenseTwin, as_stored, twin_of
+from warptune.torch._quantizing import Quantizer
 from warptune.torch._rewriting import rewrite
 from warptune.torch._settings import Settings
 from warptune.torch._survey import Survey
+from warptune.torch._torchao import expose_stored_weights
 from warptune.torch._tracing import compile_with_inductor, parameter_positions, trace_to_aten
 
 
@@ -44,6 +49,7 @@ class Backend:
         self.thread_calls = _ThreadCalls()
         self.survey: Survey | None = None  # if set, it takes the graphs that lack records
         self.image_sizes_vary = False
+        self.quantizer: Quantizer | None = None
         self.name = "the model"  # of what is being compiled
         self.on_compile: Callable[[str], object] = lambda name: None
 
@@ -51,6 +57,7 @@ class Backend:
         tensors = [each for each in inputs if isinstance(each, torch.Tensor)]
         if torch.is_grad_enabled() and any(each.requires_grad for each in tensors):
             return module.forward  # type: ignore[no-any-return]
+        expose_stored_weights(module, inputs, may_round=self.quantizer is not None)
         return trace_to_aten(module, inputs, self._compile)
 
     def _compile(self, module: torch.fx.GraphModule, inputs: list[Any]) -> Code:
@@ -61,12 +68,13 @@ class Backend:
             if self.image_sizes_vary:
                 layers, grouped = for_any_image_size(layers)
                 others |= grouped
+            layers = self._quantized(layers, inputs, others)
             with unset_fake_temporarily():
                 if self.survey and self.survey.takes(layers, self.chooser):
                     return self.survey.counting(layers, graph)
                 self.on_compile(self.name)
                 decisions = self.chooser.decide(layers)
-                graph.decisions = [*decisions.values(), *self.chooser.describe_others(others)]
+                graph.decisions = [*_settle_twins(decisions), *self.chooser.describe_others(others)]
             ours = {layer: each.kernel for layer, each in decisions.items() if each.kernel}
             graph.use(self._program(module, inputs, ours))
         except RestartAnalysis:  # no failure: Dynamo is to trace it again
@@ -76,6 +84,28 @@ class Backend:
         self.graphs.append(graph)
         return graph
 
+    def _quantized(
+        self, layers: Sequence[Layer], inputs: list[Any], others: dict[torch.fx.Node, str]
+    ) -> list[Layer]:
+        """The layers as they are to run, and then their twins. Any that cannot go into `others`."""
+        kept = []
+        for layer in layers:
+            try:
+                layer = as_stored(layer)
+                kept.append(self.quantizer.convert(layer, inputs) if self.quantizer else layer)
+            except Unsupported as reason:
+                others |= {each.product: str(reason) for each in layer.branches}
+        for node in others:
+            if node.target == torch.ops.aten._int_mm.default:
+                others[node] = "the model rounds its inputs; for torchao's, quantize= allows ours"
+        return [*kept, *filter(None, map(twin_of, kept))]
+
+    def _layer_kernel(self, layer: Layer, ours: Mapping[Layer, Kernel]) -> LayerKernel:
+        if not self.quantizer or not (twin := twin_of(layer)):
+            return LayerKernel(ours[layer], layer.constants)
+        dense = LayerKernel(ours[twin], twin.constants)
+        return LayerKernel(ours[layer], layer.constants, dense, self.quantizer.quantizes)
+
     def _program(
         self, module: torch.fx.GraphModule, inputs: list[Any], ours: Mapping[Layer, Kernel]
     ) -> Program:
@@ -83,7 +113,8 @@ class Backend:
         devices = {each.device for each in inputs if isinstance(each, torch.Tensor)}
         gpu = next((each for each in devices if each.type == "cuda"), None)
         replayed_on = gpu if self.settings.replays and can_capture(module.graph) else None
-        kernels = [LayerKernel(kernel, layer.constants) for layer, kernel in ours.items()]
+        kernels = [self._layer_kernel(x, ours) for x in ours if not isinstance(x, DenseTwin)]
+        ours = _as_called(ours)
         options = self.settings.for_inductor([layer.input.device for layer in ours], devices)
         kept, tables = list(range(len(inputs))), []
         if ours:
@@ -92,6 +123,24 @@ class Backend:
                 tables.append(torch.empty(2 + len(ours), dtype=torch.int64, device="cpu"))
         code = compile_with_inductor(module, [*(inputs[i] for i in kept), *tables], options)
         return Program(code, kept, kernels, parameters, replayed_on)
+
+
+def _settle_twins(decisions: dict[Layer, Decision]) -> list[Decision]:
+    """Leaves a layer to PyTorch if its twin has no kernel. Returns the decisions but the twins'."""
+    for layer, decision in decisions.items():
+        if (twin := twin_of(layer)) and decision.kernel and not decisions[twin].kernel:
+            reason = "some blocks leave it unquantized, and that has no record"
+            decisions[layer] = replace(decision, kernel=None, reason=reason)
+    return [each for layer, each in decisions.items() if not isinstance(layer, DenseTwin)]
+
+
+def _as_called(ours: Mapping[Layer, Kernel]) -> dict[Layer, Kernel]:
+    """A layer and its twin share one call, which passes a size if either kernel takes one."""
+    return {
+        layer: kernel if kernel.signature.dynamic else ours[twin_of(layer) or layer]
+        for layer, kernel in ours.items()
+        if not isinstance(layer, DenseTwin)
+    }
 
 
 def backend(

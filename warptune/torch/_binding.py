@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -10,6 +10,8 @@ from typing import Any
 import torch
 
 from warptune._kernel import Kernel
+from warptune.operators.product import ProductWorkload
+from warptune.torch._quantized_layers import quantized_inputs
 from warptune.torch._watching import require_originals, unwatched, version
 from warptune.torch._weights import WeightExpression, compute, outline, positions
 
@@ -28,6 +30,8 @@ class LayerKernel:
 
     kernel: Kernel
     constants: list[WeightExpression]
+    dense: LayerKernel | None = None  # for the parameters that `quantizes` refuses
+    quantizes: Callable[[Sequence[torch.Tensor]], bool] | None = None
 
     @cached_property
     def positions(self) -> list[int]:
@@ -39,6 +43,8 @@ class LayerKernel:
 
     def bind(self, inputs: Sequence[Any]) -> BoundLayer:
         tensors = [inputs[i] for i in self.positions]
+        if self.dense and self.quantizes and not self.quantizes(tensors):
+            return self.dense.bind(inputs)
         versions = list(map(version, tensors))
         packed = versions[0].contents.packed
         key = (*self._identity, *versions, *((each.shape, each.dtype) for each in tensors))
@@ -46,13 +52,18 @@ class LayerKernel:
             require_originals(tensors)
             readable = {i: unwatched(inputs[i]) for i in self.positions}
             constants = compute(self.constants, [readable.get(i) for i in range(len(inputs))])
-            bound = packed[key] = BoundLayer(self.kernel, self._stored(constants))
+            bound = packed[key] = BoundLayer(
+                self.kernel, self._stored(constants, tensors[0].device)
+            )
         return bound
 
-    def _stored(self, constants: list[torch.Tensor]) -> list[torch.Tensor]:
+    def _stored(self, constants: list[Any], device: torch.device) -> list[torch.Tensor]:
         """In the workload's type and layout."""
-        weight, *bias = constants
+        workload, (weight, *bias) = self.kernel.workload, constants
+        dtype = getattr(torch, workload.dtype)
+        bias = [each.to(dtype).contiguous() for each in bias]
+        if isinstance(workload, ProductWorkload) and workload.quant:
+            return [*quantized_inputs(weight, workload, device), *bias]
         if weight.ndim > 2:  # a convolution's, which may have one row of taps
             weight = weight.reshape(*weight.shape[:2], -1, weight.shape[-1]).permute(2, 3, 1, 0)
-        dtype = getattr(torch, self.kernel.workload.dtype)
-        return [each.to(dtype).contiguous() for each in (weight, *bias)]
+        return [weight.to(dtype).contiguous(), *bias]

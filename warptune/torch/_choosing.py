@@ -100,17 +100,19 @@ class Chooser:
         except Unsupported as error:
             return Decision(name, str(layer.first.product.target), str(error))
         timing = self._time(layer, workload, kernel)
-        is_ours, reason = self._judge(timing) if kernel else (False, "it has no record")
+        is_ours, reason = self._judge(layer, timing) if kernel else (False, "it has no record")
         if kernel and is_ours:
             _guard_sizes(layer, kernel)
         chosen = kernel if is_ours else None
         return Decision(name, workload.describe(), reason, chosen, *timing.times_us)
 
-    def _judge(self, timing: Timing) -> tuple[bool, str]:
+    def _judge(self, layer: Layer, timing: Timing) -> tuple[bool, str]:
         """Whether ours runs, and why. Times taken in a stall do not overrule a tuned record."""
         theirs, ours = timing.times_us
         if ours <= theirs:
             return True, "ours is faster"
+        if layer.why_ours:
+            return True, layer.why_ours
         if self._settings.prefers_ours:
             return True, "ours is preferred"
         if timing.disturbance:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from typing import Any
@@ -46,16 +46,22 @@ def run_example(example: Example, model: torch.nn.Module) -> Outcome:
 
 
 def difference(got: Outcome, expected: Outcome, tolerance: float) -> str | None:
-    """How they differ, or None. Once a loop has chosen other tokens, nothing more can be said."""
-    for call, results in enumerate(zip(got.results, expected.results, strict=False)):
-        if call and not _have_equal_integers(got.inputs[call], expected.inputs[call]):
-            break
+    """How they differ, or None."""
+    for results in paired_results(got, expected):
         if list(map(_described, results[0])) != list(map(_described, results[1])):
             return "its results had other shapes or types"
         for ours, theirs in zip(*results, strict=True):
             if wrong := _count_wrong(ours, theirs, tolerance):
                 return f"{wrong} of a result's {theirs.numel()} elements differed"
     return None
+
+
+def paired_results(got: Outcome, expected: Outcome) -> Iterator[tuple[list[torch.Tensor], ...]]:
+    """Of each call. Once a loop has chosen other tokens, nothing more can be compared."""
+    for call, results in enumerate(zip(got.results, expected.results, strict=False)):
+        if call and not _have_equal_integers(got.inputs[call], expected.inputs[call]):
+            break
+        yield results
 
 
 def tolerance_for(parameters: Sequence[torch.Tensor]) -> float:

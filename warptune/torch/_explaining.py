@@ -20,6 +20,8 @@ def explanation(runner: Runner) -> str:
         originals = {key: size for each in bindings for key, size in each.packed_bytes.items()}
         share = packed / sum(originals.values())
         lines.append(f"Packed weights: {packed / 1e6:.1f} MB ({share:.2f}x their parameters).")
+    if runner.backend.quantizer and not runner.why_off:
+        lines += runner.backend.quantizer.lines()
     if runner.times_us:
         before, after = (each / 1000 for each in runner.times_us)
         times = f"{before:.3f} ms before, {after:.3f} ms after ({before / after:.2f}x)"

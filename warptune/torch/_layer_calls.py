@@ -11,6 +11,7 @@ from torch.fx import Node
 
 from warptune._kernel import Kernel
 from warptune.internal.integers import round_up
+from warptune.operators.signature import TensorSpec
 from warptune.torch import _lowering
 from warptune.torch._binding import BoundLayer
 from warptune.torch._layers import Layer, hint
@@ -22,7 +23,7 @@ from warptune.workloads import Workload
 def our_call(layer: Layer, kernel: Kernel, workload: Workload) -> Call:
     """At the sizes of `workload`, which is fixed."""
     specs = (*workload.inputs, workload.output)
-    tensors = {spec.name: _filled(spec.shape_at({}), layer.input) for spec in specs}
+    tensors = {spec.name: _made_up(spec, layer.input.device) for spec in specs}
     bound = BoundLayer(kernel, [tensors.pop(name) for name in workload.constants])
     table, passed = _lowering.address_table([bound]), list(tensors.values())
     sizes = [getattr(workload, name) for name in kernel.signature.dynamic]
@@ -74,6 +75,14 @@ def _padded(shape: Sequence[int], like: torch.Tensor) -> torch.Tensor:
     if len(shape) < 4 or hint(like.stride(-1)) != 1:
         return _filled(shape, like)
     return _filled([*shape[:-1], round_up(shape[-1], 8)], like)[..., : shape[-1]]
+
+
+def _made_up(spec: TensorSpec, device: torch.device) -> torch.Tensor:
+    """A product's rows are normally distributed, since an int8 kernel's time depends on them."""
+    shape, dtype = spec.shape_at({}), getattr(torch, spec.dtype)
+    if spec.name == "a":
+        return torch.randn(shape, generator=torch.Generator(), device="cpu").to(device, dtype)
+    return torch.full(shape, 0.01, dtype=dtype, device=device)
 
 
 def _filled(shape: Sequence[int], like: torch.Tensor) -> torch.Tensor:

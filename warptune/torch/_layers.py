@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch.fx import Node
@@ -44,6 +44,8 @@ class Layer:
     branches: list[Branch]  # several are joined along their channels
     fields: dict[str, Any] = field(default_factory=dict)  # of its workload's epilogue
     residual: Node | None = None
+
+    why_ours: ClassVar[str | None] = None  # why its kernel runs whatever the times say
 
     @property
     def first(self) -> Branch:

@@ -10,6 +10,7 @@ import torch
 
 from warptune.errors import InputError
 from warptune.fusion.regions import find_regions
+from warptune.quantization.quantizing import Precision, checked_precision
 from warptune.torch._examples import as_function
 from warptune.torch._modules import evaluating
 from warptune.torch._proxy import make_proxy, original_of, owner_of
@@ -29,6 +30,7 @@ def optimize(
     mode: str | None = None,
     options: Mapping[str, Any] | None = None,
     drop_originals: bool = False,
+    quantize: Precision | None = None,
 ) -> torch.nn.Module:
     """A faster model that shares this one's parameters. Call it with gradients off.
 
@@ -36,6 +38,7 @@ def optimize(
     takes the model and uses it. Layers that have no record are tuned, within `time_limit_s` in all;
     0 tunes nothing. `mode` and `options` are those of `torch.compile`. `drop_originals` frees the
     weights that were packed, after which only prepared calls run, and `model` itself does not.
+    `quantize`, int8 or int4, rounds the products' weights and inputs; `explain` gives the effect.
     """
     from warptune.torch._backend import Backend
     from warptune.torch._preparing import Preparation
@@ -46,6 +49,7 @@ def optimize(
     if not isinstance(more_examples, list | tuple):
         raise InputError("more_examples", "must be a list of examples")
     _check_time_limit(time_limit_s)
+    precision = checked_precision(quantize)
     model, settings = original_of(model), Settings.of(mode, options)
     if drop_originals:
         settings = replace(settings, prefers_ours=True)
@@ -54,6 +58,8 @@ def optimize(
     fast = make_proxy(model, {each: runner.forward_of(each) for each in runner.regions}, runner)
     with torch.no_grad(), evaluating(model):
         preparation = Preparation(fast, runner, list(map(as_function, (example, *more_examples))))
+        if precision:
+            preparation.quantize(precision)
         preparation.compile(time_limit_s)
         preparation.time()
         if drop_originals and not runner.why_off:

@@ -16,9 +16,11 @@ from textwrap import shorten
 import torch
 from torch.nn import Module
 
+from warptune.quantization.quantizing import Precision
 from warptune.torch import _records
 from warptune.torch._comparing import Outcome, difference, run_example, tolerance_for
 from warptune.torch._examples import Example, expected_calls, has_tokens, image_sizes, tensors_in
+from warptune.torch._quantizing import Quantizer
 from warptune.torch._running import Runner
 from warptune.torch._survey import Survey
 from warptune.torch._watching import drop
@@ -47,6 +49,11 @@ class Preparation:
             with suppress(Exception):  # they are guesses
                 self._expected[each] = run_example(each, self._model)
 
+    def quantize(self, precision: Precision) -> None:
+        """Chooses the layers to quantize, by their effect on the first example."""
+        self._say(f"measuring the effect of {precision}")
+        self._backend.quantizer = Quantizer(self._model, self._examples[0], precision)
+
     def compile(self, time_limit_s: float) -> None:
         """Tunes what has no record, and compiles. After any failure, the original model runs."""
         if compiler := _missing_compiler():
@@ -63,6 +70,8 @@ class Preparation:
             why_wrong = f"compiling raised {type(error).__name__}: {shorten(str(error), 500)}"
         if why_wrong:
             self._turn_off(why_wrong)
+        elif self._backend.quantizer:
+            self._backend.quantizer.measure(self._fast)
 
     def drop_originals(self) -> None:
         """Frees the parameters that only our kernels read. Tied embeddings, for one, stay."""
@@ -148,6 +157,8 @@ class Preparation:
     def _difference(self, outcomes: dict[Example, Outcome]) -> str | None:
         tolerance = tolerance_for(list(self._model.parameters()))
         found = (difference(got, self._expected[x], tolerance) for x, got in outcomes.items())
+        if quantizer := self._backend.quantizer:
+            found = (quantizer.difference(x, got, self._expected[x]) for x, got in outcomes.items())
         how = next(filter(None, found), None)
         return how and f"on an example, {how} in the compiled model"
 

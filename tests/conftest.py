@@ -15,6 +15,7 @@ def pytest_configure(config):
     # Building the emulator takes seconds, so it is kept from run to run.
     os.environ["WARPTUNE_EMULATOR_CACHE"] = str(config.rootpath / ".pytest_cache" / "emulator")
     os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # or each child would take seconds to start
+    os.environ["ORT_DISABLE_TELEMETRY"] = "1"
     # Tests share the cores, and an idle OpenMP thread would spin on one.
     os.environ.setdefault("OMP_WAIT_POLICY", "passive")
 

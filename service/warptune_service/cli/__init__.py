@@ -13,7 +13,16 @@ from warptune import __version__
 from warptune.errors import InputError, WarptuneError
 from warptune.internal.normalize import first_problem
 from warptune_compiler.space import ScheduleError
-from warptune_service.cli import compiling, doctor, extracting, fleet, lookup, records, tuning
+from warptune_service.cli import (
+    compiling,
+    doctor,
+    extracting,
+    fleet,
+    lookup,
+    optimizing,
+    records,
+    tuning,
+)
 
 app = typer.Typer(
     help="Find the fastest correct kernel for an operator, a shape and a device.",
@@ -24,6 +33,7 @@ app = typer.Typer(
 )
 for command in (
     tuning.tune,
+    optimizing.optimize,
     lookup.best,
     records.records,
     records.withdraw,

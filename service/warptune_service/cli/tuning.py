@@ -81,11 +81,13 @@ def tune(
         if model:
             notes.print("\n".join(model.notes()))
             job = service.submit_job(model.counts.items(), name=file.name[:200], **budget)
-            _run(service, [job.summary])
+            run_to_end(service, [job.summary])
             job = service.refresh(job)
             tasks = job.tasks
         else:
-            tasks = _run(service, [partial(service.submit, each, **budget) for each in workloads])
+            tasks = run_to_end(
+                service, [partial(service.submit, each, **budget) for each in workloads]
+            )
         files = [
             destination.write(t.workload, service.download(t.best))
             if destination and t.best
@@ -113,7 +115,7 @@ def tune(
     raise typer.Exit(1 if unfinished else 0)
 
 
-def _run(service: Client | Embedded, submissions: list[Callable[[], Work]]) -> list[Work]:
+def run_to_end(service: Client | Embedded, submissions: list[Callable[[], Work]]) -> list[Work]:
     works: list[Work] = []
     try:
         for submit in submissions:

@@ -2,6 +2,7 @@
 
 Every runtime's outputs are checked against eager's. Records go to the usual database, so a model's
 second case, or a second run, tunes nothing. The cases named `generate` are those of generation.py.
+With --shipped it times `warptune optimize` instead, on the cases of shipped.py.
 """
 
 import argparse
@@ -15,6 +16,8 @@ from functools import partial
 from pathlib import Path
 
 import numpy as np
+import shipped
+import shipped_generation
 import torch
 from generation import run_generation
 from model_cases import CASES, GENERATING
@@ -115,6 +118,8 @@ def print_row(row):
 
 def parse_arguments():
     names = [*CASES, *GENERATING]
+    if "--shipped" in sys.argv:
+        names = [*shipped.MODELS, *shipped.QUANTIZED, shipped_generation.CASE]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", choices=("cpu", "cuda"), default="cpu")
     parser.add_argument("--only", nargs="+", choices=names, default=names)
@@ -122,6 +127,8 @@ def parse_arguments():
     parser.add_argument("--random-weights", action="store_true", help="download no checkpoint")
     parser.add_argument("--mode", help="of torch.compile, for both compilers: reduce-overhead")
     parser.add_argument("--exports", type=Path, help="a folder that keeps the ONNX files")
+    parser.add_argument("--shipped", action="store_true", help="time `warptune optimize`")
+    parser.add_argument("--keep-optimized", action="store_true", help="reuse those in --exports")
     parser.add_argument("--explain", action="store_true", help="print each model's operations")
     parser.add_argument("--json", action="store_true", help="print a line of JSON for each case")
     return parser.parse_args()
@@ -157,8 +164,22 @@ def compare_generate(case, arguments, device_name):
         print(f"| {figure} | {' | '.join(cells)} |", flush=True)
 
 
+def compare_shipped(arguments):
+    if not arguments.json:
+        print(f"{host_cpu().model}, {host_cpu().threads} threads")
+    with tempfile.TemporaryDirectory() as temporary:
+        folder = arguments.exports or Path(temporary)
+        if cases := [each for each in arguments.only if each != shipped_generation.CASE]:
+            shipped.compare_shipped(cases, arguments, folder, milliseconds)
+        if shipped_generation.CASE in arguments.only:
+            shipped_generation.compare_generation(arguments, folder)
+
+
 def main():
     arguments = parse_arguments()
+    if arguments.shipped:
+        compare_shipped(arguments)
+        return
     name = torch.cuda.get_device_name() if arguments.device == "cuda" else host_cpu().model
     if not arguments.json:
         print(f"{name}, PyTorch {torch.__version__}, float32")

@@ -18,6 +18,7 @@ def pytest_configure(config):
     os.environ["ORT_DISABLE_TELEMETRY"] = "1"
     # Tests share the cores, and an idle OpenMP thread would spin on one.
     os.environ.setdefault("OMP_WAIT_POLICY", "passive")
+    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
 
 @cache

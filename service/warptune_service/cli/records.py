@@ -5,8 +5,7 @@ from __future__ import annotations
 import json as jsonlib
 from contextlib import AbstractContextManager, closing
 from dataclasses import asdict
-from itertools import chain
-from operator import attrgetter
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -15,14 +14,7 @@ import typer
 from warptune.api import Record
 from warptune.errors import InputError
 from warptune_service.cli import options as o
-from warptune_service.cli.output import (
-    Destination,
-    duration,
-    gain,
-    notes,
-    print_json,
-    print_table,
-)
+from warptune_service.cli.output import Destination, duration, gain, notes, print_json, print_table
 from warptune_service.importers.options import ModelOptions
 from warptune_service.targets import spelled
 
@@ -65,19 +57,18 @@ def records(
     options = ModelOptions.parse(dtype, batch, dim, fuse, tensor_parallel, epilogues)
     if limit is None:
         limit = 0 if json or file else _PAGE
-    device = spelled(target)
-    workloads = o.workloads_in(file, options)[0] if file else None
+    workloads = o.workloads_in(file, options)[0] if file else [None]
+    newest = limit + 1 if limit else 0  # one more shows whether there are more
     with _connect(context, server, db) as service:
-        if workloads is None:
-            newest = limit + 1 if limit else 0  # one more shows whether there are more
-            found = service.records(everything=everything, device=device, newest=newest)
-            listed = sorted(found, key=attrgetter("id"))
-        else:
-            each = (service.records(w, everything=everything, device=device) for w in workloads)
-            listed = list({record.id: record for record in chain.from_iterable(each)}.values())
+        find = partial(
+            service.records, everything=everything, device=spelled(target), newest=newest
+        )
+        found = {record.id: record for workload in workloads for record in find(workload)}
+    # A file's records stay in the order that a lookup prefers.
+    listed = list(found.values()) if file else [found[id] for id in sorted(found)]
     has_more = 0 < limit < len(listed)
     if has_more:
-        listed = sorted(listed, key=attrgetter("id"))[-limit:]
+        listed = [found[id] for id in sorted(found)[-limit:]]
     if json:
         print_json([{"items": [each.model_dump(mode="json") for each in listed]}])
     elif listed:

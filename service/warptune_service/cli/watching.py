@@ -49,7 +49,7 @@ def _progress(works: Sequence[Task | JobSummary]) -> str:
 
 
 def _line(work: Task | JobSummary) -> str:
-    """It has no time: the least of many short timings is lower than the result will be."""
+    """A line of progress. It shows no time, since the fastest trial's is partly luck."""
     name = work.name if isinstance(work, JobSummary) else work.description
     if work.state not in UNFINISHED:
         return f"{name}: checking the best of each bucket as one bundle"

@@ -16,10 +16,7 @@ from warptune_service.coordinator import neighbours
 from warptune_service.coordinator.history import History
 from warptune_service.store import searching
 from warptune_service.store.database import Database
-from warptune_service.store.rows import (
-    BatchRow,
-    TrialRow,
-)
+from warptune_service.store.rows import BatchRow, TrialRow
 from warptune_tuner.budget import Progress
 from warptune_tuner.search import Search, batch_size
 from warptune_workers.devices import Device

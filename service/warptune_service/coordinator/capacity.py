@@ -7,9 +7,7 @@ from collections.abc import Sequence, Set
 
 from warptune_service.store.dispatch import OpenBatch
 from warptune_service.store.fleet import LiveWorker
-from warptune_service.store.states import (
-    BatchState,
-)
+from warptune_service.store.states import BatchState
 
 
 class Capacity:

@@ -15,9 +15,7 @@ from warptune_service.store.database import Database
 from warptune_service.store.dispatch import OpenBatch
 from warptune_service.store.fleet import LiveWorker
 from warptune_service.store.leases import lease_s
-from warptune_service.store.states import (
-    BatchState,
-)
+from warptune_service.store.states import BatchState
 from warptune_workers.node.protocol import Unreachable
 
 _PING_S = 2.0

@@ -9,9 +9,7 @@ from statistics import fmean, median
 from typing import NamedTuple
 
 from warptune_compiler.space import Schedule
-from warptune_service.store.rows import (
-    TrialRow,
-)
+from warptune_service.store.rows import TrialRow
 from warptune_tuner.search import Observation
 from warptune_workers.capacity import MOST_FINALISTS
 

@@ -18,16 +18,8 @@ from warptune_service.coordinator.bucket_search import BucketSearch
 from warptune_service.coordinator.time_limit import TimeLimit
 from warptune_service.store import searching, work
 from warptune_service.store.database import Database
-from warptune_service.store.rows import (
-    JobRow,
-    SearchRow,
-    TaskRow,
-    stored_workload,
-)
-from warptune_service.store.states import (
-    SearchState,
-    TaskState,
-)
+from warptune_service.store.rows import JobRow, SearchRow, TaskRow, stored_workload
+from warptune_service.store.states import SearchState, TaskState
 from warptune_tuner.budget import next_search
 from warptune_workers.capacity import require_fits
 from warptune_workers.devices import Device

@@ -20,9 +20,7 @@ from warptune_service.store.database import Database
 from warptune_service.store.dispatch import OpenBatch, UnfinishedJob
 from warptune_service.store.fleet import KnownDevice
 from warptune_service.store.leases import lease_s
-from warptune_service.store.states import (
-    TaskState,
-)
+from warptune_service.store.states import TaskState
 from warptune_workers.devices import Device
 
 _ACTIVE_JOBS = 32  # on one device; later ones wait

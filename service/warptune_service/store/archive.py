@@ -23,10 +23,7 @@ from warptune.workloads import Workload, parse_workload
 from warptune_compiler.targets import parse_target
 from warptune_service.store import bundles, fleet, keys, records
 from warptune_service.store.database import Database
-from warptune_service.store.rows import (
-    RecordRow,
-    read_all,
-)
+from warptune_service.store.rows import RecordRow, read_all
 from warptune_service.store.tables import records as table
 from warptune_workers.devices import closeness
 

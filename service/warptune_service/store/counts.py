@@ -6,9 +6,7 @@ import sqlalchemy as sa
 
 from warptune_service.store import records
 from warptune_service.store.database import Query
-from warptune_service.store.states import (
-    BatchState,
-)
+from warptune_service.store.states import BatchState
 from warptune_service.store.tables import batches, tasks, trial_counts
 
 

@@ -10,19 +10,8 @@ import sqlalchemy as sa
 
 from warptune_service.store import fleet, results, work_queue
 from warptune_service.store.database import now
-from warptune_service.store.rows import (
-    BatchRow,
-    JobRow,
-    read_all,
-    read_first,
-)
-from warptune_service.store.states import (
-    OPEN,
-    UNFINISHED,
-    BatchState,
-    TaskState,
-    transition,
-)
+from warptune_service.store.rows import BatchRow, JobRow, read_all, read_first
+from warptune_service.store.states import OPEN, UNFINISHED, BatchState, TaskState, transition
 from warptune_service.store.tables import batches, jobs, tasks, workers
 from warptune_workers.node.protocol import Kind, WorkerState
 

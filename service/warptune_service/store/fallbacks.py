@@ -6,10 +6,7 @@ import sqlalchemy as sa
 
 from warptune_service.store.bundles import keep_bundle
 from warptune_service.store.database import upsert
-from warptune_service.store.rows import (
-    FallbackRow,
-    read_first,
-)
+from warptune_service.store.rows import FallbackRow, read_first
 from warptune_service.store.tables import fallbacks
 
 

@@ -12,14 +12,8 @@ from warptune import api
 from warptune_service.store.database import Query, now, upsert
 from warptune_service.store.leases import lease_s
 from warptune_service.store.paging import Paging, moment
-from warptune_service.store.rows import (
-    DeviceRow,
-    WorkerRow,
-    read_all,
-)
-from warptune_service.store.states import (
-    BatchState,
-)
+from warptune_service.store.rows import DeviceRow, WorkerRow, read_all
+from warptune_service.store.states import BatchState
 from warptune_service.store.tables import batches, devices, workers
 from warptune_workers.devices import Device
 from warptune_workers.node.protocol import Registration

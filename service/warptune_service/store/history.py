@@ -13,10 +13,7 @@ import sqlalchemy as sa
 from warptune.errors import InputError
 from warptune.workloads import Workload
 from warptune_service.store.database import Query
-from warptune_service.store.rows import (
-    Json,
-    stored_workload,
-)
+from warptune_service.store.rows import Json, stored_workload
 from warptune_service.store.tables import jobs, tasks, trial_counts, trials
 
 _IDS_A_QUERY = 500

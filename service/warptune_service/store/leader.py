@@ -13,10 +13,7 @@ import sqlalchemy as sa
 from warptune_service.errors import DatabaseAway
 from warptune_service.store.database import Database, now, upsert
 from warptune_service.store.leases import lease_s
-from warptune_service.store.rows import (
-    LeaderRow,
-    read_first,
-)
+from warptune_service.store.rows import LeaderRow, read_first
 from warptune_service.store.tables import leader
 
 

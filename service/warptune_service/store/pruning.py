@@ -10,13 +10,8 @@ import sqlalchemy as sa
 
 from warptune_service.store.database import Database
 from warptune_service.store.paging import chunks
-from warptune_service.store.rows import (
-    Json,
-)
-from warptune_service.store.states import (
-    UNFINISHED,
-    BatchState,
-)
+from warptune_service.store.rows import Json
+from warptune_service.store.states import UNFINISHED, BatchState
 from warptune_service.store.tables import batches, bundles, fallbacks, records, tasks
 
 _ENDED = sa.select(tasks.c.id).where(tasks.c.state.not_in(UNFINISHED))

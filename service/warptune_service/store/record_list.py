@@ -18,10 +18,7 @@ from warptune_service.store.database import Query
 from warptune_service.store.fleet import operator_of
 from warptune_service.store.paging import Paging
 from warptune_service.store.records import ALL, listed, views
-from warptune_service.store.rows import (
-    RecordRow,
-    read_all,
-)
+from warptune_service.store.rows import RecordRow, read_all
 from warptune_service.store.tables import records
 
 Sort = Literal["id", "latency", "gain", "description"]

@@ -22,12 +22,7 @@ from warptune_service.store import bundles, keys
 from warptune_service.store.bundles import DamagedBundle, keep_bundle
 from warptune_service.store.database import Query, now
 from warptune_service.store.paging import chunks, moment
-from warptune_service.store.rows import (
-    RecordRow,
-    read_all,
-    read_first,
-    stored_workload,
-)
+from warptune_service.store.rows import RecordRow, read_all, read_first, stored_workload
 from warptune_service.store.tables import devices, records
 from warptune_workers.devices import answering_keys, closeness, split_threads
 

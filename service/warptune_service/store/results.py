@@ -13,14 +13,8 @@ from sqlalchemy.dialects import postgresql, sqlite
 from warptune.errors import InputError
 from warptune_service.store import records, searching, work
 from warptune_service.store.database import now
-from warptune_service.store.rows import (
-    BatchRow,
-    stored_workload,
-)
-from warptune_service.store.states import (
-    SearchState,
-    TaskState,
-)
+from warptune_service.store.rows import BatchRow, stored_workload
+from warptune_service.store.states import SearchState, TaskState
 from warptune_service.store.tables import tasks, trial_counts, trials
 from warptune_workers.node.protocol import BatchResult, TrialResult, Winner
 from warptune_workers.outcome import Outcome, joint_timed_from, rank

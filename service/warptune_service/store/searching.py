@@ -8,14 +8,7 @@ from typing import Any
 import sqlalchemy as sa
 
 from warptune.workloads import Workload
-from warptune_service.store.rows import (
-    BatchRow,
-    SearchRow,
-    TaskRow,
-    TrialRow,
-    read_all,
-    read_first,
-)
+from warptune_service.store.rows import BatchRow, SearchRow, TaskRow, TrialRow, read_all, read_first
 from warptune_service.store.states import (
     OPEN,
     UNFINISHED,

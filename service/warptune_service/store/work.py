@@ -15,17 +15,8 @@ from warptune_compiler.buckets import buckets
 from warptune_service.errors import QueueFull
 from warptune_service.store import fleet, searching
 from warptune_service.store.database import Database, now
-from warptune_service.store.rows import (
-    JobRow,
-    TaskRow,
-    read_first,
-    stored_workload,
-)
-from warptune_service.store.states import (
-    UNFINISHED,
-    TaskState,
-    transition,
-)
+from warptune_service.store.rows import JobRow, TaskRow, read_first, stored_workload
+from warptune_service.store.states import UNFINISHED, TaskState, transition
 from warptune_service.store.tables import batches, jobs, searches, tasks, workers
 
 MAX_QUEUED_TASKS = 2000

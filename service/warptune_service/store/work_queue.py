@@ -14,15 +14,8 @@ from warptune_service.errors import DatabaseAway
 from warptune_service.store import fleet, results, searching
 from warptune_service.store.database import Database, now
 from warptune_service.store.leases import lease_s
-from warptune_service.store.rows import (
-    BatchRow,
-    read_first,
-)
-from warptune_service.store.states import (
-    UNFINISHED,
-    BatchState,
-    transition,
-)
+from warptune_service.store.rows import BatchRow, read_first
+from warptune_service.store.states import UNFINISHED, BatchState, transition
 from warptune_service.store.tables import batches, tasks, workers
 from warptune_workers.devices import Device
 from warptune_workers.node import protocol as p

@@ -48,7 +48,7 @@ def _separate_regions(model: Any) -> None:
             torch.Tensor, lambda x: x.sin() if x.is_floating_point() else x, values
         )
 
-    for region in find_regions(model, whole=False):
+    for region in find_regions(model, as_one_graph=False):
         region.register_forward_pre_hook(lambda _, *inputs: opaque(inputs), with_kwargs=True)
         region.register_forward_hook(lambda _, inputs, result: opaque(result))
 

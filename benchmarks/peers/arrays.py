@@ -55,7 +55,7 @@ def addends(workload, inputs):
 
 def attention_mask(workload, inputs):
     """One mask that also says what causality and the window hide. None if nothing is hidden."""
-    (_, queries, keys), mask = workload.largest, inputs.get("mask")
+    (_, queries, keys), mask = workload.sizes, inputs.get("mask")
     if not workload.causal or queries == 1:
         return mask
     first, end = (each[:, None] for each in workload.seen(np.arange(queries), keys))

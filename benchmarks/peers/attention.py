@@ -11,7 +11,7 @@ from peers.pytorch import tensor
 
 def default(workload, inputs, device, backends=None):
     """Keys before every window are cut off, and a mask is passed only where no flag says it."""
-    keys, (_, queries, _) = workload.most_keys_seen, workload.largest
+    keys, (_, queries, _) = workload.most_keys_seen, workload.sizes
     q, k, v = workload.by_head(inputs)
     is_causal = workload.causal and queries == keys and not workload.window
     is_causal &= workload.mask == "none"

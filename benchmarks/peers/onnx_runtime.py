@@ -78,7 +78,7 @@ def multi_head_attention(workload, inputs, device):
 
 def group_query_attention(workload, inputs, device):
     """With its cache in place. Unlike ours, it also copies the new keys and values there."""
-    graph, (q, k, v), (batch, queries, keys) = _Graph(), workload.by_head(inputs), workload.largest
+    graph, (q, k, v), (batch, queries, keys) = _Graph(), workload.by_head(inputs), workload.sizes
     arrays = [_side_by_side(each[:, :, -queries:]) for each in (q, k, v)]
     arrays += [aligned_copy(np.ascontiguousarray(each)) for each in (k, v)]
     arrays += [np.full(batch, keys - 1, np.int32), np.array([keys], np.int32)]

@@ -26,6 +26,8 @@ class Bucket:
 def buckets(workload: Workload) -> list[Bucket]:
     """Disjoint, in rising order, and covering every size. A fixed workload has one."""
     boxes = [{name: (span.min, span.max) for name, span in workload.dynamic.items()}]
+    if workload.usual_sizes:
+        return [_around_usual_sizes(workload, boxes[0])]
     while len(boxes) < MAX_BUCKETS:
         candidates = [
             (_spread(workload, name, box), name, i) for i, box in enumerate(boxes) for name in box
@@ -72,6 +74,16 @@ def _bucket(workload: Workload, box: _Box) -> Bucket:
     # Opposite corners too: each dimension at its least while the others are at their most.
     checked += [{**checked[0], name: low} for name, (low, _) in spans.items()]
     return Bucket(narrowed, box, timed, _distinct(checked))
+
+
+def _around_usual_sizes(workload: Workload, box: _Box) -> Bucket:
+    """Timed at the usual sizes. Checked below them too, and beyond them in each dimension."""
+    usual = dict(workload.usual_sizes)
+    small = {name: _ends(low, max(low, usual[name] // 2))["odd"] for name, (low, _) in box.items()}
+    checked = [usual, {name: low for name, (low, _) in box.items()}]
+    for name, (low, high) in box.items():
+        checked += [{**small, name: size} for size in (low, min(2 * usual[name] + 1, high))]
+    return Bucket(workload, box, [usual], _distinct(checked))
 
 
 def _ends(low: int, high: int) -> dict[str, int]:

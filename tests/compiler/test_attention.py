@@ -55,6 +55,14 @@ def test_ranges(target):
     assert_right(attention(2, 1, span(1, 8), span(1, 70), 32, "float16", **sizes), target)
 
 
+@pytest.mark.parametrize("target", ["cpu", "emulator:sm_80", GPU])
+@pytest.mark.parametrize("queries", [1, span(1, 2**20)], ids=["decoding", "prompts"])
+def test_wide_ranges_are_tuned_at_their_usual_sizes(queries, target):
+    usual = {"batch": 1, "q_length": 20, "kv_length": 70}
+    fields = {"batch": span(1, 2**12), "tuned_at": usual, "mask": "bool", **CACHE}
+    assert_right(attention(4, 2, queries, span(1, 2**20), 32, "float16", **fields), target)
+
+
 @pytest.mark.parametrize("target", ["sm_80", "sm_86", "sm_90"])
 def test_the_limit_check_agrees_with_the_emitted_code(target):
     workload, target = (

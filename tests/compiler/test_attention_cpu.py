@@ -87,3 +87,16 @@ def test_a_nan_that_is_seen_comes_through(name, queries):
 def test_memory_grows_with_the_length_and_not_its_square():
     kernel = warptune.load(bundle_of(attention(2, 2, 2**16, 2**16, 64, causal=True)).to_bytes())
     assert kernel.workspace_bytes() < 4 * 2**16 * 64
+
+
+@pytest.mark.parametrize("queries", [1, 40])
+def test_a_cache_of_more_than_2_to_the_32_elements(queries, tmp_path):
+    """It is a sparse file, and only the pages under `lengths` are touched."""
+    batch, capacity, used = 80, 2**20, 50
+    fields = {"batch": span(1, batch), "tuned_at": {"batch": 1, "kv_length": 64}, **CACHE}
+    wide = attention(2, 1, queries, span(1, capacity), 64, "float16", **fields)
+    inputs, expected = problem(wide, batch=batch, kv_length=used)
+    for name in "kv":
+        cache = np.memmap(tmp_path / name, np.float16, "w+", shape=(batch, 1, capacity, 64))
+        cache[:, :, :used], inputs[name] = inputs[name], cache
+    assert_close(warptune.load(bundle_of(wide).to_bytes())(**inputs), expected, wide)

@@ -124,6 +124,14 @@ def test_refusals_name_their_field(fields, message):
         attention(**sizes | fields)
 
 
+def test_usual_sizes_make_one_bucket_that_serves_the_whole_range():
+    wide = attention(8, 2, 1, span(1, 2**20), 64, tuned_at={"kv_length": 512, "batch": 4})
+    (bucket,) = buckets(wide)
+    assert bucket.timed == [{"kv_length": 512}] and {"kv_length": 1025} in bucket.checked
+    assert wide.tuned_at.batch is None and wide.flops == attention(8, 2, 1, 512, 64).flops
+    assert serves(Offer(wide, KernelTraits(error=1e-6)), attention(8, 2, 1, 2**20, 64))
+
+
 def test_a_range_answers_its_sizes_and_decoding_has_its_own_bucket():
     ranged = attention(8, 2, span(1, 4096), span(1, 8192), 64, batch=span(1, 16), **CACHE)
     offer = Offer(ranged, KernelTraits(error=1e-6))

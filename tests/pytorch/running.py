@@ -15,6 +15,7 @@ import warptune.torch
 from tests.making import bundle_of
 from warptune.fusion.graph import Unsupported
 from warptune.torch import _backend, _choosing
+from warptune.torch._attention import AttentionLayer
 from warptune.workloads import Range
 
 OURS = {"warptune.prefer_ours": True}
@@ -78,14 +79,20 @@ def _default_kernel(workload, target):
 
 
 @contextmanager
-def default_kernels(target="cpu", *, inductor=True):
+def default_kernels(target="cpu", *, inductor=True, attention=False):
     """Every layer finds its default schedule as a record, and gradients are off.
 
     A size that varies gets the range 1..16. Without `inductor`, rewritten graphs run as they are.
+    Attention finds a record only with `attention`, since its kernels take seconds to build.
     """
 
     def fetch(chooser, layers):
         for layer in layers:
+            if isinstance(layer, AttentionLayer):
+                if attention:
+                    key = layer.input.device.type, layer.workload
+                    chooser._kernels[key] = _default_kernel(layer.workload, target)
+                continue
             with suppress(Unsupported):
                 if chooser.kernel_for(layer) is None:
                     sizes = [layer.size] * 2

@@ -64,7 +64,7 @@ def fuse_graph(
     for node in graph.nodes:
         name = getattr(node.target, "__name__", "").partition(".")[0]
         if _ATTENTION.search(name):
-            others[node] = "attention stays Inductor's"
+            others[node] = "it is not a plain scaled_dot_product_attention"
         elif not _MULTIPLIES.search(name):
             continue
         elif reason := _why_no_layer(node, fixed):
@@ -79,6 +79,12 @@ def product_operands(node: fx.Node) -> list[fx.Node]:
     is_bias_first = node.target == aten.addmm.default
     operands = (*node.args[1:], node.args[0]) if is_bias_first else node.args[:3]
     return [each for each in operands if each is not None]
+
+
+def is_view(node: fx.Node) -> bool:
+    if node.target is operator.getitem:
+        return is_view(node.args[0])
+    return node.target in VIEWS or bool(getattr(node.target, "is_view", False))
 
 
 def _fixed_nodes(graph: fx.Graph, parameters: Iterable[int]) -> dict[fx.Node, bool]:
@@ -152,13 +158,14 @@ def _operation(node: fx.Node) -> Operation:
     if node.target in _COPIES:
         return "copy", *node.all_input_nodes
     if node.target in _ELEMENTWISE:
-        found = _ELEMENTWISE[node.target](*_all_arguments(node))
+        found = _ELEMENTWISE[node.target](*all_arguments(node))
         if found and all(isinstance(each, fx.Node | int | float) for each in found[1:]):
             return found
     return "other", *node.all_input_nodes
 
 
-def _all_arguments(node: fx.Node) -> list[Any]:
+def all_arguments(node: fx.Node) -> list[Any]:
+    """In the order of its operator's schema, with the defaults of those that it leaves out."""
     rest = node.target._schema.arguments[len(node.args) :]
     return [*node.args, *(node.kwargs.get(each.name, each.default_value) for each in rest)]
 

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from warptune.errors import InputError
-from warptune.operators.fields import Dimension, Factor, Size, one_of
+from warptune.operators.fields import Dimension, Factor, Model, Size, ends, one_of
 from warptune.operators.fused import chunks
 from warptune.operators.signature import TensorSpec
 from warptune.operators.workload import Exact, InputKind, RangeRule, Tensors, Workload
@@ -29,6 +29,14 @@ _LOWEST = {"float32": -3.4028234e38, "float16": -65504.0, "bfloat16": -3.3895313
 
 T = TypeVar("T")
 Array = NDArray[Any]
+
+
+class TunedAt(Model):
+    """The usual sizes within ranges that are too wide to be tuned at their ends."""
+
+    batch: Size | None = None
+    q_length: Size | None = None
+    kv_length: Size | None = None
 
 
 class Attention(Workload):
@@ -51,7 +59,9 @@ class Attention(Workload):
     """The order of batch, heads, length and head_dim. `packed` is q, k and v in one `blhd`."""
     kv_layout: Annotated[KvLayout, one_of(*get_args(KvLayout))] | None = None
     """That of k and v, where it is not `layout`."""
+    tuned_at: TunedAt | None = None
 
+    constraints: ClassVar[tuple[str, ...]] = (*Workload.constraints, "tuned_at")
     major_fields: ClassVar[tuple[str, ...]] = ("head_dim", "causal")
 
     @property
@@ -69,14 +79,23 @@ class Attention(Workload):
         return self.scale or self.head_dim**-0.5
 
     @property
-    def largest(self) -> tuple[int, int, int]:
-        """The batch, the queries and the keys, at the upper ends of their ranges."""
+    def sizes(self) -> tuple[int, int, int]:
+        """The batch, the queries and the keys: as in `tuned_at`, or else at their largest."""
         return self._most("batch"), self._most("q_length"), self._most(self._key_dimension)
+
+    @property
+    def most_rows(self) -> int:
+        """The most queries that can share one head's keys, in any call."""
+        return ends(self.q_length)[1] * self.group
+
+    @property
+    def usual_sizes(self) -> Mapping[str, int]:
+        return {name: self._most(name) for name in self.dynamic} if self.tuned_at else {}
 
     @property
     def most_keys_seen(self) -> int:
         """By all of one head's queries together."""
-        _, queries, keys = self.largest
+        _, queries, keys = self.sizes
         return min(keys, self.window + queries - 1) if self.window else keys
 
     @property
@@ -103,7 +122,7 @@ class Attention(Workload):
     @property
     def flops(self) -> int:
         """Of both products, for the keys that causality and the window leave."""
-        batch, queries, keys = self.largest
+        batch, queries, keys = self.sizes
         pairs = queries * keys
         if self.causal:
             reach = self.window or keys
@@ -113,7 +132,7 @@ class Attention(Workload):
     @property
     def bytes_moved(self) -> int:
         """Less the keys and values that lie before every query's window."""
-        keys = self.largest[2]
+        keys = self.sizes[2]
         cache = sum(self._bytes(spec) for spec in self.inputs if spec.name in ("k", "v"))
         return super().bytes_moved - cache // keys * (keys - self.most_keys_seen)
 
@@ -144,8 +163,8 @@ class Attention(Workload):
     def by_head(self, tensors: Tensors) -> tuple[Array, Array, Array]:
         """Views of q, k and v, each as [batch, heads, length, head_dim]."""
         if self.layout == "packed":
-            ends = [self.heads, self.heads + self.key_heads]
-            q, k, v = np.split(tensors["qkv"].swapaxes(1, 2), ends, axis=1)
+            starts = [self.heads, self.heads + self.key_heads]
+            q, k, v = np.split(tensors["qkv"].swapaxes(1, 2), starts, axis=1)
             return q, k, v
         k, v = (_as_bhld(tensors[name], self.kv_layout or self.layout) for name in "kv")
         return _as_bhld(tensors["q"], self.layout), k, v
@@ -154,13 +173,13 @@ class Attention(Workload):
         """The first key that each of these queries sees, and the one after its last."""
         end = np.full_like(queries, length)
         if self.causal:
-            end = np.maximum(queries + 1 + length - self.largest[1], 0)
+            end = np.maximum(queries + 1 + length - self.sizes[1], 0)
         return (np.maximum(end - self.window, 0) if self.window else 0 * end), end
 
     def reference(self, tensors: Tensors) -> Exact:
         q, k, v = self.by_head(tensors)
         result = np.zeros(self.output.shape_at({}))
-        out, (batch, queries, keys) = _as_bhld(result, self.layout), self.largest
+        out, (batch, queries, keys) = _as_bhld(result, self.layout), self.sizes
         mask = np.broadcast_to(tensors.get("mask", True), (batch, self.heads, queries, keys))
         for item, kv_head in np.ndindex(batch, self.key_heads):
             length = self._length(tensors, item)
@@ -179,7 +198,7 @@ class Attention(Workload):
         self, spec: TensorSpec, kind: InputKind, count: int, rng: np.random.Generator
     ) -> NDArray[Any]:
         if spec.name == "lengths":
-            return np.full(count, self.largest[2])
+            return np.full(count, self.sizes[2])
         if spec.dtype == "bool":
             return rng.random(count, np.float32) < 0.9
         if kind == "integer":
@@ -192,7 +211,7 @@ class Attention(Workload):
 
     def add_hard_cases(self, tensors: Tensors, rng: np.random.Generator) -> None:
         """Large scores, queries that see nothing, and NaN beyond `lengths`."""
-        (batch, _, keys), (_, k, v) = self.largest, self.by_head(tensors)
+        (batch, _, keys), (_, k, v) = self.sizes, self.by_head(tensors)
         if self.lengths:
             tensors["lengths"][:] = rng.integers((keys + 1) // 2, max(keys, 2), batch)
             tensors["lengths"][1:4] = (0, min(keys, 3), keys)[: batch - 1]
@@ -210,7 +229,7 @@ class Attention(Workload):
 
         That key then decides the result, so a kernel that is off by one key is far off.
         """
-        (q, k, _), (_, queries, keys) = self.by_head(tensors), self.largest
+        (q, k, _), (_, queries, keys) = self.by_head(tensors), self.sizes
         first, end = self.seen(np.arange(queries), self._length(tensors, item))
         shape = self.heads, queries
         edges = [end - 1, first, end, first - 1, rng.integers(keys, size=shape)]
@@ -239,12 +258,15 @@ class Attention(Workload):
         return scores
 
     def _length(self, tensors: Tensors, item: int) -> int:
-        keys = self.largest[2]
+        keys = self.sizes[2]
         return min(max(int(tensors["lengths"][item]), 0), keys) if self.lengths else keys
 
     @property
     def _key_dimension(self) -> str:
         return "q_length" if self.layout == "packed" else "kv_length"
+
+    def _most(self, name: str) -> int:
+        return getattr(self.tuned_at, name, None) or super()._most(name)
 
     def _spec(self, name: str, heads: int, length: str, layout: str) -> TensorSpec:
         batch, positions = self._axes("batch", length)
@@ -262,9 +284,17 @@ class Attention(Workload):
         if self.mask == "none" and self.mask_axes != "bqk":
             raise InputError("mask_axes", "needs a mask")
         self._check_layout()
+        self._settle_tuned_at()
         self._normalise(kv_heads=self.key_heads)
         if np.float32(self.score_scale) == np.float32(self.head_dim**-0.5):
             self._normalise(scale=None)
+
+    def _settle_tuned_at(self) -> None:
+        """Each size moves into its range. That of a fixed dimension says nothing."""
+        stated = self.tuned_at.model_dump(exclude_none=True) if self.tuned_at else {}
+        spans = {name: span for name, span in self.dynamic.items() if name in stated}
+        sizes = {name: min(max(stated[name], span.min), span.max) for name, span in spans.items()}
+        self._normalise(tuned_at=TunedAt(**sizes) if sizes else None)
 
     def _check_layout(self) -> None:
         if self.layout == "packed":

@@ -95,6 +95,11 @@ class Workload(Model):
         return {}
 
     @property
+    def usual_sizes(self) -> Mapping[str, int]:
+        """Of every range, if one schedule is to be tuned there and to serve the whole of them."""
+        return {}
+
+    @property
     def independent_dimensions(self) -> tuple[str, ...]:
         """Those along which cutting the tensors short leaves the rest of the result as it is."""
         return ()
@@ -255,7 +260,7 @@ class Workload(Model):
 
     def _elements(self, spec: TensorSpec) -> int:
         """At the largest sizes."""
-        largest = {name: span.max for name, span in self.dynamic.items()}
+        largest = {name: self._most(name) for name in self.dynamic}
         return int(math.prod(spec.shape_at(largest)))
 
     def _bytes(self, spec: TensorSpec) -> int:

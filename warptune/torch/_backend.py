@@ -15,7 +15,8 @@ from torch._subclasses.fake_tensor import unset_fake_temporarily
 
 from warptune._kernel import Kernel
 from warptune.fusion.graph import Unsupported
-from warptune.torch._binding import LayerKernel
+from warptune.torch._attention import AnyLayer, AttentionLayer, find_attention
+from warptune.torch._binding import AttentionKernel, LayerKernel
 from warptune.torch._choosing import Chooser, Decision
 from warptune.torch._compiled import CompiledGraph, Program
 from warptune.torch._cuda_graphs import Code, can_capture
@@ -64,11 +65,7 @@ class Backend:
         original = torch.fx.GraphModule(module, copy.deepcopy(module.graph))
         graph = CompiledGraph(self.name, original.forward, self.thread_calls.add)
         try:
-            layers, others = layers_of(module)
-            if self.image_sizes_vary:
-                layers, grouped = for_any_image_size(layers)
-                others |= grouped
-            layers = self._quantized(layers, inputs, others)
+            layers, others = self._layers(module, inputs)
             with unset_fake_temporarily():
                 if self.survey and self.survey.takes(layers, self.chooser):
                     return self.survey.counting(layers, graph)
@@ -83,6 +80,19 @@ class Backend:
             graph.give_up(error)
         self.graphs.append(graph)
         return graph
+
+    def _layers(
+        self, module: torch.fx.GraphModule, inputs: list[Any]
+    ) -> tuple[list[AnyLayer], dict[torch.fx.Node, str]]:
+        layers, others = layers_of(module)
+        if self.image_sizes_vary:
+            layers, grouped = for_any_image_size(layers)
+            others |= grouped
+        layers = self._quantized(layers, inputs, others)
+        if _uses_as_strided(module):
+            return [], others
+        attention, others = find_attention(layers, others)
+        return [*layers, *attention], others
 
     def _quantized(
         self, layers: Sequence[Layer], inputs: list[Any], others: dict[torch.fx.Node, str]
@@ -100,14 +110,16 @@ class Backend:
                 others[node] = "the model rounds its inputs; for torchao's, quantize= allows ours"
         return [*kept, *filter(None, map(twin_of, kept))]
 
-    def _layer_kernel(self, layer: Layer, ours: Mapping[Layer, Kernel]) -> LayerKernel:
+    def _layer_kernel(self, layer: AnyLayer, ours: Mapping[AnyLayer, Kernel]) -> LayerKernel:
+        if isinstance(layer, AttentionLayer):
+            return AttentionKernel(ours[layer], [], device=layer.input.device)
         if not self.quantizer or not (twin := twin_of(layer)):
             return LayerKernel(ours[layer], layer.constants)
         dense = LayerKernel(ours[twin], twin.constants)
         return LayerKernel(ours[layer], layer.constants, dense, self.quantizer.quantizes)
 
     def _program(
-        self, module: torch.fx.GraphModule, inputs: list[Any], ours: Mapping[Layer, Kernel]
+        self, module: torch.fx.GraphModule, inputs: list[Any], ours: Mapping[AnyLayer, Kernel]
     ) -> Program:
         parameters = set(parameter_positions())
         devices = {each.device for each in inputs if isinstance(each, torch.Tensor)}
@@ -134,7 +146,7 @@ def _settle_twins(decisions: dict[Layer, Decision]) -> list[Decision]:
     return [each for layer, each in decisions.items() if not isinstance(layer, DenseTwin)]
 
 
-def _as_called(ours: Mapping[Layer, Kernel]) -> dict[Layer, Kernel]:
+def _as_called(ours: Mapping[AnyLayer, Kernel]) -> dict[AnyLayer, Kernel]:
     """A layer and its twin share one call, which passes a size if either kernel takes one."""
     return {
         layer: kernel if kernel.signature.dynamic else ours[twin_of(layer) or layer]
@@ -156,7 +168,12 @@ def backend(
 def layers_of(module: torch.fx.GraphModule) -> tuple[list[Layer], dict[torch.fx.Node, str]]:
     """Call this inside `trace_to_aten`, which knows the inputs that are parameters."""
     layers, others = find_layers(module.graph, parameter_positions())
-    if module.graph.find_nodes(op="call_function", target=torch.ops.aten.as_strided.default):
+    if _uses_as_strided(module):
         reason = "the graph uses as_strided, so its tensors must keep their strides"
         return [], others | {each.product: reason for layer in layers for each in layer.branches}
     return layers, others
+
+
+def _uses_as_strided(module: torch.fx.GraphModule) -> bool:
+    target = torch.ops.aten.as_strided.default
+    return bool(module.graph.find_nodes(op="call_function", target=target))

@@ -67,3 +67,14 @@ class LayerKernel:
         if weight.ndim > 2:  # a convolution's, which may have one row of taps
             weight = weight.reshape(*weight.shape[:2], -1, weight.shape[-1]).permute(2, 3, 1, 0)
         return [weight.to(dtype).contiguous(), *bias]
+
+
+@dataclass(frozen=True, kw_only=True)
+class AttentionKernel(LayerKernel):
+    """It has no constants, which would otherwise say on which GPU it runs."""
+
+    device: torch.device
+
+    def bind(self, inputs: Sequence[Any]) -> BoundLayer:
+        with torch.cuda.device(self.device if self.device.type == "cuda" else -1):
+            return BoundLayer(self.kernel, [])

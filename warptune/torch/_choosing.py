@@ -16,8 +16,9 @@ from warptune.fusion.graph import Unsupported
 from warptune.internal.native_call import Split
 from warptune.operators.fields import ends
 from warptune.torch import _records
+from warptune.torch._attention import AnyLayer, AttentionLayer
 from warptune.torch._guards import guard
-from warptune.torch._layer_calls import node_call, our_call, pytorch_call
+from warptune.torch._layer_calls import attention_calls, node_call, our_call, pytorch_call
 from warptune.torch._layers import Layer, hint, name_of, value_of
 from warptune.torch._settings import Settings
 from warptune.torch._tf32 import allows_tf32
@@ -47,7 +48,7 @@ class Chooser:
         self._kernels: dict[tuple[str, Workload], Kernel | None] = {}
         self._timings: dict[object, Timing] = {}
 
-    def fetch(self, layers: Sequence[Layer]) -> None:
+    def fetch(self, layers: Sequence[AnyLayer]) -> None:
         """Looks up the records of those that have no kernel yet."""
         wanted: dict[str, set[Workload]] = defaultdict(set)
         for layer in layers:
@@ -62,8 +63,10 @@ class Chooser:
     def forget_records(self) -> None:
         self._kernels.clear()
 
-    def kernel_for(self, layer: Layer) -> Kernel | None:
+    def kernel_for(self, layer: AnyLayer) -> Kernel | None:
         """Among the records that have been fetched. Raises `Unsupported`."""
+        if isinstance(layer, AttentionLayer):
+            return self._kernels.get((layer.input.device.type, layer.workload))
         for workload in _candidates(layer):
             kernel = self._kernels.get((layer.input.device.type, workload))
             if kernel and not kernel.signature.dynamic.keys() - {layer.size_field}:
@@ -72,7 +75,7 @@ class Chooser:
                     return kernel
         return None
 
-    def decide(self, layers: Sequence[Layer]) -> dict[Layer, Decision]:
+    def decide(self, layers: Sequence[AnyLayer]) -> dict[AnyLayer, Decision]:
         self.fetch(layers)
         decisions = {layer: self._decide(layer) for layer in layers}
         _guard_tf32(decisions)
@@ -93,7 +96,9 @@ class Chooser:
             decisions.append(Decision(name_of(node), operation, reason, None, time_us))
         return decisions
 
-    def _decide(self, layer: Layer) -> Decision:
+    def _decide(self, layer: AnyLayer) -> Decision:
+        if isinstance(layer, AttentionLayer):
+            return self._decide_attention(layer)
         name = " + ".join(name_of(each.product) for each in layer.branches)
         try:
             kernel, workload = self.kernel_for(layer), workload_of(layer, hint(layer.size))
@@ -106,7 +111,22 @@ class Chooser:
         chosen = kernel if is_ours else None
         return Decision(name, workload.describe(), reason, chosen, *timing.times_us)
 
-    def _judge(self, layer: Layer, timing: Timing) -> tuple[bool, str]:
+    def _decide_attention(self, layer: AttentionLayer) -> Decision:
+        """Sizes that vary are timed where they are tuned, and not at a short example's."""
+        kernel, workload, device = self.kernel_for(layer), layer.timed, layer.input.device
+        key = workload, layer.repeats_keys, kernel
+        if key not in self._timings:
+            is_native = not self._settings.launches_from_python(device)
+            calls = attention_calls(layer, kernel)
+            self._timings[key] = self.timer.time(calls, device, without_python=is_native)
+        timing = self._timings[key]
+        is_ours, reason = self._judge(layer, timing) if kernel else (False, "it has no record")
+        if kernel and is_ours:
+            layer.guard_sizes(kernel.signature.dynamic)
+        chosen = kernel if is_ours else None
+        return Decision(name_of(layer.node), workload.describe(), reason, chosen, *timing.times_us)
+
+    def _judge(self, layer: AnyLayer, timing: Timing) -> tuple[bool, str]:
         """Whether ours runs, and why. Times taken in a stall do not overrule a tuned record."""
         theirs, ours = timing.times_us
         if ours <= theirs:
@@ -150,8 +170,10 @@ def workload_of(layer: Layer, size: int | Range, pack_once: bool = False) -> Wor
     return workload
 
 
-def _candidates(layer: Layer) -> list[Workload]:
+def _candidates(layer: AnyLayer) -> list[Workload]:
     """What a record may have been tuned as, the best first. A size that may vary wants a range."""
+    if isinstance(layer, AttentionLayer):
+        return [layer.workload]
     size = hint(layer.size)
     tops = [USUAL_ROWS, max(size, 2), 2] if has_rows(layer) else [max(size, 2), 2]
     ranges = [Range(min=1, max=top) for top in dict.fromkeys(tops)]
@@ -179,11 +201,11 @@ def _guard_sizes(layer: Layer, kernel: Kernel) -> None:
         int(size)
 
 
-def _guard_tf32(decisions: Mapping[Layer, Decision]) -> None:
+def _guard_tf32(decisions: Mapping[AnyLayer, Decision]) -> None:
     switches = {
         (layer.input.device, layer.first.is_convolution)
         for layer, each in decisions.items()
-        if each.kernel and each.kernel.uses_tf32
+        if isinstance(layer, Layer) and each.kernel and each.kernel.uses_tf32
     }
     if switches:
         guard(lambda: all(allows_tf32(*each) for each in switches), "TF32 is allowed")

@@ -2,18 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any
 
 import torch
 from torch.fx import Node
+from torch.nn.functional import scaled_dot_product_attention
 
 from warptune._kernel import Kernel
 from warptune.internal.integers import round_up
+from warptune.operators.attention import ordered
 from warptune.operators.signature import TensorSpec
 from warptune.torch import _lowering
-from warptune.torch._binding import BoundLayer
+from warptune.torch._attention import AttentionLayer
+from warptune.torch._binding import AttentionKernel, BoundLayer
 from warptune.torch._layers import Layer, hint
 from warptune.torch._patches import PatchLayer, patches
 from warptune.torch._timing import Call
@@ -25,16 +28,22 @@ def our_call(layer: Layer, kernel: Kernel, workload: Workload) -> Call:
     specs = (*workload.inputs, workload.output)
     tensors = {spec.name: _made_up(spec, layer.input.device) for spec in specs}
     bound = BoundLayer(kernel, [tensors.pop(name) for name in workload.constants])
+    multiply = _bound_call(bound, kernel, workload, tensors)
+    if not isinstance(layer, PatchLayer):
+        return multiply
+    images, channels, *sides = map(hint, layer.input.shape)
+    image = _filled([images, *sides, channels], layer.input).movedim(-1, 1)
+    gather = partial(patches, image, layer.windows)
+    return lambda: (gather(), multiply())
+
+
+def _bound_call(
+    bound: BoundLayer, kernel: Kernel, workload: Workload, tensors: Mapping[str, torch.Tensor]
+) -> Call:
     table, passed = _lowering.address_table([bound]), list(tensors.values())
     sizes = [getattr(workload, name) for name in kernel.signature.dynamic]
-    gather: Call = list
-    if isinstance(layer, PatchLayer):
-        images, channels, *sides = map(hint, layer.input.shape)
-        image = _filled([images, *sides, channels], layer.input).movedim(-1, 1)
-        gather = partial(patches, image, layer.windows)
 
     def call() -> BoundLayer:
-        gather()
         _lowering.run_layer(table, 0, passed, sizes)
         return bound  # the table has only its address
 
@@ -51,6 +60,40 @@ def pytorch_call(layer: Layer) -> Call:
             results[0].relu_()
 
     return call
+
+
+def attention_calls(layer: AttentionLayer, kernel: Kernel | None) -> list[Call]:
+    """PyTorch's, with the copies that the graph makes of shared keys, and ours if there is one."""
+    workload, device = layer.timed, layer.input.device
+    tensors = {
+        spec.name: torch.ones(spec.shape, dtype=getattr(torch, spec.dtype), device=device)
+        for spec in (*workload.inputs, workload.output)
+    }
+    _, queries, keys = workload.sizes
+    length, mask = queries if workload.causal else keys, tensors.get("mask")
+    if workload.lengths:
+        tensors["lengths"].fill_(length)
+    if workload.layout == "packed":
+        heads = workload.heads, workload.key_heads, workload.key_heads
+        q, k, v = tensors["qkv"].transpose(1, 2).split(heads, dim=1)
+    else:
+        layouts = workload.layout, *[workload.kv_layout or workload.layout] * 2
+        pairs = zip("qkv", layouts, strict=True)
+        q, k, v = (tensors[name].permute(ordered(range(4), layout)) for name, layout in pairs)
+
+    def theirs() -> None:
+        seen = [each[:, :, :length] for each in (k, v)]
+        if layer.repeats_keys:
+            seen = [each.repeat_interleave(workload.group, dim=1) for each in seen]
+        options = {"is_causal": workload.causal and mask is None, "enable_gqa": True}
+        scaled_dot_product_attention(
+            q, *seen, mask if mask is None else mask[..., :length], **options
+        )
+
+    if kernel is None:
+        return [theirs]
+    bound = AttentionKernel(kernel, [], device=device).bind([])
+    return [theirs, _bound_call(bound, kernel, workload, tensors)]
 
 
 def node_call(node: Node) -> Call:

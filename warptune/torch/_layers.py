@@ -52,6 +52,10 @@ class Layer:
         return self.branches[0]
 
     @property
+    def results(self) -> tuple[Node, ...]:
+        return tuple(each.result for each in self.branches)
+
+    @property
     def is_gated(self) -> bool:
         return "gated" in self.fields
 

@@ -65,7 +65,7 @@ def as_stored(layer: Layer) -> Layer:
     return StoredLayer(layer.branches, layer.fields, layer.residual, quant=stated)
 
 
-def twin_of(layer: Layer) -> Layer | None:
+def twin_of(layer: object) -> Layer | None:
     return layer.dense if isinstance(layer, QuantizedLayer) else None
 
 

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import operator
 from collections.abc import Callable, Collection, Mapping
+from functools import partial
 from itertools import accumulate
 from typing import Any
 
@@ -13,7 +13,8 @@ from torch.fx.experimental.symbolic_shapes import free_symbols, free_unbacked_sy
 
 from warptune._arguments import sizes_in
 from warptune._kernel import Kernel
-from warptune.fusion.aten import VIEWS
+from warptune.fusion.aten import VIEWS, is_view
+from warptune.torch._attention import AnyLayer, AttentionLayer
 from warptune.torch._layers import Branch, Layer, hint
 from warptune.torch._lowering import LAYER
 from warptune.torch._patches import PatchLayer, patches
@@ -21,16 +22,22 @@ from warptune.torch._patches import PatchLayer, patches
 aten = torch.ops.aten
 
 
-def rewrite(module: torch.fx.GraphModule, kernels: Mapping[Layer, Kernel]) -> list[int]:
+def rewrite(module: torch.fx.GraphModule, kernels: Mapping[AnyLayer, Kernel]) -> list[int]:
     """Returns the positions of the inputs that the graph still takes. The table follows them."""
     graph = module.graph
     inputs = graph.find_nodes(op="placeholder")
     with graph.inserting_after(inputs[-1]):
         table = graph.placeholder("warptune_table")
-    _keep_output_strides(graph, {each.result for layer in kernels for each in layer.branches})
+    _keep_output_strides(graph, {each for layer in kernels for each in layer.results})
     replacements: dict[Node, Node] = {}
-    for index, (layer, kernel) in enumerate(kernels.items()):
-        replacements |= _insert(graph, layer, _layer_function(layer, kernel, index), table)
+    joined: dict[tuple[Node, ...], Node] = {}  # each layer's call, by the results that it gives
+    for index, (layer, kernel) in enumerate(kernels.items()):  # attention comes last
+        call = partial(_call, kernel, index)
+        if isinstance(layer, AttentionLayer):
+            replacements[layer.result] = layer.insert(graph, call, table, joined)
+            continue
+        joined[layer.results], own = _insert(graph, layer, _layer_function(layer, call), table)
+        replacements |= own
     for old, new in replacements.items():  # only now, as one layer's result is another's input
         old.replace_all_uses_with(new)
     for node in graph.nodes:
@@ -48,19 +55,20 @@ def rewrite(module: torch.fx.GraphModule, kernels: Mapping[Layer, Kernel]) -> li
 
 def _insert(
     graph: torch.fx.Graph, layer: Layer, function: Callable[..., torch.Tensor], table: Node
-) -> dict[Node, Node]:
+) -> tuple[Node, dict[Node, Node]]:
+    """Gives the call, and what is to replace each of the layer's results."""
     first, is_joined = layer.first, len(layer.branches) > 1 and not layer.is_gated
     operands = [first.input, layer.residual] if layer.residual else [first.input]
     with graph.inserting_before(first.product if is_joined else first.result.next):
         result = graph.call_function(function, (table, *operands))
         if not is_joined:
-            return {first.result: _shaped(graph, result, first)}
+            return result, {first.result: _shaped(graph, result, first)}
     replacements, ends = {}, accumulate(each.channels for each in layer.branches)
     for branch, end in zip(layer.branches, ends, strict=True):
         with graph.inserting_before(branch.result.next):
             own = graph.call_function(aten.slice.Tensor, (result, 1, end - branch.channels, end))
             replacements[branch.result] = _shaped(graph, own, branch)
-    return replacements
+    return result, replacements
 
 
 def _shaped(graph: torch.fx.Graph, rows: Node, branch: Branch) -> Node:
@@ -69,16 +77,18 @@ def _shaped(graph: torch.fx.Graph, rows: Node, branch: Branch) -> Node:
     return graph.call_function(aten.reshape.default, (rows, branch.shape))
 
 
-def _layer_function(layer: Layer, kernel: Kernel, index: int) -> Callable[..., torch.Tensor]:
-    """A function of the table and the layer's operands, which are as the graph has them."""
+def _call(kernel: Kernel, index: int, table: torch.Tensor, inputs: list[torch.Tensor]) -> Any:
+    """Runs the table's layer of that number, on inputs that are as its kernel takes them."""
     signature = kernel.signature
     names = [name for name in kernel.inputs if name not in signature.constants]
+    shapes = {name: each.shape for name, each in zip(names, inputs, strict=True)}
+    sizes = sizes_in(signature, shapes)
+    in_order = [sizes[name] for name in signature.dynamic]
+    return LAYER(table, index, inputs, in_order, kernel.result_shape(shapes))
 
-    def call(table: torch.Tensor, inputs: list[torch.Tensor]) -> Any:
-        shapes = {name: each.shape for name, each in zip(names, inputs, strict=True)}
-        sizes = sizes_in(signature, shapes)
-        in_order = [sizes[name] for name in signature.dynamic]
-        return LAYER(table, index, inputs, in_order, kernel.result_shape(shapes))
+
+def _layer_function(layer: Layer, call: Callable[..., Any]) -> Callable[..., torch.Tensor]:
+    """A function of the table and the layer's operands, which are as the graph has them."""
 
     def multiply(table: torch.Tensor, *operands: torch.Tensor) -> Any:
         return call(table, [each.reshape(-1, each.shape[-1]) for each in operands])
@@ -111,20 +121,14 @@ def _keep_output_strides(graph: torch.fx.Graph, results: Collection[Node]) -> No
         with graph.inserting_after(node):
             ordered = graph.call_function(_in_order, (node, _axis_order(value)))
         for user in list(node.users):
-            if user.op == "output" or _is_view(user):
+            if user.op == "output" or is_view(user):
                 user.replace_input_with(node, ordered)
 
 
 def _base(node: Node, results: Collection[Node]) -> Node:
-    while node not in results and _is_view(node):
+    while node not in results and is_view(node):
         node = node.args[0]
     return node
-
-
-def _is_view(node: Node) -> bool:
-    if node.target is operator.getitem:
-        return _is_view(node.args[0])
-    return node.target in VIEWS or bool(getattr(node.target, "is_view", False))
 
 
 def _axis_order(value: torch.Tensor) -> list[int]:

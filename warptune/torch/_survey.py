@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from warptune.fusion.graph import Unsupported
 from warptune.internal.host import host_cpu
+from warptune.torch._attention import AnyLayer, AttentionLayer
 from warptune.torch._choosing import USUAL_ROWS, Chooser, has_rows, workload_of
 from warptune.torch._cuda_graphs import Code
 from warptune.torch._guards import guard
@@ -48,20 +49,26 @@ class Survey:
         self._is_open, self.is_needed = True, False
         self._uses: dict[Layer, _Use] = {}
         self._counts: Counter[Layer] = Counter()
+        self._attention: Counter[AttentionLayer] = Counter()  # calls of those that lack a record
 
-    def takes(self, layers: Sequence[Layer], chooser: Chooser) -> bool:
+    def takes(self, layers: Sequence[AnyLayer], chooser: Chooser) -> bool:
         chooser.fetch(layers)
         for layer in layers:
+            if isinstance(layer, AttentionLayer):
+                if chooser.kernel_for(layer) is None:
+                    self._attention[layer], self.is_needed = 0, True
+                continue
             with suppress(Unsupported):
                 self._uses[layer] = self._use(layer, chooser)
                 self.is_needed |= self._uses[layer].lacks_record
         return self.is_needed
 
-    def counting(self, layers: Sequence[Layer], code: Code) -> Code:
+    def counting(self, layers: Sequence[AnyLayer], code: Code) -> Code:
         guard(lambda: self._is_open, "the survey goes on")
 
         def run(inputs: list[Any]) -> Any:
             self._counts.update(each for each in layers if each in self._uses)
+            self._attention.update(each for each in layers if each in self._attention)
             return code(inputs)
 
         run._boxed_call = True  # type: ignore[attr-defined]
@@ -79,8 +86,13 @@ class Survey:
             if any(use.lacks_record for use in uses):
                 for use in uses:
                     layers[kind][_request(use, uses, most)] += self._counts[use.layer]
-        self._uses, self._counts = {}, Counter()
-        return {kind: within_memory(counts, kind) for kind, counts in layers.items()}
+        missing = {kind: within_memory(counts, kind) for kind, counts in layers.items()}
+        first: dict[Workload, Workload] = {}  # graphs that differ only in their usual sizes
+        for layer, count in (+self._attention).items():
+            workload = first.setdefault(layer.identity, layer.workload)
+            missing.setdefault(layer.input.device.type, Counter())[workload] += count
+        self._uses, self._counts, self._attention = {}, Counter(), Counter()
+        return missing
 
     def _use(self, layer: Layer, chooser: Chooser) -> _Use:
         kernel = chooser.kernel_for(layer)

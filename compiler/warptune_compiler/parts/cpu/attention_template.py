@@ -76,12 +76,12 @@ class CpuAttentionTemplate(ThreadedTemplate[Attention]):
 
     @cached_property
     def rows(self) -> int:
-        """Of each matrix, at the largest sizes."""
-        return self.workload.largest[1] * self.workload.group
+        """Of each matrix, at the sizes that are tuned."""
+        return self.workload.sizes[1] * self.workload.group
 
     @cached_property
     def matrices(self) -> int:
-        return self.workload.largest[0] * self.workload.key_heads
+        return self.workload.sizes[0] * self.workload.key_heads
 
     @cached_property
     def width(self) -> int:
@@ -97,7 +97,7 @@ class CpuAttentionTemplate(ThreadedTemplate[Attention]):
     def splits(self) -> tuple[int, ...]:
         """Into how many shares it is worth splitting the keys."""
         most = min(2 * self.target.threads, self.workload.most_keys_seen // _FEWEST_KEYS)
-        return covering(most, _SPLITS) if self.rows <= _MOST_SPLIT_ROWS else (1,)
+        return covering(most, _SPLITS) if self.workload.most_rows <= _MOST_SPLIT_ROWS else (1,)
 
     def choices(self) -> Mapping[str, Sequence[Value]]:
         return {**self.own_choices(), "split_keys": self.splits}

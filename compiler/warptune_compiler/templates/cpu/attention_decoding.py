@@ -48,7 +48,7 @@ class CpuAttentionDecoding(CpuAttentionTemplate):
 
     @classmethod
     def applies(cls, workload: Attention, target: CpuTarget) -> bool:
-        return workload.largest[1] * workload.group <= _MOST_ROWS
+        return workload.most_rows <= _MOST_ROWS
 
     def preferred(self) -> bool:
         return self.rows < 2 * Vectors(self.target).lanes

@@ -184,7 +184,7 @@ class AttentionMma(Template[Attention, CudaTarget]):
 
     def why_invalid(self, config: Config) -> str | None:
         block, target = self._block(config), self.target
-        rows = self._matrices * self._rows
+        rows = self._matrices * self.workload.most_rows
         if block.threads > min(target.max_threads_per_block, 512):
             return "the block has too many threads"
         if block.registers > cost.register_limit(block.threads):
@@ -207,11 +207,11 @@ class AttentionMma(Template[Attention, CudaTarget]):
 
     @cached_property
     def _rows(self) -> int:
-        return self.workload.largest[1] * self.workload.group
+        return self.workload.sizes[1] * self.workload.group
 
     @cached_property
     def _matrices(self) -> int:
-        return self.workload.largest[0] * self.workload.key_heads
+        return self.workload.sizes[0] * self.workload.key_heads
 
     # Its default and its estimate
 

@@ -95,7 +95,7 @@ class AttentionSimt(Template[Attention, CudaTarget]):
 
     def features(self, config: Config) -> Mapping[str, float]:
         workload, warps, unroll = self.workload, int(config["warps"]), int(config["unroll"])
-        batch, queries, _ = workload.largest
+        batch, queries, _ = workload.sizes
         rows, key_bytes = batch * workload.heads * queries, 8 * workload.head_dim
         keys = cdiv(workload.flops, 4 * workload.head_dim * rows)
         launch = cost.Launch(

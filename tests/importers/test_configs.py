@@ -217,7 +217,7 @@ class TestOptions:
             ({"quant_method": "awq", "format": "gemm", "version": "gemv"}, {}, "AWQ's gemv"),
             (GPTQ | {"is_marlin_format": True}, {}, "stored as marlin"),
             (GPTQ | {"pack_dtype": "int16"}, {}, "packed into int16"),
-            ({"quant_method": "fp8"}, {}, "quantized by fp8"),
+            ({"quant_method": "hqq"}, {}, "quantized by hqq"),
         ],
     )
     def test_what_cannot_run_is_skipped_with_the_reason(
@@ -235,7 +235,6 @@ class TestOptions:
     @pytest.mark.parametrize(
         ("name", "reason"),
         [
-            ("older_key", "quantized by compressed-tensors (see compression_config)"),
             ("modelopt", "quantized by modelopt (see hf_quant_config.json)"),
             ("llm_awq", "stored as AWQ's llm-awq"),
         ],

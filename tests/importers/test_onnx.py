@@ -196,12 +196,12 @@ def test_four_bit_layers_are_read_and_others_skipped(graph):
         attributes = f"K = 64, N = 64, bits = {bits}, block_size = 32"
         return f"com.microsoft.MatMulNBits<{attributes}>({source}, codes, scales)"
 
-    body = f"p = {nbits('x', 8)} q = com.microsoft.Gelu(p) r = {nbits('q', 4)} y = Add(r, b)"
+    body = f"p = {nbits('x', 2)} q = com.microsoft.Gelu(p) r = {nbits('q', 4)} y = Add(r, b)"
     weights = {"codes": np.zeros((64, 2, 16), np.uint8), "scales": (128,), "b": (64,)}
     found = read(graph("float[1,seq,64] x", body, **weights), dim=["seq=1..512"])
     quant = {"format": "gptq_v2", "group_size": 32}
     assert list(found.counts) == [matmul(span(1, 512), 64, 64, quant=quant, bias=True)]
-    assert ("MatMulNBits", "its weights have 8 bits, and warptune runs 4") in found.skipped
+    assert ("MatMulNBits", "its weights have 2 bits, and warptune runs 4 and 8") in found.skipped
     assert found.coverage == 0.5
 
 

@@ -9,7 +9,9 @@ import numpy as np
 from warptune.errors import InputError
 from warptune.operators.fused import chunks
 from warptune.operators.int4 import MLC_ZERO
+from warptune.operators.product import ProductWorkload, product_workload
 from warptune.operators.quant import Quant
+from warptune.operators.workload import Workload
 from warptune.quantization.weights import Array, QuantizedWeights
 
 Precision = Literal["int8", "int4"]
@@ -34,8 +36,28 @@ def quant_for(precision: Precision, k: int) -> Quant:
     return Quant(format="int8", group_size=group_size, activations="int8")
 
 
+def quantized_workload(workload: Workload, precision: Precision) -> Workload:
+    """What runs a layer under `quantize`. Weights that are quantized already keep their format.
+
+    A convolution, or a product without one matrix of constant weights, stays as it is.
+    """
+    if not isinstance(workload, ProductWorkload):
+        return workload
+    fields = workload.model_dump(exclude={"op", "constants"})
+    if quant := workload.quant:
+        if quant.format == "fp8":
+            return workload
+        return product_workload(fields | {"quant": quant.model_dump() | {"activations": "int8"}})
+    is_linear = workload.batch == 1 and workload.layout[0] == "n" and "b" in workload.constants
+    if not is_linear or workload.dynamic.keys() - {"m"}:
+        return workload
+    return product_workload(
+        fields | {"layout": "nt", "quant": quant_for(precision, workload.terms)}
+    )
+
+
 def quantize(weights: Array, quant: Quant) -> QuantizedWeights:
-    """Dense [n, k] weights, rounded to nearest. `quant` comes from `quant_for`."""
+    """Dense [n, k] weights, rounded to nearest. `quant.format` is int8 or mlc."""
     n, k = weights.shape
     size = k if quant.group_size == -1 else quant.group_size
     parts = []

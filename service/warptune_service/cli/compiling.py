@@ -43,6 +43,7 @@ def build(
     fuse: o.Fuse = False,
     tensor_parallel: o.TensorParallel = None,
     epilogues: o.Epilogues = False,
+    quantize: o.Quantize = None,
     json: o.Json = False,
 ) -> None:
     """Build a kernel without tuning: the default schedule, a given one, or a random one."""
@@ -50,7 +51,9 @@ def build(
 
     if schedule is not None and sample is not None:
         raise InputError("schedule", "cannot be given together with --sample")
-    model_options = ModelOptions.parse(dtype, batch, dim, fuse, tensor_parallel, epilogues)
+    model_options = ModelOptions.parse(
+        dtype, batch, dim, fuse, tensor_parallel, epilogues, quantize
+    )
     (workloads, is_model), described = o.workloads_in(file, model_options), _target(target)
     destination = Destination.checked(output, is_model or len(workloads) > 1, format)
     dump = _dumper() if dump_ir else None
@@ -89,12 +92,15 @@ def check(
     fuse: o.Fuse = False,
     tensor_parallel: o.TensorParallel = None,
     epilogues: o.Epilogues = False,
+    quantize: o.Quantize = None,
     json: o.Json = False,
 ) -> None:
     """Build, verify and run schedules, CUDA ones on the emulator; print each kernel's launch."""
     from warptune_workers.sampling import Checker, sample_choices
 
-    model_options = ModelOptions.parse(dtype, batch, dim, fuse, tensor_parallel, epilogues)
+    model_options = ModelOptions.parse(
+        dtype, batch, dim, fuse, tensor_parallel, epilogues, quantize
+    )
     (workloads, _), described = o.workloads_in(file, model_options), _target(target)
     results = []
     with Checker(described) as checker:

@@ -24,11 +24,12 @@ def extract(
     fuse: o.Fuse = False,
     tensor_parallel: o.TensorParallel = None,
     epilogues: o.Epilogues = False,
+    quantize: o.Quantize = None,
     json: o.Json = False,
 ) -> None:
     """Print a model's workloads, how often each occurs, and how much of the model they cover."""
     found = reading.extract(
-        model, ModelOptions.parse(dtype, batch, dim, fuse, tensor_parallel, epilogues)
+        model, ModelOptions.parse(dtype, batch, dim, fuse, tensor_parallel, epilogues, quantize)
     )
     if found is None:
         raise InputError(str(model), "is not an ONNX model or a Hugging Face config")

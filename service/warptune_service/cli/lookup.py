@@ -27,6 +27,7 @@ def best(
     fuse: o.Fuse = False,
     tensor_parallel: o.TensorParallel = None,
     epilogues: o.Epilogues = False,
+    quantize: o.Quantize = None,
     server: o.Server = None,
     db: o.Db = None,
     json: o.Json = False,
@@ -34,7 +35,9 @@ def best(
     """Look up the best kernel for each workload, and write it."""
     from warptune_service.cli.embedded import connect
 
-    model_options = ModelOptions.parse(dtype, batch, dim, fuse, tensor_parallel, epilogues)
+    model_options = ModelOptions.parse(
+        dtype, batch, dim, fuse, tensor_parallel, epilogues, quantize
+    )
     workloads, is_model = o.workloads_in(file, model_options)
     destination = (
         Destination.checked(output, is_model or len(workloads) > 1, format) if output else None

@@ -60,6 +60,9 @@ Fuse = Annotated[bool, option("fuse", "For a model: join q, k and v, and gate an
 Epilogues = Annotated[
     bool, option("epilogues", "For a config: fuse the layers as warptune.torch.optimize does.")
 ]
+Quantize = Annotated[
+    str | None, option("quantize", "For a model: int8 or int4. It lowers the precision.")
+]
 TensorParallel = Annotated[
     int | None, option("tensor-parallel", "For a config: one of this many shards.", min=1)
 ]

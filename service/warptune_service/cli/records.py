@@ -49,12 +49,13 @@ def records(
     fuse: o.Fuse = False,
     tensor_parallel: o.TensorParallel = None,
     epilogues: o.Epilogues = False,
+    quantize: o.Quantize = None,
     server: o.Server = None,
     db: o.Db = None,
     json: o.Json = False,
 ) -> None:
     """List records. A * marks each that a lookup of its workload gives."""
-    options = ModelOptions.parse(dtype, batch, dim, fuse, tensor_parallel, epilogues)
+    options = ModelOptions.parse(dtype, batch, dim, fuse, tensor_parallel, epilogues, quantize)
     if limit is None:
         limit = 0 if json or file else _PAGE
     workloads = o.workloads_in(file, options)[0] if file else [None]

@@ -53,6 +53,7 @@ def tune(
     fuse: o.Fuse = False,
     tensor_parallel: o.TensorParallel = None,
     epilogues: o.Epilogues = False,
+    quantize: o.Quantize = None,
     server: o.Server = None,
     db: o.Db = None,
     json: o.Json = False,
@@ -62,7 +63,7 @@ def tune(
     from warptune_service.cli.embedded import connect
 
     model = reading.extract(
-        file, ModelOptions.parse(dtype, batch, dim, fuse, tensor_parallel, epilogues)
+        file, ModelOptions.parse(dtype, batch, dim, fuse, tensor_parallel, epilogues, quantize)
     )
     listed = list(model.counts) if model else read_workloads(file)
     workloads = list(dict.fromkeys(listed))

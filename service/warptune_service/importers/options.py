@@ -7,7 +7,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields
 
 from warptune.errors import InputError
+from warptune.fusion.graph import Unsupported
 from warptune.operators.fields import MAX_DIMENSION
+from warptune.quantization.quantizing import Precision, checked_precision
 from warptune.workloads import Range, parse_workload
 
 Size = int | Range
@@ -21,6 +23,7 @@ class ModelOptions:
     fuse: bool = False
     tensor_parallel: int | None = None
     epilogues: bool = False
+    quantize: Precision | None = None
 
     @staticmethod
     def parse(
@@ -30,6 +33,7 @@ class ModelOptions:
         fuse: bool = False,
         tensor_parallel: int | None = None,
         epilogues: bool = False,
+        quantize: str | None = None,
     ) -> ModelOptions:
         """From the command line's words."""
         return ModelOptions(
@@ -39,12 +43,18 @@ class ModelOptions:
             fuse,
             tensor_parallel,
             epilogues,
+            checked_precision(quantize),
         )
 
     def refuse_all_but(self, *allowed: str, because: str) -> None:
         for each in fields(self):
             if each.name not in allowed and getattr(self, each.name):
                 raise InputError(each.name.replace("_", "-"), because)
+
+
+def other_arithmetic(how: str) -> Unsupported:
+    """For a quantized layer that warptune runs only on request, since its results would differ."""
+    return Unsupported(f"it {how}, which warptune does not; --quantize allows warptune's rounding")
 
 
 def checked_dtype(name: object) -> str:

@@ -46,7 +46,7 @@ def _model_in(folder: Path) -> Path:
 def _read(path: Path, options: ModelOptions) -> Extraction | None:
     if path.suffix.lower() == ".onnx":
         options.refuse_all_but(
-            "dtype", "batch", "dim", "fuse", because="applies only to a config.json"
+            "dtype", "batch", "dim", "fuse", "quantize", because="applies only to a config.json"
         )
         return _read_onnx(path, options)
     data = read_json(path)

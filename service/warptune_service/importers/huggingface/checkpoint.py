@@ -10,6 +10,7 @@ from warptune.errors import InputError
 from warptune.fusion.graph import Unsupported
 from warptune.operators.fields import ends
 from warptune.operators.product import product_workload
+from warptune.quantization.quantizing import quantized_workload
 from warptune.workloads import Range, Workload
 from warptune_service.importers.extraction import Extraction
 from warptune_service.importers.huggingface import llama_family, serving
@@ -24,12 +25,14 @@ def extract_checkpoint(path: Path, config: Config, options: ModelOptions) -> Ext
     dtype = options.dtype or checked_dtype(stated(config, "dtype", "torch_dtype") or "float16")
     quantization = find_quantization(path, config)
     model = _architecture(config, trace=options.epilogues)
-    layers = [quantization.apply(each) for each in model.layers] if quantization else model.layers
+    layers = model.layers
+    if quantization:
+        layers = [quantization.apply(each, may_round=bool(options.quantize)) for each in layers]
     found, rows = Extraction(), options.batch or _USUAL_ROWS
     for layer in _as_run(layers, model, options):
         found.multiply_adds += ends(rows)[1] * layer.n * layer.k
         try:
-            found.counts[_workload(layer, rows, dtype, options.epilogues)] += 1
+            found.counts[_workload(layer, rows, dtype, options)] += 1
         except (Unsupported, InputError) as error:
             found.skip(layer.leaf, str(error))
     reason = "its sizes depend on the cache's length; submit it as a gemv with a range"
@@ -65,13 +68,14 @@ def _as_run(layers: list[Layer], model: Architecture, options: ModelOptions) -> 
     return serving.join(layers) if options.fuse else layers
 
 
-def _workload(layer: Layer, rows: Size, dtype: str, as_in_pytorch: bool) -> Workload:
+def _workload(layer: Layer, rows: Size, dtype: str, options: ModelOptions) -> Workload:
     if layer.why_not:
         raise Unsupported(layer.why_not)
     n = layer.n // 2 if layer.epilogue.get("gated") else layer.n
     sizes = {"m": rows, "n": n, "k": layer.k}
     stored = {"dtype": dtype, "layout": layer.layout, "bias": layer.bias, "quant": layer.quant}
     fields = {**sizes, **stored, **layer.epilogue}
-    if as_in_pytorch and not layer.quant:  # as `optimize` stores weights, and tunes a range
+    if options.epilogues and not layer.quant:  # as `optimize` stores weights, and tunes a range
         fields |= {"layout": "nt", "pack_once": isinstance(rows, Range)}
-    return product_workload(fields)
+    workload = product_workload(fields)
+    return quantized_workload(workload, options.quantize) if options.quantize else workload

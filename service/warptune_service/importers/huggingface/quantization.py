@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -14,6 +15,7 @@ from warptune.fusion.graph import Unsupported
 from warptune.internal.files import read_json
 from warptune.internal.normalize import first_problem
 from warptune_service.importers.huggingface.layers import Config, Layer, stated
+from warptune_service.importers.huggingface.schemes import Scheme, fp8_scheme, scheme_for
 
 _EXCLUSIONS = (
     "modules_to_not_convert", "ignore", "ignored_layers", "llm_int8_skip_modules",
@@ -64,7 +66,7 @@ def _is_main(path: Path) -> bool:
 
 
 class Quantization(BaseModel):
-    """The fields of GPTQ and AWQ. Of another method, only the name and the exclusions are read."""
+    """The fields of the methods that warptune runs. Of others, the name and exclusions count."""
 
     model_config = ConfigDict(str_strip_whitespace=True)
 
@@ -85,6 +87,12 @@ class Quantization(BaseModel):
     excluded: list[str] | None = Field(None, validation_alias=AliasChoices(*_EXCLUSIONS))
     modules_in_block_to_quantize: list[list[str]] | None = None
     dynamic: dict[str, dict[str, Any] | None] | None = None
+    config_groups: dict[str, Scheme | list[str]] | None = None
+    sparsity_config: dict[str, Any] | None = None
+    weight_block_size: tuple[int, int] | None = None
+    activation_scheme: str | None = None
+    fmt: str | None = None
+    scale_fmt: str | None = None
 
     @staticmethod
     def read(place: str, data: object, usual_method: str) -> Quantization:
@@ -101,11 +109,13 @@ class Quantization(BaseModel):
             problem = first_problem(error)
             raise InputError(f"{place}.{problem.field}", problem.cause) from None
 
-    def apply(self, layer: Layer) -> Layer:
+    def apply(self, layer: Layer, may_round: bool) -> Layer:
+        """`may_round` allows our rounding of activations in place of the checkpoint's."""
         if not self._covers(layer):
             return layer
         try:
-            return replace(layer, quant=self._for(layer)._quant(layer.k))
+            quant = self._for(layer)._quant(layer, may_round)
+            return replace(layer, quant=quant, layout="nt") if quant else layer
         except Unsupported as reason:
             return replace(layer, why_not=str(reason))
 
@@ -139,11 +149,30 @@ class Quantization(BaseModel):
         own = Quantization.read(self.place, self.dynamic[rules[0]] or {}, self.quant_method)
         return self.model_copy(update=own.model_dump(exclude_unset=True))
 
-    def _quant(self, k: int) -> dict[str, Any]:
+    def _quant(self, layer: Layer, may_round: bool) -> dict[str, Any] | None:
+        """None if the layer is dense after all. Raises `Unsupported`."""
         method = self.quant_method.lower()
-        if method not in ("gptq", "awq"):
-            how = f"it is quantized by {method} (see {self.place})"
-            raise Unsupported(f"{how}, and warptune runs gptq and awq")
+        if method in ("gptq", "awq"):
+            return self._in_4_bits(method, layer.k)
+        if method == "fp8" and (self.fmt or "e4m3") == "e4m3":
+            stated = self.weight_block_size, self.activation_scheme or "dynamic", self.scale_fmt
+            return fp8_scheme(*stated).quant(layer.k, None, may_round)
+        if method == "compressed-tensors" and self.config_groups:
+            scheme = self._scheme_for(layer)
+            return scheme.quant(layer.k, self.stored_as, may_round) if scheme else None
+        how = f"it is quantized by {method} (see {self.place})"
+        raise Unsupported(f"{how}, in a form that warptune does not read")
+
+    def _scheme_for(self, layer: Layer) -> Scheme | None:
+        if (sparse := (self.sparsity_config or {}).get("format", "dense")) != "dense":
+            raise Unsupported(f"it is stored as {sparse}, which warptune does not read")
+        schemes = [each for each in (self.config_groups or {}).values() if isinstance(each, Scheme)]
+        if len(schemes) < len(self.config_groups or {}):
+            raise Unsupported("its config_groups name presets, and do not state their settings")
+        kind = "Linear" if layer.layout == "nt" else "Conv1D"
+        return scheme_for(schemes, _spellings(layer.name), kind, partial(_compiled, "targets"))
+
+    def _in_4_bits(self, method: str, k: int) -> dict[str, Any]:
         if self.bits != 4:
             raise Unsupported(f"its weights have {self.bits} bits, and warptune runs 4")
         if (words := (self.pack_dtype or "int32").removeprefix("torch.")) != "int32":

@@ -10,9 +10,11 @@ from typing import Any
 from warptune.errors import InputError
 from warptune.fusion.graph import Node, Product
 from warptune.operators.fields import ends
+from warptune.quantization.quantizing import quantized_workload
 from warptune_service.importers.extraction import Extraction
 from warptune_service.importers.onnx_model.axes import FIXED_BATCH, Axes, choose_axes
 from warptune_service.importers.onnx_model.contrib import is_known
+from warptune_service.importers.onnx_model.dynamic_quantization import join_dynamic_products
 from warptune_service.importers.onnx_model.graph import (
     Graph,
     UnknownShape,
@@ -30,13 +32,18 @@ _EXPORT_AGAIN = "export the model at these sizes, or with dynamic axes"
 
 def extract_onnx(path: Path, options: ModelOptions) -> Extraction:
     model = load(path)
+    if options.quantize:
+        join_dynamic_products(model)
     graph = Graph(model, choose_axes(model, options))
     with malformed_as_error("a node is malformed"):
         _check_reshapes(graph)
         if graph.axes.exported_batch:
             _check_whole_graph_is_resized(graph, graph.axes.exported_batch)
         work = {id(node): _work(graph, node) for node in graph.nodes}
-    found = _listing(graph, find_layers(graph, options.dtype, join=options.fuse))
+    fused = find_layers(graph, options.dtype, options.fuse, may_round=bool(options.quantize))
+    if precision := options.quantize:
+        fused.workloads = {x: quantized_workload(y, precision) for x, y in fused.workloads.items()}
+    found = _listing(graph, fused)
     found.multiply_adds = sum(filter(None, work.values()))
     found.uncounted = {node.op_type for node in graph.nodes if work[id(node)] is None}
     return found

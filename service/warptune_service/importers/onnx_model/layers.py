@@ -13,8 +13,9 @@ from warptune.operators.product import product_workload
 from warptune.workloads import Workload, parse_workload
 from warptune_service.importers.onnx_model.graph import Graph, UnknownShape, malformed_as_error
 from warptune_service.importers.onnx_model.loading import operator
-from warptune_service.importers.onnx_model.products import READERS, Fields
+from warptune_service.importers.onnx_model.products import READERS, Fields, why_arithmetic_differs
 from warptune_service.importers.onnx_model.view import view
+from warptune_service.importers.options import other_arithmetic
 
 
 @dataclass
@@ -28,10 +29,15 @@ class FusedGraph:
     reasons: dict[int, str] = field(default_factory=dict)  # why its product has no workload
 
 
-def find_layers(graph: Graph, dtype: str | None = None, join: bool = True) -> FusedGraph:
-    """`dtype` takes the place of the graph's types in the workloads. `join` is as for `fuse`."""
+def find_layers(
+    graph: Graph, dtype: str | None = None, join: bool = True, may_round: bool = False
+) -> FusedGraph:
+    """`dtype` takes the place of the graph's types in the workloads. `join` is as for `fuse`.
+
+    `may_round` allows quantized products whose arithmetic is not quite ours.
+    """
     found = FusedGraph()
-    fields, found.reasons = _read_products(graph, dtype)
+    fields, found.reasons = _read_products(graph, dtype, may_round)
     found.parts, values = view(graph, fields)
     found.names = {node: name for name, node in values.items() if name}
     products = [each for p in found.parts.values() for each in p if isinstance(each, Product)]
@@ -44,12 +50,16 @@ def find_layers(graph: Graph, dtype: str | None = None, join: bool = True) -> Fu
     return found
 
 
-def _read_products(graph: Graph, dtype: str | None) -> tuple[dict[int, Fields], dict[int, str]]:
+def _read_products(
+    graph: Graph, dtype: str | None, may_round: bool
+) -> tuple[dict[int, Fields], dict[int, str]]:
     """By each node's id: the fields of its product, or why it has none."""
     fields, reasons = {}, {}
     for node in graph.nodes:
         if operator(node) in READERS and not graph.is_folded(node):
             try:
+                if not may_round and (how := why_arithmetic_differs(graph, node)):
+                    raise other_arithmetic(how)
                 fields[id(node)] = _read_product(graph, node, dtype)
             except Unsupported as reason:
                 if isinstance(reason, UnknownShape):

@@ -17,6 +17,7 @@ from warptune_service.importers.onnx_model.loading import attributes, input_at, 
 
 Fields = dict[str, Any]
 
+_INT8_LEVEL = 4  # MatMulNBits's `accuracy_level`
 _MATMULS = (
     "MatMul", "FusedMatMul", "MatMulNBits", "MatMulInteger", "QLinearMatMul",
     "DynamicQuantizeMatMul", "MatMulIntegerToFloat",
@@ -84,18 +85,45 @@ def _matmul(graph: Graph, node: Any) -> Fields:
 
 
 def _matmul_nbits(graph: Graph, node: Any) -> Fields:
-    """Its codes and zero points, 8 unless stated, are those of gptq_v2 in another order."""
+    """At accuracy level 4, ONNX Runtime rounds the activations exactly as warptune does."""
     stated, zero_points = attributes(node), input_at(node, 3)
-    if (bits := stated.get("bits", 4)) != 4:
-        raise Unsupported(f"its weights have {bits} bits, and warptune runs 4")
+    if (bits := stated.get("bits", 4)) not in (4, 8):
+        raise Unsupported(f"its weights have {bits} bits, and warptune runs 4 and 8")
     if zero_points and graph.element_type(zero_points) != TensorProto.UINT8:
         raise Unsupported("its zero points are not integers")
     if stated.get("weight_prepacked"):
         raise Unsupported("ONNX Runtime has reordered its weights for one device")
-    n, k = (Extent(stated[name], stated[name]) for name in "NK")
     act_order = input_at(node, 4) is not None
-    quant = {"format": "gptq_v2", "group_size": stated["block_size"], "act_order": act_order}
+    rounds = stated.get("accuracy_level") == _INT8_LEVEL and not act_order
+    form = "int8" if bits == 8 else "mlc" if rounds and not zero_points else "gptq_v2"
+    quant = {"format": form, "group_size": stated["block_size"], "act_order": act_order}
+    quant["activations"] = "int8" if rounds else "none"
+    n, k = (Extent(stated[name], stated[name]) for name in "NK")
     return _product(ONE, volume(graph.shape(node.input[0])[:-1]), n, k, "nt") | {"quant": quant}
+
+
+def _dynamic_matmul(graph: Graph, node: Any) -> Fields:
+    if len(graph.shape(node.input[1])) != 2 or not graph.is_constant(node.input[1]):
+        raise Unsupported("its weights are not one constant matrix")
+    quant = {"format": "int8", "group_size": -1, "activations": "int8"}
+    return _matmul(graph, node) | {"layout": "nt", "quant": quant}
+
+
+def _integer_matmul(graph: Graph, node: Any) -> Fields:
+    """Those that `join_dynamic_products` has left."""
+    raise Unsupported("its input comes as integers, and warptune's products take real numbers")
+
+
+def why_arithmetic_differs(graph: Graph, node: Any) -> str | None:
+    """How a quantized product computes, if warptune's kernels do otherwise."""
+    name = operator(node).removeprefix("com.microsoft.")
+    rounding = getattr(graph.producers.get(input_at(node, 0) or ""), "op_type", None)
+    is_dynamic = name.startswith("MatMulInteger") and rounding == "DynamicQuantizeLinear"
+    if is_dynamic or name == "DynamicQuantizeMatMul":
+        return "rounds all of its input with one scale and a zero point"
+    if name == "MatMulNBits" and attributes(node).get("bits") == 8 and input_at(node, 3):
+        return "gives 8-bit weights zero points"
+    return None
 
 
 def _product(batch: Extent, m: Extent, n: Extent, k: Extent, layout: str) -> Fields:
@@ -121,10 +149,13 @@ READERS: dict[str, Callable[[Graph, Any], Fields]] = {
     "Conv": _convolution,
     "Gemm": _matmul,
     "MatMul": _matmul,
+    "MatMulInteger": _integer_matmul,
     "com.microsoft.Attention": _matmul,  # its projection to q, k and v
+    "com.microsoft.DynamicQuantizeMatMul": _dynamic_matmul,
     "com.microsoft.FusedConv": _convolution,
     "com.microsoft.FusedGemm": _matmul,
     "com.microsoft.FusedMatMul": _matmul,
+    "com.microsoft.MatMulIntegerToFloat": _integer_matmul,
     "com.microsoft.MatMulNBits": _matmul_nbits,
     "com.microsoft.nchwc.Conv": _blocked_convolution,
 }

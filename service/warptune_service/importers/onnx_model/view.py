@@ -177,6 +177,7 @@ _PRODUCTS: dict[str, Rule] = {
     "Gemm": _gemm,
     "MatMul": lambda v: v.product(),
     "com.microsoft.Attention": _attention,
+    "com.microsoft.DynamicQuantizeMatMul": lambda v: v.product(bias_at=4),
     "com.microsoft.FusedConv": _convolution,
     "com.microsoft.FusedGemm": _gemm,
     "com.microsoft.FusedMatMul": lambda v: _scaled(v, v.product(), v.stated.get("alpha", 1)),

@@ -98,7 +98,6 @@ class CompiledGraph:
         owner: Any = inputs[min(anchors)] if anchors else self
         binding = self._bindings.get(owner)
         if binding is None or binding.versions != [version(inputs[i]) for i in self._packed]:
-            self._bindings.pop(owner, None)
             binding = self._bindings[owner] = Binding(program, inputs, self._packed)
         if self._packed and owner.is_cuda and torch.cuda.is_current_stream_capturing():
             self._captured.add(binding)  # the caller's graph will read these weights

@@ -233,3 +233,9 @@ def test_a_schedule_from_before_the_newer_knobs_stays_valid_at_the_limit_of_shar
     space = search_space(gemv(16, 4096, 520, layout="nn"), parse_target("sm_86"))
     completed = space.complete(Schedule("gemv_simt", sizes | others))
     assert completed.knobs.items() > (sizes | others).items()
+
+
+def test_a_thread_stages_several_runs_of_4_bit_activations_for_each_row():
+    knobs = {"batch_rows": 2, "threads_k": 128, "threads_n": 1, "in_flight": 4, "split_k": 1}
+    schedule = Schedule("gemv_simt", {**knobs, "stage_vector": True, "reduction": "launch"})
+    assert_right(gemv(5, 40, 136, "float16", quant=("gptq", 56)), "emulator:sm_90", [schedule])

@@ -140,5 +140,5 @@ def _stage_vector(b: Builder, weights: Weights, work: Work) -> Tensor:
             runs = [(k, run)] if is_in_order else weights.activation_runs(k)
             for j, (start, count) in enumerate(runs):
                 words = _read_activations(b, weights, work, i, start, count)
-                b.store(staged.at(i, offset + j * count), words)
+                b.store(staged.at(i, offset).shifted(j * count), words)
     return staged

@@ -5,6 +5,7 @@ OpenMP keeps the threads that it starts, so each case counts those of a new Pyth
 
 import os
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 
@@ -20,6 +21,7 @@ from tests.pytorch import running  # noqa: E402
 from warptune.torch import _lowering, _records  # noqa: E402
 from warptune.torch._binding import BoundLayer  # noqa: E402
 
+TASKS = Path("/proc/self/task")
 pytestmark = pytest.mark.skipif(len(os.sched_getaffinity(0)) < 2, reason="needs two cores")
 
 
@@ -33,10 +35,10 @@ def threads(request):
 
 def threads_of(call):
     def count():
-        before = set(os.listdir("/proc/self/task"))
+        before = set(TASKS.iterdir())
         with torch.no_grad():
             call()
-        return 1 + len(set(os.listdir("/proc/self/task")) - before)
+        return 1 + len(set(TASKS.iterdir()) - before)
 
     with ThreadPoolExecutor(1) as thread:
         return thread.submit(count).result()

@@ -1,8 +1,10 @@
 """An optimized model gives what the original gives, whatever is done to the two."""
 
 import copy
+import gc
 import io
 import os
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -269,6 +271,17 @@ def test_frozen_weights_multiply_a_strided_batch_on_our_kernel():
     fast = optimized(model, rows)
     assert_agrees(fast, model, rows)
     assert "warptune runs 1 of 1" in wt.explain(fast)
+
+
+def test_a_model_that_is_let_go_is_freed_with_its_packed_weights(x):
+    model = linear()
+    fast = optimized(model, x)
+    (packed,) = model[0].weight.untyped_storage()._warptune_contents.packed.values()
+    references = list(map(weakref.ref, (model, model[0].weight, packed)))
+    del model, fast, packed
+    for _ in range(2):
+        gc.collect()
+    assert [each() for each in references] == [None] * 3
 
 
 def test_a_model_with_a_graph_break_runs_on_our_kernels(x):

@@ -52,7 +52,7 @@ class Backend:
         self.image_sizes_vary = False
         self.quantizer: Quantizer | None = None
         self.name = "the model"  # of what is being compiled
-        self.on_compile: Callable[[str], object] = lambda name: None
+        self.say: Callable[[str], object] = lambda step: None  # shows progress
 
     def __call__(self, module: torch.fx.GraphModule, inputs: Sequence[Any]) -> Code:
         tensors = [each for each in inputs if isinstance(each, torch.Tensor)]
@@ -69,7 +69,7 @@ class Backend:
             with unset_fake_temporarily():
                 if self.survey and self.survey.takes(layers, self.chooser):
                     return self.survey.counting(layers, graph)
-                self.on_compile(self.name)
+                self.say(f"compiling {self.name}")
                 decisions = self.chooser.decide(layers)
                 graph.decisions = [*_settle_twins(decisions), *self.chooser.describe_others(others)]
             ours = {layer: each.kernel for layer, each in decisions.items() if each.kernel}

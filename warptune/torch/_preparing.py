@@ -35,7 +35,9 @@ class Preparation:
     def __init__(self, fast: Module, runner: Runner, examples: Sequence[Example]) -> None:
         self._fast, self._runner, self._examples = fast, runner, examples
         self._model, self._backend = runner.model, runner.backend
-        self._name, self._start = type(self._model).__name__, time.monotonic()
+        self._name = type(self._model).__name__
+        # Dynamo keeps the backend for good, so what that holds must not lead to the model.
+        self._say = self._backend.say = partial(_say, self._name, time.monotonic())
         # An example that the model itself refuses raises its own error here.
         self._expected = {each: run_example(each, self._model) for each in examples}
         inputs = next((x.inputs[0] for x in self._expected.values() if x.inputs), None)
@@ -59,7 +61,6 @@ class Preparation:
         if compiler := _missing_compiler():
             self._turn_off(f"there is no compiler named {compiler}")
             return
-        self._backend.on_compile = lambda name: self._say(f"compiling {name}")
         try:
             with self._runner.preparing(self._dynamic):
                 if time_limit_s:
@@ -175,9 +176,10 @@ class Preparation:
         self._runner.why_off = reason
         warnings.warn(f"Using the original model: {reason}.", stacklevel=1)
 
-    def _say(self, step: str) -> None:
-        elapsed_s = time.monotonic() - self._start
-        print(f"warptune: {self._name}: {step} ({elapsed_s:.0f} s)", file=sys.stderr, flush=True)
+
+def _say(name: str, start: float, step: str) -> None:
+    elapsed_s = time.monotonic() - start
+    print(f"warptune: {name}: {step} ({elapsed_s:.0f} s)", file=sys.stderr, flush=True)
 
 
 def _missing_compiler() -> str | None:

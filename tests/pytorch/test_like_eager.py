@@ -273,9 +273,10 @@ def test_frozen_weights_multiply_a_strided_batch_on_our_kernel():
     assert "warptune runs 1 of 1" in wt.explain(fast)
 
 
-def test_a_model_that_is_let_go_is_freed_with_its_packed_weights(x):
+@pytest.mark.parametrize("quantize", [None, "int8"])
+def test_a_model_that_is_let_go_is_freed_with_its_packed_weights(x, quantize):
     model = linear()
-    fast = optimized(model, x)
+    fast = optimized(model, x, quantize=quantize)
     (packed,) = model[0].weight.untyped_storage()._warptune_contents.packed.values()
     references = list(map(weakref.ref, (model, model[0].weight, packed)))
     del model, fast, packed
@@ -290,7 +291,10 @@ def test_a_model_with_a_graph_break_runs_on_our_kernels(x):
         return m.second(y) if y.abs().sum() > 0 else y
 
     model = Model(formula, first=nn.Linear(16, 16), second=nn.Linear(16, 16))
-    assert_ours_agrees(optimized(model, x), model, x)
+    first, second = optimized(model, x), optimized(model, x)
+    unused = wt.explain(second)
+    assert_ours_agrees(first, model, x)
+    assert wt.explain(second) == unused  # each has its own graphs
 
 
 def test_a_wrong_result_on_the_example_brings_back_the_original(x, monkeypatch):

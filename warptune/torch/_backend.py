@@ -21,6 +21,7 @@ from warptune.torch._choosing import Chooser, Decision
 from warptune.torch._compiled import CompiledGraph, Program
 from warptune.torch._cuda_graphs import Code, can_capture
 from warptune.torch._fusing import find_layers
+from warptune.torch._guards import guard
 from warptune.torch._layers import Layer
 from warptune.torch._patches import for_any_image_size
 from warptune.torch._quantized_layers import DenseTwin, as_stored, twin_of
@@ -33,9 +34,10 @@ from warptune.torch._tracing import compile_with_inductor, parameter_positions, 
 
 
 class _ThreadCalls(threading.local):
-    """How many graphs the calling thread has run."""
+    """How many graphs the calling thread has run, and whether it is in the model that owns them."""
 
     count = 0
+    is_in_model = False
 
     def add(self) -> None:
         self.count += 1
@@ -60,6 +62,18 @@ class Backend:
             return module.forward  # type: ignore[no-any-return]
         expose_stored_weights(module, inputs, may_round=self.quantizer is not None)
         return trace_to_aten(module, inputs, self._compile)
+
+    def for_one_model(self, module: torch.fx.GraphModule, inputs: Sequence[Any]) -> Code:
+        """After a graph break, Dynamo keeps graphs with code that other models run too."""
+        calls = self.thread_calls
+        guard(lambda: calls.is_in_model, "it is called by the model that it was compiled for")
+        return self(module, inputs)
+
+    def release(self) -> None:
+        """Lets go of all that leads to the model, since Dynamo keeps a backend for good."""
+        self.quantizer = None
+        for graph in self.graphs:
+            graph.release()
 
     def _compile(self, module: torch.fx.GraphModule, inputs: list[Any]) -> Code:
         original = torch.fx.GraphModule(module, copy.deepcopy(module.graph))

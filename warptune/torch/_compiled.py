@@ -73,10 +73,13 @@ class CompiledGraph:
         self._program = program
         self._packed = sorted({i for each in program.kernels for i in each.positions})
 
-    def give_up(self, error: Exception) -> None:
-        logging.getLogger("warptune").debug("%s failed", self.name, exc_info=error)
+    def release(self) -> None:
         self._program = None
         self._bindings.clear()
+
+    def give_up(self, error: Exception) -> None:
+        logging.getLogger("warptune").debug("%s failed", self.name, exc_info=error)
+        self.release()
         self.failure = f"{type(error).__name__}: {shorten(str(error), 500)}"
         warnings.warn(f"{self.name} runs on PyTorch's kernels, after {self.failure}", stacklevel=1)
 

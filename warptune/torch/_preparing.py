@@ -36,7 +36,7 @@ class Preparation:
         self._fast, self._runner, self._examples = fast, runner, examples
         self._model, self._backend = runner.model, runner.backend
         self._name = type(self._model).__name__
-        # Dynamo keeps the backend for good, so what that holds must not lead to the model.
+        # No method, since Dynamo keeps the backend, which must not lead to the model.
         self._say = self._backend.say = partial(_say, self._name, time.monotonic())
         # An example that the model itself refuses raises its own error here.
         self._expected = {each: run_example(each, self._model) for each in examples}

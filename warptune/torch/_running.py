@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import threading
 import uuid
+import weakref
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from contextlib import contextmanager
@@ -64,6 +65,7 @@ class Runner:
         self._entries: dict[Hashable, _Entry] = {}
         self._compile: Callable[[Any], Any] | None = None
         self._preparing_thread: int | None = None
+        weakref.finalize(self, backend.release).atexit = False
 
     def forward_of(self, module: Module) -> Forward:
         entry = self._entries.setdefault(kind_of(module), _Entry())
@@ -72,7 +74,9 @@ class Runner:
     @contextmanager
     def preparing(self, dynamic: bool) -> Iterator[None]:
         """Within this, the calling thread's calls compile the graphs that they lack."""
-        compile = functools.partial(torch.compile, backend=self.backend, dynamic=dynamic or None)
+        compile = functools.partial(
+            torch.compile, backend=self.backend.for_one_model, dynamic=dynamic or None
+        )
         sources = filter(None, (torch.compiler.config.dynamic_sources, _caches.SYMBOLIC_SOURCES))
         self._compile, self._preparing_thread = functools.cache(compile), threading.get_ident()
         try:
@@ -100,8 +104,10 @@ class Runner:
         run: Forward = entry.prepared
         if self._compile and self._preparing_thread == threading.get_ident():
             run, self.backend.name = self._compile(entry.function), self.regions[module]
-        graphs_run = self.backend.thread_calls.count
+        calls = self.backend.thread_calls
+        graphs_run, was_in_model = calls.count, calls.is_in_model
         focused = [] if index is None else _caches.focus((*arguments, *keywords.values()), index)
+        calls.is_in_model = True
         try:
             # With these keys, a graph's guards do not tell inference mode from `no_grad`.
             with (
@@ -111,9 +117,10 @@ class Runner:
             ):
                 result = run(module, arguments, keywords)
         finally:
+            calls.is_in_model = was_in_model
             for each in focused:
                 each.restore()
-        if self.backend.thread_calls.count == graphs_run:
+        if calls.count == graphs_run:
             self.unprepared[self.regions[module]] += 1
             self._require_originals(module)
         return result

@@ -1,16 +1,20 @@
-"""Writes out contrib operators of which a kernel can do a part, as standard operators.
+"""Writes out, in simple operators, the compound ones whose work our kernels can share.
 
 One whose parts are all left to ONNX Runtime is put back as it was.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from functools import cache
 from typing import Any
 
 import numpy as np
 from onnx import TensorProto
 
+from warptune_service.importers.onnx_model.axes import Axes
+from warptune_service.importers.onnx_model.graph import Graph, UnknownShape
 from warptune_service.importers.onnx_model.loading import (
     Model,
     attributes,
@@ -22,18 +26,18 @@ from warptune_service.optimizer.replacement import Names, Writer
 from warptune_service.optimizer.rewriting import rewritten
 
 _SWAP = [0, 2, 1, 3]
+_IMPLIED = ("scale", "q_num_heads", "kv_num_heads")  # attributes that switch on no feature
 _MASKED_SCORE = -10000.0  # ONNX Runtime's default `mask_filter_value`
 
 
 class Lowering:
-    """`shape_of` gives a value's sizes in the model as it came, or None if they are not known."""
+    """`model` is the result."""
 
-    def __init__(
-        self, model: Model, names: Names, shape_of: Callable[[str], Sequence[int] | None]
-    ) -> None:
-        self._shape_of = shape_of
+    def __init__(self, model: Model, axes: Axes, names: Names) -> None:
+        self._graph = cache(lambda: Graph(model, axes))  # most models need no shapes here
         self._groups: list[tuple[Any, list[Any]]] = []  # an original, and its parts
         rules = {
+            "Attention": self._standard_attention,
             "com.microsoft.Attention": self._projected_attention,
             "com.microsoft.MultiHeadAttention": self._multi_head_attention,
             "com.microsoft.SkipLayerNormalization": _skip_norm,
@@ -41,8 +45,9 @@ class Lowering:
         }
         for node in (each for graph in graphs_in(model.proto.graph) for each in graph.node):
             write = Writer(names, node.output[0], model.opsets.get("", 1))
-            if operator(node) in rules and rules[operator(node)](node, write):
-                self._groups.append((node, write.nodes))
+            with suppress(UnknownShape):
+                if operator(node) in rules and rules[operator(node)](node, write):
+                    self._groups.append((node, write.nodes))
         self.model = rewritten(model, (parts for _, parts in self._groups))
 
     def originals(self, replaced: Iterable[Any]) -> list[list[Any]]:
@@ -56,24 +61,50 @@ class Lowering:
         whole = (x for x, parts in self._groups if present.issuperset(each.name for each in parts))
         return [*nodes, *whole]
 
+    def _standard_attention(self, node: Any, write: Writer) -> bool:
+        """Its inputs are q, k and v by head, and a mask that is either added or boolean."""
+        q, k = (self._graph().shape(each) for each in node.input[:2])
+        stated, mask = attributes(node), input_at(node, 3)
+        has_more = any(node.input[4:]) or any(node.output[1:])
+        is_set = (value not in (0, -1) for name, value in stated.items() if name not in _IMPLIED)
+        if has_more or any(is_set) or len(q) != 4 or q[1] != k[1]:
+            return False
+        if self._graph().dtype(node.input[0]) != "float32":
+            return False
+        if mask and self._graph().shape(mask)[-1:] != k[2:3]:  # the operator would pad it
+            return False
+        zero = write.constant(0, np.float32)
+        keys = write("Transpose", node.input[1], perm=[0, 1, 3, 2])
+        scale = write.constant(stated.get("scale", q[3].high ** -0.5), np.float32)
+        scores = write("Mul", write("MatMul", node.input[0], keys), scale)
+        if mask and self._graph().element_type(mask) == TensorProto.BOOL:
+            mask = write("Where", mask, zero, write.constant(-np.inf, np.float32))
+        weights = write("Softmax", _biased(write, scores, mask), axis=3)
+        weights = write("Where", write("IsNaN", weights), zero, weights)
+        write("MatMul", weights, node.input[2], result=node.output[0])
+        return True
+
     def _projected_attention(self, node: Any, write: Writer) -> bool:
         """Its inputs are x, the joined weights and bias, and a mask of the keys."""
-        weights, widths = self._shape_of(node.input[1]), attributes(node).get("qkv_hidden_sizes")
-        if not weights or len(set(widths or ())) > 1 or not self._is_plain(node, mask_at=3):
+        weights, widths = (
+            self._graph().shape(node.input[1]),
+            attributes(node).get("qkv_hidden_sizes"),
+        )
+        if len(set(widths or ())) > 1 or not self._is_plain(node, mask_at=3):
             return False
         joined = _biased(write, write("MatMul", *node.input[:2]), input_at(node, 2))
         parts = [write.names.after(joined, each) for each in "qkv"]
-        write.split(joined, [weights[1] // 3] * 3, parts)
-        _attend(node, parts, input_at(node, 3), weights[1] // 3, write)
+        write.split(joined, [weights[1].high // 3] * 3, parts)
+        _attend(node, parts, input_at(node, 3), weights[1].high // 3, write)
         return True
 
     def _multi_head_attention(self, node: Any, write: Writer) -> bool:
         """Its inputs are q, k and v, their joined bias, and a mask of the keys."""
-        shapes = [self._shape_of(each) or () for each in node.input[:3]]
+        shapes = [self._graph().shape(each) for each in node.input[:3] if each]
         is_alike = list(map(len, shapes)) == [3] * 3 and len({each[2] for each in shapes}) == 1
         if not is_alike or not self._is_plain(node, mask_at=4):
             return False
-        parts, width = list(node.input[:3]), shapes[0][2]
+        parts, width = list(node.input[:3]), shapes[0][2].high
         if bias := input_at(node, 3):
             biases = [write.names.after(bias, each) for each in "qkv"]
             write.split(bias, [width] * 3, biases)
@@ -85,9 +116,11 @@ class Lowering:
         """Whether it has no cache, and no mask but one of [batch, keys]."""
         stated, mask = attributes(node), input_at(node, mask_at)
         has_more = any(node.input[mask_at + 1 :]) or any(node.output[1:])
+        if self._graph().dtype(node.input[0]) != "float32":
+            return False
         if has_more or stated.get("unidirectional") or stated.get("do_rotary"):
             return False
-        return mask is None or len(self._shape_of(mask) or ()) == 2
+        return mask is None or len(self._graph().shape(mask)) == 2
 
 
 def _attend(node: Any, qkv: list[str], mask: str | None, width: int, write: Writer) -> None:

@@ -4,14 +4,10 @@ from __future__ import annotations
 
 import tempfile
 from collections import Counter, defaultdict
-from collections.abc import Callable, Hashable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
-from typing import Any
-
-import onnx
 
 from warptune.errors import InputError, WarptuneError
 from warptune.fusion.graph import Unsupported
@@ -19,7 +15,7 @@ from warptune.internal.bundle import Bundle
 from warptune.internal.stalls import watch_for_stalls
 from warptune.quantization.quantizing import Precision
 from warptune.workloads import Workload
-from warptune_service.importers.onnx_model.graph import Graph, UnknownShape
+from warptune_service.importers.onnx_model.graph import Graph
 from warptune_service.importers.onnx_model.loading import operator
 from warptune_service.optimizer.attention import WrittenAttention
 from warptune_service.optimizer.choosing import Choice, Chooser
@@ -30,6 +26,7 @@ from warptune_service.optimizer.lowering import Lowering
 from warptune_service.optimizer.norms import NORMS, replace_norm
 from warptune_service.optimizer.replacement import Names, Replacement
 from warptune_service.optimizer.rewriting import calls_in, link, rewritten
+from warptune_service.optimizer.saving import save, staging
 from warptune_service.optimizer.sessions import Session, difference, times_us
 from warptune_service.optimizer.simplifying import simplified
 from warptune_service.optimizer.source import Source
@@ -68,8 +65,7 @@ class Optimizer:
 
     def __init__(self, source: Source, precision: Precision | None) -> None:
         self._source, self._names = source, Names.of(source.model)
-        self._original: Graph | None = None
-        self._lowering = Lowering(source.model, self._names, self._original_shape)
+        self._lowering = Lowering(source.model, source.axes, self._names)
         self._graph = Graph(self._lowering.model, source.axes, at_any_size=True)
         attention = WrittenAttention(self._graph, self._names)
         layers = Layers(self._graph, self._names, attention.packed, precision)
@@ -96,7 +92,7 @@ class Optimizer:
     ) -> Report:
         """Nothing is written unless the new model's outputs agree with the original's."""
         report = Report(notes=list(self.notes))
-        with tempfile.TemporaryDirectory(prefix="warptune-") as name, _staging(output) as folder:
+        with tempfile.TemporaryDirectory(prefix="warptune-") as name, staging(output) as folder:
             builder = LibraryBuilder(bundles, Path(name))
             say("compiling, and timing each layer against ONNX Runtime's")
             stalled = watch_for_stalls()
@@ -147,10 +143,7 @@ class Optimizer:
         for stale in list(folder.iterdir()):
             stale.unlink()
         link(model.proto, calls, builder.build(calls, folder / LIBRARY_FILE))
-        is_external, data = bool(self._source.data_files), f"{MODEL_FILE}.data"
-        onnx.save(
-            model.proto, folder / MODEL_FILE, save_as_external_data=is_external, location=data
-        )
+        save(model, folder / MODEL_FILE, has_data_file=bool(self._source.data_files))
 
     def _compare(self, folder: Path, chosen: list[Replacement]) -> list[Comparison]:
         is_rounded = any(each.tolerance > _TOLERANCE for each in chosen)
@@ -173,24 +166,6 @@ class Optimizer:
             for label, inputs, error in comparisons
         ]
 
-    def _original_shape(self, name: str) -> list[int] | None:
-        """Only a model with contrib attention pays for this inference."""
-        self._original = self._original or Graph(self._source.model, self._source.axes)
-        with suppress(UnknownShape):
-            return [each.high for each in self._original.shape(name)]
-        return None
-
 
 def _is_slower(comparisons: list[Comparison]) -> bool:
     return all(each.optimized_us > _NOISE * each.original_us for each in comparisons)
-
-
-@contextmanager
-def _staging(output: Path) -> Iterator[Any]:
-    """A folder whose files move to `output` if all goes well. Open sessions keep the old ones."""
-    nearest = next(each for each in (output, *output.absolute().parents) if each.is_dir())
-    with tempfile.TemporaryDirectory(prefix=".warptune-", dir=nearest) as name:
-        yield Path(name)
-        output.mkdir(parents=True, exist_ok=True)
-        for each in list(Path(name).iterdir()):
-            each.replace(output / each.name)

@@ -36,9 +36,7 @@ def optimize(
     output: Annotated[Path, o.option("output", "The folder to write.", "-o", metavar="FOLDER")],
     batch: o.Batch = None,
     dim: o.Dim = None,
-    quantize: Annotated[
-        str | None, o.option("quantize", "int8 or int4: round the products, and print the loss.")
-    ] = None,
+    quantize: o.Quantize = None,
     example: Annotated[
         Path | None, o.option("example", "An .npz file of inputs to compare the two models on.")
     ] = None,

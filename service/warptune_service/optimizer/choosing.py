@@ -22,6 +22,7 @@ from warptune_service.optimizer.sessions import RuntimeFailure, Session, differe
 from warptune_service.optimizer.weights import constant
 
 _ROUND_S = 0.01
+_KEEP_ELEMENTS = ("Cast", "Dropout", "Flatten", "Identity", "Reshape", "Squeeze", "Unsqueeze")
 
 
 @dataclass(frozen=True)
@@ -98,7 +99,7 @@ class Chooser:
                 initializers.append(numpy_helper.from_array(array, name))
                 continue
             if name not in values:
-                values[name] = _drawn(known, seed=len(values))
+                values[name] = _drawn(known, self._seed(name))
             inputs.append(helper.make_value_info(name, Inferred.of(values[name]).type))
         outputs = list(map(helper.make_empty_tensor_value_info, results))
         part = helper.make_graph(nodes, "part", inputs, outputs, initializers)
@@ -106,8 +107,14 @@ class Chooser:
         link(proto, self._calls, self._domain)
         return Session(proto.SerializeToString(), self._library)
 
+    def _seed(self, name: str) -> list[int]:
+        """It is the same for reshapes of one value, which joined products may read."""
+        while getattr(self._graph.producers.get(name), "op_type", None) in _KEEP_ELEMENTS:
+            name = self._graph.producers[name].input[0]
+        return list(name.encode())
 
-def _drawn(known: Inferred, seed: int) -> Any:
+
+def _drawn(known: Inferred, seed: list[int]) -> Any:
     """Real numbers are random. Integers, such as a mask's, are ones."""
     if known.shape is None:
         raise RuntimeFailure("an input's shape is not known")

@@ -11,8 +11,8 @@ from warptune.errors import InputError
 from warptune.fusion.graph import Node, Unsupported
 from warptune.fusion.layers import Branch, Layer
 from warptune.operators.conv2d import Conv2d
-from warptune.operators.product import ProductWorkload, product_workload
-from warptune.quantization.quantizing import Precision, quant_for
+from warptune.operators.product import ProductWorkload
+from warptune.quantization.quantizing import Precision, quantized_workload
 from warptune.workloads import Workload, parse_workload
 from warptune_service.importers.onnx_model.graph import Graph
 from warptune_service.importers.onnx_model.layers import find_layers
@@ -20,7 +20,6 @@ from warptune_service.importers.onnx_model.loading import attributes
 from warptune_service.optimizer.replacement import Call, Names, Replacement, Writer, fixed_sizes
 from warptune_service.optimizer.weights import Weights
 
-_INT8_ARITHMETIC = 4  # the `accuracy_level` at which MatMulNBits rounds its activations
 _ROUNDING_TOLERANCE = 0.03  # two ways to round the same activations differ by this at most
 _QUANTIZING_TOLERANCES = {8: 0.1, 4: 0.4}  # by bits; far more than is lost, far less than a fault
 
@@ -37,7 +36,7 @@ class Layers:
     ) -> None:
         self._graph, self._names, self._packed = graph, names, packed
         self._precision = precision
-        self._fused = find_layers(graph)
+        self._fused = find_layers(graph, may_round=precision is not None)
         self.replacements: list[Replacement] = []
         self.left: list[tuple[Any, str]] = [
             (node, self._fused.reasons[id(node)])
@@ -67,24 +66,19 @@ class Layers:
         call = self._product(layer, workload, weights, write)
         self._give_results(giving, call.node, workload.terms, write)
         found = Replacement(call, write.nodes, replaced, results)
-        if quant := getattr(call.workload, "quant", None):
-            is_stored = workload.quant is not None
-            if not is_stored or quant.rounds_activations:
-                found.tolerance = (
-                    _ROUNDING_TOLERANCE if is_stored else _QUANTIZING_TOLERANCES[quant.bits]
-                )
+        quant = getattr(call.workload, "quant", None)
+        if quant and self._precision:
+            found.tolerance = _QUANTIZING_TOLERANCES[quant.bits]
+        elif quant and quant.rounds_activations:
+            found.tolerance = _ROUNDING_TOLERANCE
         return found
 
     def _check_operands(self, layer: Layer, workload: Workload, weights: Weights) -> None:
         if workload.dtype != "float32":
             raise Unsupported(f"it is {workload.dtype}, and only float32 layers are replaced")
-        is_quantized = getattr(workload, "quant", None) is not None
-        if is_quantized and layer.first.product.source.op_type != "MatMulNBits":
-            raise Unsupported(
-                "it is in 8 bits already: give the float32 model, with --quantize int8"
-            )
+        last = 4 if getattr(workload, "quant", None) else 1  # scales and zero points come after
         for branch in layer.branches:
-            stored = filter(None, branch.product.source.input[1 : 5 if is_quantized else 2])
+            stored = filter(None, branch.product.source.input[1 : last + 1])
             operands = (each for _, operands in branch.steps for each in operands)
             if not all([*map(self._graph.is_constant, stored), *map(weights.can_fold, operands)]):
                 raise Unsupported("its weights are not constants")
@@ -127,12 +121,10 @@ class Layers:
         is_matrix = stored.quant or len(self._graph.shape(node.input[1])) == 2
         if stored.layout[0] == "t" or not is_matrix:
             raise Unsupported("it is not a product of rows and one matrix")
-        fields = stored.model_dump(exclude={"op", "constants"}) | {"pack_once": True}
-        if stored.quant:
-            fields["quant"] |= _cheapest_form(layer, stored)
-        elif self._precision:
-            fields |= {"quant": quant_for(self._precision, stored.terms), "layout": "nt"}
-        workload = product_workload(fields)
+        workload = parse_workload(stored.to_json() | {"pack_once": True})
+        if self._precision:
+            workload = quantized_workload(workload, self._precision)
+        assert isinstance(workload, ProductWorkload)
         _, _, n, k = workload.largest
         ours = write.ours("Product", *self._inputs(layer, self._rows(layer.first, k, write)))
         shape = [*fixed_sizes(self._graph.sizes(self._name(layer.first.result)))[:-1], n]
@@ -180,16 +172,6 @@ class Layers:
 def _parameters(layer: Layer, in_channels: int, out_channels: int) -> dict[str, Any]:
     channels = {"in_channels": in_channels, "out_channels": out_channels}
     return channels | {"has_residual": layer.residual is not None}
-
-
-def _cheapest_form(layer: Layer, stored: ProductWorkload) -> dict[str, Any]:
-    """Changes to the `quant` of MatMulNBits nodes. Without zero points, `mlc` has fewer bytes."""
-    nodes, form = [each.product.source for each in layer.branches], dict[str, Any]()
-    if all(attributes(each).get("accuracy_level") == _INT8_ARITHMETIC for each in nodes):
-        form["activations"] = "int8"
-    if stored.quant and stored.quant.bits == 4 and not any(any(x.input[3:5]) for x in nodes):
-        form["format"] = "mlc"
-    return form
 
 
 def _check_other_sizes(node: Any, *axes: tuple[int, ...]) -> None:

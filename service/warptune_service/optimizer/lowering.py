@@ -86,10 +86,8 @@ class Lowering:
 
     def _projected_attention(self, node: Any, write: Writer) -> bool:
         """Its inputs are x, the joined weights and bias, and a mask of the keys."""
-        weights, widths = (
-            self._graph().shape(node.input[1]),
-            attributes(node).get("qkv_hidden_sizes"),
-        )
+        weights = self._graph().shape(node.input[1])
+        widths = attributes(node).get("qkv_hidden_sizes")
         if len(set(widths or ())) > 1 or not self._is_plain(node, mask_at=3):
             return False
         joined = _biased(write, write("MatMul", *node.input[:2]), input_at(node, 2))

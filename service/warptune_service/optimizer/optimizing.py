@@ -15,6 +15,7 @@ from warptune.internal.bundle import Bundle
 from warptune.internal.stalls import watch_for_stalls
 from warptune.quantization.quantizing import Precision
 from warptune.workloads import Workload
+from warptune_service.importers.onnx_model.dynamic_quantization import join_dynamic_products
 from warptune_service.importers.onnx_model.graph import Graph
 from warptune_service.importers.onnx_model.loading import operator
 from warptune_service.optimizer.attention import WrittenAttention
@@ -64,6 +65,8 @@ class Optimizer:
     """Finds what could be replaced. `write` replaces it, given the kernels of `workloads`."""
 
     def __init__(self, source: Source, precision: Precision | None) -> None:
+        if precision:
+            join_dynamic_products(source.model)
         self._source, self._names = source, Names.of(source.model)
         self._lowering = Lowering(source.model, source.axes, self._names)
         self._graph = Graph(self._lowering.model, source.axes, at_any_size=True)

@@ -12,7 +12,7 @@ from warptune.fusion.graph import Node
 from warptune.fusion.layers import Branch, Layer, scale_and_shift
 from warptune.operators.conv2d import Conv2d
 from warptune.operators.product import ProductWorkload
-from warptune.quantization.formats import from_matmul_nbits
+from warptune.quantization.formats import from_matmul_integer, from_matmul_nbits
 from warptune.quantization.quantizing import quantize
 from warptune.quantization.weights import Array, QuantizedWeights
 from warptune_service.importers.onnx_model.graph import Graph
@@ -59,8 +59,9 @@ class Weights:
         branches = self._layer.branches
         if stored.quant:
             parts, biases = zip(*map(self._codes, branches), strict=True)
-            weights = QuantizedWeights.joined(parts).inputs_for(workload)
-            return weights | {"bias": np.concatenate(biases)}
+            signed = [_signed(each, stored) if stored.quant.bits == 8 else each for each in parts]
+            inputs = QuantizedWeights.joined(signed).inputs_for(workload)
+            return inputs | {"bias": np.concatenate(biases)}
         matrices = (self._matrix(each, stored.layout) for each in branches)
         matrix, bias = map(np.concatenate, zip(*matrices, strict=True))
         if workload.quant:
@@ -74,13 +75,19 @@ class Weights:
         return matrix * scale[:, None], bias
 
     def _codes(self, branch: Branch) -> tuple[QuantizedWeights, Array]:
-        """A MatMulNBits's weights, and the bias."""
+        """The weights of a MatMulNBits or a DynamicQuantizeMatMul, and the bias."""
         node, stated = branch.product.source, attributes(branch.product.source)
-        sizes = {"n": stated["N"], "k": stated["K"], "block_size": stated["block_size"]}
         b, scales = self._input(branch, 1), self._input(branch, 2)
-        zeros, groups = (self._input(branch, i) if input_at(node, i) else None for i in (3, 4))
-        weights = from_matmul_nbits(b, scales, zeros, groups, bits=stated.get("bits", 4), **sizes)
-        scale, bias = self._folded(branch, stated["N"])
+        zeros = self._input(branch, 3) if input_at(node, 3) else None
+        if node.op_type == "MatMulNBits":
+            sizes = {"n": stated["N"], "k": stated["K"], "block_size": stated["block_size"]}
+            groups = self._input(branch, 4) if input_at(node, 4) else None
+            weights = from_matmul_nbits(
+                b, scales, zeros, groups, bits=stated.get("bits", 4), **sizes
+            )
+        else:
+            weights = from_matmul_integer(b, scales, zeros)
+        scale, bias = self._folded(branch, len(weights.codes))
         return weights.scaled(scale), bias
 
     def _folded(self, branch: Branch, channels: int) -> tuple[Array, Array]:
@@ -99,3 +106,14 @@ class Weights:
 
     def _input(self, branch: Branch, position: int) -> Array:
         return constant(self._graph, branch.product.source.input[position])
+
+
+def _signed(weights: QuantizedWeights, stored: ProductWorkload) -> QuantizedWeights:
+    """8-bit weights without zero points. They are rounded again only if no shift will do."""
+    assert stored.quant is not None
+    middle = 128 if weights.codes.dtype == np.uint8 else 0
+    if (weights.zeros != middle).any():
+        return quantize(weights.dense(stored.group_size), stored.quant)
+    return QuantizedWeights.of(
+        (weights.codes.astype(np.int16) - middle).astype(np.int8), weights.scales
+    )

@@ -1,0 +1,3 @@
+from tests.importers.conftest import graph
+
+__all__ = ["graph"]

@@ -54,7 +54,8 @@ Batch = Annotated[
     str | None, option("batch", "For a model: a batch size, or a range such as 1..16.")
 ]
 Dim = Annotated[
-    list[str] | None, option("dim", "For an ONNX model: a named axis, as NAME=128 or NAME=1..512.")
+    list[str] | None,
+    option("dim", "An ONNX model's axis, or a config's context, as NAME=128 or NAME=1..512."),
 ]
 Fuse = Annotated[bool, option("fuse", "For a model: join q, k and v, and gate and up.")]
 Epilogues = Annotated[

@@ -11,6 +11,7 @@ from warptune.api import JobItem
 from warptune.errors import InputError, WarptuneError
 from warptune.internal.files import read_json
 from warptune_service.importers.extraction import Extraction
+from warptune_service.importers.huggingface.attention import CONTEXT
 from warptune_service.importers.huggingface.checkpoint import extract_checkpoint
 from warptune_service.importers.options import ModelOptions
 
@@ -52,8 +53,8 @@ def _read(path: Path, options: ModelOptions) -> Extraction | None:
     data = read_json(path)
     is_object = isinstance(data, dict) and "op" not in data
     if is_object and data.keys() & _CONFIG_FIELDS:
-        if options.dim:
-            raise InputError("dim", "applies only to an ONNX model; --batch sets a config's rows")
+        if options.dim.keys() - {CONTEXT}:
+            raise InputError("dim", f"a config has only {CONTEXT}; --batch sets its rows")
         return extract_checkpoint(path, data, options)
     options.refuse_all_but(because="applies only to a model; a workload states its own")
     return _read_listing(data) if is_object and "items" in data else None

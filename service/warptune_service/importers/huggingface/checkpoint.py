@@ -1,4 +1,4 @@
-"""From a checkpoint's config to the workloads of its linear layers."""
+"""From a checkpoint's config to the workloads of its linear layers and its attention."""
 
 from __future__ import annotations
 
@@ -14,6 +14,7 @@ from warptune.quantization.quantizing import quantized_workload
 from warptune.workloads import Range, Workload
 from warptune_service.importers.extraction import Extraction
 from warptune_service.importers.huggingface import llama_family, serving
+from warptune_service.importers.huggingface.attention import attention_workload
 from warptune_service.importers.huggingface.layers import Architecture, Config, Layer, stated
 from warptune_service.importers.huggingface.quantization import find_quantization
 from warptune_service.importers.options import ModelOptions, Size, checked_dtype
@@ -35,8 +36,16 @@ def extract_checkpoint(path: Path, config: Config, options: ModelOptions) -> Ext
             found.counts[_workload(layer, rows, dtype, options)] += 1
         except (Unsupported, InputError) as error:
             found.skip(layer.leaf, str(error))
-    reason = "its sizes depend on the cache's length; submit it as a gemv with a range"
-    for name, why in [("attention", reason)] * model.attentions + model.unread:
+    unread = list(model.unread)
+    for fields in model.attentions:
+        try:
+            workload = attention_workload(fields, rows, dtype, options)
+        except (Unsupported, InputError) as error:
+            unread.insert(0, ("attention", str(error)))
+        else:
+            found.counts[workload] += 1
+            found.multiply_adds += workload.flops // 2
+    for name, why in unread:
         found.skip(name, why)
         found.uncounted.add(name)
     return found

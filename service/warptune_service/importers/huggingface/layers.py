@@ -53,7 +53,7 @@ class Architecture:
     layers: list[Layer] = field(default_factory=list)
     heads: int | None = None
     head_size: int | None = None
-    attentions: int = 0
+    attentions: list[dict[str, Any] | None] = field(default_factory=list)  # each one's fields
     unread: list[tuple[str, str]] = field(default_factory=list)  # each part's name, and why
     fusions: list[Fusion] = field(default_factory=list)  # if the model was traced
 

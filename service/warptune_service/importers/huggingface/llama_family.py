@@ -27,21 +27,37 @@ def read_architecture(config: Config) -> Architecture:
             raise InputError("architectures", f"{name} {NEEDS_TRANSFORMERS}")
     hidden, heads = _size(config, "hidden_size"), _size(config, "num_attention_heads")
     head_size = _size(config, "head_dim", None if family == "qwen3" else hidden // heads)
-    found = Architecture([], heads, head_size, _size(config, "num_hidden_layers"))
-    for i in range(found.attentions):
-        found.layers += _attention(config, f"model.layers.{i}.self_attn", heads, head_size)
+    found = Architecture([], heads, head_size)
+    shared = _size(config, "num_key_value_heads", heads if family == "llama" else None)
+    for i in range(_size(config, "num_hidden_layers")):
+        sizes = {"heads": heads, "kv_heads": shared, "head_dim": head_size}
+        found.attentions.append({**sizes, "scale": head_size**-0.5, "window": _window(config, i)})
+        found.layers += _projections(config, f"model.layers.{i}.self_attn", **sizes)
         found.layers += _feed_forward(config, f"model.layers.{i}.mlp")
     found.layers.append(Layer("lm_head", _size(config, "vocab_size"), hidden, kind="head"))
     return found
 
 
-def _attention(config: Config, name: str, heads: int, head_size: int) -> Iterator[Layer]:
+def _window(config: Config, layer: int) -> object:
+    family = config["model_type"]
+    window = config.get("sliding_window", None if family in ("llama", "mixtral") else 4096)
+    if not family.startswith("qwen"):
+        return None if family == "llama" else window
+    if kinds := config.get("layer_types"):
+        slides = kinds[layer : layer + 1] == ["sliding_attention"]
+    else:
+        slides = layer >= (config.get("max_window_layers", 28) or 0)
+    return window if slides and config.get("use_sliding_window") else None
+
+
+def _projections(
+    config: Config, name: str, heads: int, kv_heads: int, head_dim: int
+) -> Iterator[Layer]:
     family, hidden = config["model_type"], _size(config, "hidden_size")
-    shared = _size(config, "num_key_value_heads", heads if family == "llama" else None)
     bias = family in ("llama", "qwen3") and bool(config.get("attention_bias"))
-    for leaf, count in (("q_proj", heads), ("k_proj", shared), ("v_proj", shared)):
-        yield Layer(f"{name}.{leaf}", count * head_size, hidden, bias or family == "qwen2")
-    yield Layer(f"{name}.o_proj", hidden, heads * head_size, bias)
+    for leaf, count in (("q_proj", heads), ("k_proj", kv_heads), ("v_proj", kv_heads)):
+        yield Layer(f"{name}.{leaf}", count * head_dim, hidden, bias or family == "qwen2")
+    yield Layer(f"{name}.o_proj", hidden, heads * head_dim, bias)
 
 
 def _feed_forward(config: Config, name: str) -> Iterator[Layer]:

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from transformers.pytorch_utils import Conv1D
 
+from warptune_service.importers.huggingface.attention import fields_of_module
 from warptune_service.importers.huggingface.layers import Architecture, Layer
 from warptune_service.importers.huggingface.tracing import find_fusions
 
@@ -63,7 +64,8 @@ def _read_module(
     found: Architecture, name: str, module: Any, modules: dict[str, Any], config: Any
 ) -> None:
     weights = {leaf: each for leaf, each in module.named_parameters(recurse=False) if each.ndim > 1}
-    found.attentions += _is_attention(module)
+    if _is_attention(module):
+        found.attentions.append(fields_of_module(module, config))
     if not weights or isinstance(module, torch.nn.Embedding):
         return
     if layer := _linear(name, module):

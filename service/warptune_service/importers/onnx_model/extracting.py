@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from warptune.errors import InputError
-from warptune.fusion.graph import Node, Product
+from warptune.fusion.graph import Node, Product, Unsupported
 from warptune.operators.fields import ends
 from warptune.quantization.quantizing import quantized_workload
+from warptune.workloads import Workload
 from warptune_service.importers.extraction import Extraction
+from warptune_service.importers.onnx_model import attention as attention_nodes
 from warptune_service.importers.onnx_model.axes import FIXED_BATCH, Axes, choose_axes
 from warptune_service.importers.onnx_model.contrib import is_known
 from warptune_service.importers.onnx_model.dynamic_quantization import join_dynamic_products
@@ -40,18 +43,33 @@ def extract_onnx(path: Path, options: ModelOptions) -> Extraction:
         if graph.axes.exported_batch:
             _check_whole_graph_is_resized(graph, graph.axes.exported_batch)
         work = {id(node): _work(graph, node) for node in graph.nodes}
+        attention, reasons = _read_attention(graph, options.dtype)
     fused = find_layers(graph, options.dtype, options.fuse, may_round=bool(options.quantize))
     if precision := options.quantize:
         fused.workloads = {x: quantized_workload(y, precision) for x, y in fused.workloads.items()}
-    found = _listing(graph, fused)
+    fused.reasons |= reasons
+    found = _listing(graph, fused, attention)
+    for node in (each for each in graph.nodes if id(each) in attention):
+        work[id(node)] = _with_projection(graph, node, attention[id(node)])
     found.multiply_adds = sum(filter(None, work.values()))
     found.uncounted = {node.op_type for node in graph.nodes if work[id(node)] is None}
     return found
 
 
-def _listing(graph: Graph, fused: FusedGraph) -> Extraction:
+def _read_attention(graph: Graph, dtype: str | None) -> tuple[dict[int, Workload], dict[int, str]]:
+    """By each attention node's id: its workload, or why it has none."""
+    workloads, reasons = {}, {}
+    for node in (each for each in graph.nodes if operator(each) in attention_nodes.READERS):
+        try:
+            workloads[id(node)] = attention_nodes.attention_workload(graph, node, dtype)
+        except Unsupported as reason:
+            reasons[id(node)] = str(reason)
+    return workloads, reasons
+
+
+def _listing(graph: Graph, fused: FusedGraph, attention: Mapping[int, Workload]) -> Extraction:
     found = Extraction()
-    found.counts.update(fused.workloads.values())
+    found.counts.update([*fused.workloads.values(), *attention.values()])
     branches = [each for layer in fused.workloads for each in layer.branches]
     covered = {node for each in branches for node in (each.product, *each.nodes)}
     for node in graph.nodes:
@@ -60,6 +78,8 @@ def _listing(graph: Graph, fused: FusedGraph) -> Extraction:
             found.folded[node.op_type] += 1
         elif operator(node) == "If":
             continue  # the nodes of its branches stand for it
+        elif id(node) in attention and id(node) not in fused.reasons:
+            continue
         elif not covered.issuperset(parts):
             found.skip(node.op_type, fused.reasons.get(id(node)) or _why_left(parts, covered))
         elif not any(isinstance(each, Product) for each in parts):
@@ -81,6 +101,14 @@ def _work(graph: Graph, node: Any) -> int | None:
         if (count := multiply_adds(graph, node)) is not None:
             return count
     return None if _may_multiply(node) else 0
+
+
+def _with_projection(graph: Graph, node: Any, attention: Workload) -> int:
+    """The multiply-adds of an attention node. ONNX Runtime's Attention also projects its input."""
+    count = attention.flops // 2
+    if operator(node) == "com.microsoft.Attention":
+        count += volume(graph.shape(node.input[0])).high * graph.shape(node.input[1])[1].high
+    return count
 
 
 def _may_multiply(node: Any) -> bool:

@@ -41,6 +41,20 @@ def test_getting_started_works_from_top_to_bottom(tmp_path):
     assert len(blocks) > 4
 
 
+def test_the_attention_example_prints_what_the_page_shows(tmp_path):
+    text = (ROOT / "docs" / "attention.md").read_text()
+    blocks = dict(reversed(re.findall(r"^```(\w+)\n(.*?)^```", text, re.DOTALL | re.MULTILINE)))
+    assert blocks["json"] == (ROOT / "examples" / "decoding_attention.json").read_text()
+    shutil.copytree(ROOT / "examples", tmp_path / "examples")
+    tune = ["-m", "warptune_service", *blocks["sh"].split()[1:]]
+    for arguments in (tune, ["-c", blocks["python"]]):
+        done = subprocess.run(
+            [sys.executable, *arguments], cwd=tmp_path, capture_output=True, text=True
+        )
+        assert done.returncode == 0, done.stderr
+    assert done.stdout == blocks["text"]
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
     targets = re.findall(r"\]\(([^)#:]+)[)#]", page.read_text())

@@ -151,7 +151,7 @@ class Backend:
         return Program(code, kept, kernels, parameters, replayed_on)
 
 
-def _settle_twins(decisions: dict[Layer, Decision]) -> list[Decision]:
+def _settle_twins(decisions: dict[AnyLayer, Decision]) -> list[Decision]:
     """Leaves a layer to PyTorch if its twin has no kernel. Returns the decisions but the twins'."""
     for layer, decision in decisions.items():
         if (twin := twin_of(layer)) and decision.kernel and not decisions[twin].kernel:

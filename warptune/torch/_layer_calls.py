@@ -82,13 +82,12 @@ def attention_calls(layer: AttentionLayer, kernel: Kernel | None) -> list[Call]:
         q, k, v = (tensors[name].permute(ordered(range(4), layout)) for name, layout in pairs)
 
     def theirs() -> None:
-        seen = [each[:, :, :length] for each in (k, v)]
+        keys, values = k[:, :, :length], v[:, :, :length]
         if layer.repeats_keys:
-            seen = [each.repeat_interleave(workload.group, dim=1) for each in seen]
-        options = {"is_causal": workload.causal and mask is None, "enable_gqa": True}
-        scaled_dot_product_attention(
-            q, *seen, mask if mask is None else mask[..., :length], **options
-        )
+            keys, values = (x.repeat_interleave(workload.group, dim=1) for x in (keys, values))
+        seen = None if mask is None else mask[..., :length]
+        is_causal = workload.causal and mask is None
+        scaled_dot_product_attention(q, keys, values, seen, is_causal=is_causal, enable_gqa=True)
 
     if kernel is None:
         return [theirs]

@@ -68,7 +68,7 @@ class Survey:
 
         def run(inputs: list[Any]) -> Any:
             self._counts.update(each for each in layers if each in self._uses)
-            self._attention.update(each for each in layers if each in self._attention)
+            self._attention.update(self._attention.keys() & layers)
             return code(inputs)
 
         run._boxed_call = True  # type: ignore[attr-defined]

@@ -119,7 +119,7 @@ class CpuAttentionTemplate(ThreadedTemplate[Attention]):
         tensors, splits = AttentionTensors(self.workload, arguments), int(config["split_keys"])
         softmax, partial = Softmax(b, self.simd(config), self.workload), None
         if splits > 1:
-            shape = [tensors.matrices, splits, tensors.rows, self.width + CACHE_LINE // 4]
+            shape = tensors.matrices, splits, tensors.rows, self.width + CACHE_LINE // 4
             partial = b.workspace("partial", F32, shape)
         tiles, threads = ceil_div(tensors.rows, block_rows), int(config["threads"])
         blocks, balanced = tensors.matrices * tiles * splits, bool(config["balanced"])

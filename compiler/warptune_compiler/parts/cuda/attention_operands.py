@@ -75,8 +75,10 @@ class Queries:
     ) -> None:
         self._b, self._matrix, self._strips = b, matrix, rows // 16
         lane = b.group.thread % 32
-        self._operand = tile and WarpOperand(
-            op_for(tile.layout.type), tile, True, True, first, rows, lane
+        self._operand = (
+            None
+            if tile is None
+            else WarpOperand(op_for(tile.layout.type), tile, True, True, first, rows, lane)
         )
         if tile:
             self._fill(tile, top)

@@ -39,7 +39,7 @@ class PartialRows:
     def __init__(self, b: Builder, tensors: AttentionTensors, parts: int) -> None:
         self._b, self._parts = b, parts
         self.width = round_up(tensors.workload.head_dim, 16)
-        shape = [tensors.matrices, tensors.rows, parts]
+        shape = tensors.matrices, tensors.rows, parts
         self._sums = b.workspace("partial_sums", F32, [*shape, self.width])
         self._weights = b.workspace("partial_weights", F32, [*shape, 2])
 

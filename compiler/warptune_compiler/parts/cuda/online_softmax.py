@@ -38,8 +38,8 @@ class OnlineSoftmax:
         b = self._b
         if _scales_first(self._workload):
             flat = scores.reshape(scores.buffer.size)
-            for i in b.unrolled("i", scores.buffer.size):
-                b.store(flat.at(i), flat[i] * self._workload.score_scale)
+            for at in b.unrolled("at", scores.buffer.size):
+                b.store(flat.at(at), flat[at] * self._workload.score_scale)
         if self._workload.mask != "none":
             self._apply_mask(scores, key)
         with b.when(~seen_by_all.covers(key, scores.shape[1] * 8)):

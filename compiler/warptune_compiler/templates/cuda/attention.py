@@ -287,7 +287,7 @@ def _score(b: Builder, scores: Tensor, queries: Queries, tile: Tile, first_key: 
 
 def _add_values(b: Builder, sums: Tensor, weights: Tensor, tile: Tile, first_key: Expr) -> None:
     """Adds the weights times v to the sums. Two fragments of weights are one left operand."""
-    width, strips = tile.layout.inner, sums.shape[0]
+    width, strips = tile.layout.inner, sums.shape[0].high
     values = WarpOperand(
         op_for(tile.layout.type), tile, False, False, const(0), width, b.group.thread % 32
     )

@@ -23,8 +23,7 @@ from warptune_compiler.parts.attention import (
 )
 from warptune_compiler.parts.cuda import cost
 from warptune_compiler.parts.cuda.online_softmax import mask_elements
-from warptune_compiler.parts.cuda.tiled_template import Choices
-from warptune_compiler.parts.template import Arguments, Template
+from warptune_compiler.parts.template import Arguments, Choices, Template
 from warptune_compiler.space import Config
 from warptune_compiler.targets import CudaTarget
 

@@ -33,11 +33,12 @@ def attention_workload(graph: Graph, node: Any, dtype: str | None) -> Workload:
 def _standard(graph: Graph, node: Any) -> Fields:
     stated, (q, k, v) = attributes(node), map(graph.shape, node.input[:3])
     is_bhld = len(q) == 4
-    heads = (q[1].high, k[1].high) if is_bhld else (stated["q_num_heads"], stated["kv_num_heads"])
+    heads = q[1].high if is_bhld else stated["q_num_heads"]
+    shared = k[1].high if is_bhld else stated["kv_num_heads"]
     if stated.get("is_causal") and q[-2] != k[-2]:
         raise Unsupported("it is causal, with new keys and queries of different lengths")
     _require_one_head_size(k[-1].high, v[-1].high)
-    fields = _sizes(q[0], *heads, q[-2], q[3].high if is_bhld else q[2].high // heads[0])
+    fields = _sizes(q[0], heads, shared, q[-2], q[3].high if is_bhld else q[2].high // heads)
     fields |= {"layout": "bhld" if is_bhld else "blhd", "causal": bool(stated.get("is_causal"))}
     fields |= _keys(graph, k[-2], input_at(node, 4)) | {"lengths": bool(input_at(node, 6))}
     return fields | _mask(graph, None, input_at(node, 3))

@@ -108,6 +108,12 @@ def test_a_change_that_quantizing_does_not_explain_turns_it_off(monkeypatch):
         optimized(gated_model(), torch.randn(9, 64), quantize="int8")
 
 
+def test_no_change_is_claimed_for_outputs_that_are_integers():
+    model = Model(lambda m, x: m.layer(x).argmax(1), layer=nn.Linear(64, 64))
+    fast = optimized(model, torch.randn(9, 64), quantize="int8")
+    assert "The change is not known" in warptune.torch.explain(fast)
+
+
 def test_another_precision_is_refused():
     with pytest.raises(InputError, match=r"quantize.*int8 or int4"):
         optimized(gated_model(), torch.randn(9, 64), quantize="fp8")

@@ -68,7 +68,7 @@ def choice_among(errors, sizes=None):
 
 def test_the_worst_layers_are_found_in_fewer_runs_than_there_are_layers():
     errors = [0.003] * 200
-    errors[17], errors[150] = 0.05, 0.4
+    errors[17], errors[150] = 0.1, 0.4
     choice, runs = choice_among(errors)
     assert list(choice.left_alone) == [150, 17]
     assert choice.with_rest.error == pytest.approx(0.003 * math.sqrt(198))
@@ -77,8 +77,14 @@ def test_the_worst_layers_are_found_in_fewer_runs_than_there_are_layers():
 
 @pytest.mark.parametrize(
     ("errors", "sizes"),
-    [([0.1] * 4, None), ([0.5], None), ([0.015, 0.001], None), ([0.3, 0.1], [9, 1])],
-    ids=["alike", "alone", "harmless", "in proportion"],
+    [
+        ([0.1] * 4, None),
+        ([0.5], None),
+        ([0.015, 0.001], None),
+        ([0.3, 0.1], [9, 1]),
+        ([0.2, *[0.1] * 5], None),
+    ],
+    ids=["alike", "alone", "harmless", "in proportion", "too large"],
 )
 def test_no_layer_is_left_alone_without_cause(errors, sizes):
     assert not choice_among(errors, sizes)[0].left_alone

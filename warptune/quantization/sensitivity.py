@@ -13,9 +13,10 @@ from warptune.quantization.weights import Array
 
 Key = TypeVar("Key", bound=Hashable)
 
-_SMALL_ERROR = 0.02  # a cosine of 0.9998, at which no further layer is left alone
+_SMALL_ERROR = 0.05  # a cosine of 0.999, at which no further layer is left alone
 _LEAST_SHARE = 0.05  # of the squared error, for a layer to be worth leaving alone
 _LEAST_EXCESS = 2  # of a layer's squared error for each weight, over that of the other layers
+_MOST_LEFT = 0.1  # of the weights, unless a layer causes more error than all the others
 _MASKED = 6e4  # outputs that are this far below zero are masks, not values
 _LOST = 1e3  # the error of outputs that are no longer finite
 
@@ -65,7 +66,7 @@ def choose_layers(sizes: Mapping[Key, int], measure: Callable[[list[Key]], Chang
     with_all = measure(list(sizes))
     unsettled: dict[Sequence[Key], Change] = {tuple(sizes): with_all}
     left_alone: dict[Key, Change] = {}
-    kept_squares, weights = 0.0, sum(sizes.values())
+    kept_squares, total = 0.0, sum(sizes.values())
     while unsettled:
         squares = kept_squares + sum(each.error**2 for each in unsettled.values())
         layers = max(unsettled, key=unsettled.__getitem__)
@@ -76,10 +77,11 @@ def choose_layers(sizes: Mapping[Key, int], measure: Callable[[list[Key]], Chang
         if len(layers) > 1:
             unsettled |= {each: measure(list(each)) for each in (layers[:middle], layers[middle:])}
             continue
-        size = sizes[layers[0]]
-        if size < weights and own * (weights - size) >= _LEAST_EXCESS * (squares - own) * size:
+        size, left = sizes[layers[0]], sum(sizes[each] for each in left_alone)
+        others, others_size = squares - own, total - left - size
+        is_excessive = others_size > 0 and own * others_size >= _LEAST_EXCESS * others * size
+        if is_excessive and (left + size <= _MOST_LEFT * total or own > others):
             left_alone[layers[0]] = change
-            weights -= size
         else:
             kept_squares += own
     rest = [each for each in sizes if each not in left_alone]

@@ -58,9 +58,7 @@ def optimize(
     fast = make_proxy(model, {each: runner.forward_of(each) for each in runner.regions}, runner)
     with torch.no_grad(), evaluating(model):
         preparation = Preparation(fast, runner, list(map(as_function, (example, *more_examples))))
-        if precision:
-            preparation.quantize(precision)
-        preparation.compile(time_limit_s)
+        preparation.compile(time_limit_s, precision)
         preparation.time()
         if drop_originals and not runner.why_off:
             preparation.drop_originals()

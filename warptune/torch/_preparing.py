@@ -51,17 +51,15 @@ class Preparation:
             with suppress(Exception):  # they are guesses
                 self._expected[each] = run_example(each, self._model)
 
-    def quantize(self, precision: Precision) -> None:
-        """Chooses the layers to quantize, by their effect on the first example."""
-        self._say(f"measuring the effect of {precision}")
-        self._backend.quantizer = Quantizer(self._model, self._examples[0], precision)
-
-    def compile(self, time_limit_s: float) -> None:
+    def compile(self, time_limit_s: float, precision: Precision | None = None) -> None:
         """Tunes what has no record, and compiles. After any failure, the original model runs."""
         if compiler := _missing_compiler():
             self._turn_off(f"there is no compiler named {compiler}")
             return
         try:
+            if precision:
+                self._say(f"measuring the effect of {precision}")
+                self._backend.quantizer = Quantizer(self._model, self._examples[0], precision)
             with self._runner.preparing(self._dynamic):
                 if time_limit_s:
                     self._tune(time_limit_s)

@@ -89,7 +89,9 @@ class Quantizer:
         choice, left = self._choice, self._choice.left_alone
         count = len(self._chosen) + sum(map(len, left))
         lines = [f"Quantized to {self._precision}: {len(self._chosen)} of {count} dense matrices."]
-        if self._change:
+        if not any(each.is_floating_point() for each in self._expected):
+            lines.append("  The change is not known, since the example gives no real numbers.")
+        elif self._change:
             lines.append(f"  The example's outputs changed by {self._change}.")
         if left:
             lines.append(f"  With all of them, the outputs would change by {choice.with_all}.")

@@ -76,8 +76,9 @@ def expose_stored_weights(module: fx.GraphModule, inputs: Sequence[Any], may_rou
     graph = module.graph
     values = dict(zip(graph.find_nodes(op="placeholder"), inputs, strict=True))
     for node in graph.find_nodes(op="call_function", target=torch.nn.functional.linear):
-        given = node.args[1] if len(node.args) > 1 else None
-        if (quant := stored_quant(weight := values.get(given), may_round)) is None:
+        given: Any = node.args[1] if len(node.args) > 1 else None
+        weight: Any = values.get(given)
+        if (quant := stored_quant(weight, may_round)) is None:
             continue
         with graph.inserting_before(node):
             parts = [

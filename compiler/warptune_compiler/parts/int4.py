@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from functools import reduce
 from operator import or_
 
+from warptune.operators.int4 import MLC_ZERO
 from warptune.operators.product import ProductWorkload
 from warptune.operators.quant import Quant
 from warptune_compiler.ir.builder import Builder
@@ -13,8 +14,6 @@ from warptune_compiler.ir.expr import Expr, cast, const, minimum, select
 from warptune_compiler.ir.memory import Tensor
 from warptune_compiler.ir.types import F32, I32, U32
 from warptune_compiler.parts.template import Arguments
-
-MLC_ZERO = 7
 
 
 @dataclass(frozen=True)

@@ -214,7 +214,8 @@ class Strips:
             return word
         word, bits, steps = self._b.let("word", word), self._bits, self._steps
         places = (k // steps * bits + k % steps * (32 // steps) for k in range(self.codes_a_word))
-        return reduce(or_, ((word >> k * bits & 2**bits - 1) << to for k, to in enumerate(places)))
+        mask = (1 << bits) - 1
+        return reduce(or_, ((word >> k * bits & mask) << to for k, to in enumerate(places)))
 
 
 CpuProduct = Product[Rows, DenseWeights | Strips]

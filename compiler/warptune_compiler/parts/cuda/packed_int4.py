@@ -18,6 +18,7 @@ from operator import or_
 from typing import NamedTuple
 
 from warptune.internal.integers import cdiv
+from warptune.operators.int4 import MLC_ZERO
 from warptune.operators.product import ProductWorkload
 from warptune_compiler.intrinsics.scalar import fma_pair, mask_and_set, permute_bytes
 from warptune_compiler.ir.builder import Builder
@@ -27,7 +28,7 @@ from warptune_compiler.ir.types import DTYPES, F16, F32, U16, U32, Type, bits
 from warptune_compiler.parts.cuda.elementwise import elementwise
 from warptune_compiler.parts.cuda.runs import unpack
 from warptune_compiler.parts.gating import Gating, N
-from warptune_compiler.parts.int4 import MLC_ZERO, Checkpoint
+from warptune_compiler.parts.int4 import Checkpoint
 
 FRAGMENT_PAIRS, FRAGMENT_DEPTH, FRAGMENT_WORDS = 8, 64, 128
 

@@ -40,6 +40,12 @@ def test_the_default_and_sampled_schedules(workload, target):
     assert_right(workload, target, [schedule for each in drawn for schedule in each])
 
 
+def test_keys_split_among_threads_are_joined():
+    workload = attention(8, 2, 3, 300, 40, batch=4, window=100, **CACHE)
+    names = "cpu_attention", "cpu_attention_decoding"
+    assert_right(workload, "cpu", [Schedule(name, {"split_keys": 2}) for name in names])
+
+
 @pytest.mark.parametrize("target", CUDA_TARGETS[1:])
 def test_keys_split_among_warps_and_blocks_are_joined(target):
     split = {"warp_keys": 16, "warps_keys": 2, "split_keys": 3}

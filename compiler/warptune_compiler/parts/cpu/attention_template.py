@@ -29,6 +29,7 @@ from warptune_compiler.space import Config, Value
 
 _SPLITS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64)
 _MOST_SPLIT_ROWS = 256
+_EVEN_ENOUGH = 0.9  # of the threads' time, spent on blocks
 _FEWEST_KEYS = 32  # in a share
 
 
@@ -98,6 +99,16 @@ class CpuAttentionTemplate(ThreadedTemplate[Attention]):
         """Into how many shares it is worth splitting the keys."""
         most = min(2 * self.target.threads, self.workload.most_keys_seen // _FEWEST_KEYS)
         return covering(most, _SPLITS) if self.workload.most_rows <= _MOST_SPLIT_ROWS else (1,)
+
+    @property
+    def default_splits(self) -> tuple[int, int]:
+        """None, and the fewest that keep the threads about equally busy."""
+
+        def fill(splits: int) -> float:
+            blocks = self.matrices * splits
+            return min(blocks / round_up(blocks, self.target.threads), _EVEN_ENOUGH)
+
+        return 1, max(self.splits, key=fill)
 
     def choices(self) -> Mapping[str, Sequence[Value]]:
         return {**self.own_choices(), "split_keys": self.splits}

@@ -98,7 +98,7 @@ class CpuAttention(CpuAttentionTemplate):
             block_keys=(96,),
             copy=(self._is_strided,),
             prefetch=(True,),
-            split_keys=self.splits,
+            split_keys=self.default_splits,
             balanced=(True,) if self.workload.causal else (False, True),  # later rows take longer
         )
 

@@ -79,7 +79,7 @@ class CpuAttentionDecoding(CpuAttentionTemplate):
             block_keys=(32 if self.width <= 128 else 16,),
             unroll=(2,),
             prefetch=("l1",),
-            split_keys=self.splits,
+            split_keys=self.default_splits,
         )
 
     def work(self, config: Config) -> cost.Work:

@@ -76,6 +76,15 @@ def test_what_holds_only_at_the_given_sizes_is_not_fused(graph):
     assert_agree(path, folder, drawn(x=(3, 16), one=(1, 16)))
 
 
+def test_axes_that_change_only_together_are_not_taken_for_constants(graph):
+    body = """both = Concat<axis = 1>(a, b) p = MatMul(both, w)
+        n = Shape<end = 1>(a) factor = Cast<to = 1>(n) y = Div(p, factor)"""
+    path = graph("float[rows,8] a, float[same,8] b", body, w=signed(16, 16))
+    folder, _ = optimize(path, "rows=4", "same=4")
+    assert operators(folder / "model.onnx")["ours.Product"] == 1
+    assert_agree(path, folder, drawn(a=(7, 8), b=(7, 8)))
+
+
 def test_images_stay_channels_last_and_may_have_any_size(graph, tmp_path):
     body = """a = Conv<strides = [2, 2], pads = [1, 1, 0, 1]>(x, w, b)
         n = BatchNormalization(a, b, c, b, c) r = Relu(n)

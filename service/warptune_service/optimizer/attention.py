@@ -15,13 +15,14 @@ from typing import Any, NamedTuple
 from warptune.errors import InputError
 from warptune.fusion.formulas import is_moderate
 from warptune.fusion.graph import Unsupported
-from warptune.operators.attention import Attention, ordered
+from warptune.operators.attention import Attention
 from warptune_service.importers.onnx_model.graph import Graph
 from warptune_service.importers.onnx_model.loading import attributes, operator, values_read
-from warptune_service.optimizer.replacement import Call, Names, Replacement, Writer, fixed_sizes
+from warptune_service.optimizer.replacement import Call, Names, Replacement, Writer
 
 _Size = tuple[int, ...]  # an axis's size at each of the model's sizes that were tried
 _SWAP = [0, 2, 1, 3]  # between bhld and blhd
+_FLOAT32_ROUNDING = 3e-7
 DIMENSIONS = ("batch", "q_length", "kv_length")
 
 
@@ -88,7 +89,10 @@ class WrittenAttention:
         extents = graph.shape(scores)
         fields = {"batch": extents[0].size, "q_length": extents[2].size, "dtype": "float32"}
         fields |= {"heads": _fixed(heads), "head_dim": _fixed(head_dim)}
-        fields |= {"scale": factor * q.factor * k.factor, **self._mask_fields(mask, scores)}
+        fields |= self._mask_fields(mask, scores)
+        scale = factor * q.factor * k.factor  # an exporter may round its root, and apply it twice
+        if not math.isclose(scale, _fixed(head_dim) ** -0.5, rel_tol=_FLOAT32_ROUNDING):
+            fields["scale"] = scale
         result, inputs = after[-1].output[0], [q.name, k.name, v.name]
         write = Writer(self._names, result, graph.model.opsets[""])
         if queries == keys and self._are_projections([q, k, v], (batch, queries)):
@@ -103,9 +107,8 @@ class WrittenAttention:
             write("Identity", ours.output[0], result=result)
         else:
             write("Transpose", ours.output[0], result=result, perm=_SWAP)
-        shape = list(ordered(fixed_sizes([batch, heads, queries, head_dim]), q.layout))
         dimensions = DIMENSIONS if workload.kv_length else DIMENSIONS[:2]
-        call = Call(ours, [shape], {"attention": parameters_of(workload)}, workload, dimensions)
+        call = Call(ours, [4], {"attention": parameters_of(workload)}, workload, dimensions)
         return Replacement(call, write.nodes, replaced, [result])
 
     def _scores(self, name: str) -> tuple[list[Any], float, str | None]:

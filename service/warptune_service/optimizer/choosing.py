@@ -18,7 +18,7 @@ from warptune_service.optimizer.library import LibraryBuilder
 from warptune_service.optimizer.lowering import Lowering
 from warptune_service.optimizer.replacement import Replacement, Tensors
 from warptune_service.optimizer.rewriting import link, model_like, needed_nodes, producers_of
-from warptune_service.optimizer.sessions import RuntimeFailure, Session, difference, times_us
+from warptune_service.optimizer.sessions import RuntimeFailure, Session, Timer, difference
 from warptune_service.optimizer.weights import constant
 
 _ROUND_S = 0.01
@@ -49,7 +49,7 @@ class Chooser:
         self._calls = [each.call for each in replacements]
         self._domain = builder.build(self._calls, self._library)
 
-    def choose(self, replacement: Replacement, takes_slower: bool) -> Choice:
+    def choose(self, replacement: Replacement, timer: Timer, takes_slower: bool) -> Choice:
         times = []
         for given in replacement.examples or [{}] * len(self._graph.ends):
             end = self._graph.ends[min(len(times), len(self._graph.ends) - 1)]
@@ -59,7 +59,7 @@ class Chooser:
                 return Choice(why_not=f"it could not be run alone: {failure}")
             if error > replacement.tolerance:
                 return Choice(why_not=f"its result differs from ONNX Runtime's by {error:.1e}")
-            times.append(times_us(calls, _ROUND_S))
+            times.append(timer.times_us(calls, _ROUND_S))
         theirs_us, ours_us = map(statistics.geometric_mean, zip(*times, strict=True))
         is_taken = takes_slower or ours_us < theirs_us
         return Choice(theirs_us, ours_us, None if is_taken else "ONNX Runtime's is faster")

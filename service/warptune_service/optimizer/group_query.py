@@ -18,7 +18,6 @@ from warptune_service.optimizer.replacement import (
     Replacement,
     Tensors,
     Writer,
-    fixed_sizes,
 )
 
 _Q, _K, _V, _PAST_K, _PAST_V, _LAST_POSITIONS, _TOTAL_LENGTH, _COS, _SIN = range(9)
@@ -70,9 +69,7 @@ def replace_group_query(graph: Graph, node: Any, names: Names) -> Replacement:
     write = Writer(names, node.output[0], graph.model.opsets.get("", 1))
     inputs = node.input[: _SIN + 1 if stated.get("do_rotary") else _COS]
     ours = write.add("GroupQueryAttention", inputs, node.output[:3], domain=OUR_DOMAIN)
-    cache = [None, kv_heads, None, workload.head_dim]
-    shapes = [fixed_sizes(graph.sizes(node.output[0])), cache, cache]
-    call = Call(ours, shapes, {"attention": parameters}, workload, DIMENSIONS)
+    call = Call(ours, [3, 4, 4], {"attention": parameters}, workload, DIMENSIONS)
     keys = min(_EXAMPLE_KEYS, most_keys)
     examples = [
         _example(graph, node, (kv_heads, keys, workload.head_dim), count)

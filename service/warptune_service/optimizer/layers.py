@@ -96,13 +96,13 @@ class Layers:
         node = layer.first.product.source
         fields = {"layout": "nhwc", "pack_once": bool(stored.dynamic)}
         workload = parse_workload(stored.to_json() | fields)
-        batch, channels, *sides = fixed_sizes(self._graph.sizes(node.output[0]))
+        rank = len(self._graph.shape(node.output[0]))
         pads = stored.pads[:2], stored.pads[2:]
         window = stored.kernel, stored.stride, stored.dilation, *pads
         height, width = zip((stored.height, stored.width), *window, strict=True)
         if None in fixed_sizes(self._graph.sizes(node.input[0]))[2:]:
             _check_other_sizes(node, height, width)
-        spatial = list(range(2, 2 + len(sides)))
+        spatial = list(range(2, rank))
         inputs = (
             write("Transpose", x, perm=[0, *spatial, 1]) for x in self._inputs(layer, node.input[0])
         )
@@ -112,7 +112,7 @@ class Layers:
         parameters = _parameters(layer, stored.in_channels, stored.out_channels)
         parameters |= {"height": height, "width": width}
         fold = partial(weights.of_convolution, stored)
-        return Call(ours, [[batch, *sides, channels]], parameters, workload, ("batch",), fold)
+        return Call(ours, [rank], parameters, workload, ("batch",), fold)
 
     def _product(
         self, layer: Layer, stored: ProductWorkload, weights: Weights, write: Writer
@@ -127,9 +127,9 @@ class Layers:
         assert isinstance(workload, ProductWorkload)
         _, _, n, k = workload.largest
         ours = write.ours("Product", *self._inputs(layer, self._rows(layer.first, k, write)))
-        shape = [*fixed_sizes(self._graph.sizes(self._name(layer.first.result)))[:-1], n]
+        rank = len(self._graph.shape(self._name(layer.first.result)))
         fold = partial(weights.of_product, workload, stored)
-        return Call(ours, [shape], _parameters(layer, k, n), workload, ("m",), fold)
+        return Call(ours, [rank], _parameters(layer, k, n), workload, ("m",), fold)
 
     def _rows(self, branch: Branch, k: int, write: Writer) -> str:
         """The product's input, with the reshapes that were fused after the product."""

@@ -28,4 +28,4 @@ def replace_norm(graph: Graph, node: Any, names: Names) -> Replacement:
         "epsilon": stated.get("epsilon", 1e-5),
         "is_centred": node.op_type == "LayerNormalization",
     }
-    return Replacement(Call(ours, [shape], parameters), write.nodes, [node], [node.output[0]])
+    return Replacement(Call(ours, [len(shape)], parameters), write.nodes, [node], [node.output[0]])

@@ -5,14 +5,13 @@ from __future__ import annotations
 import tempfile
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 
 from warptune.errors import InputError, WarptuneError
 from warptune.fusion.graph import Unsupported
 from warptune.internal.bundle import Bundle
-from warptune.internal.stalls import watch_for_stalls
 from warptune.quantization.quantizing import Precision
 from warptune.workloads import Workload
 from warptune_service.importers.onnx_model.dynamic_quantization import join_dynamic_products
@@ -28,7 +27,7 @@ from warptune_service.optimizer.norms import NORMS, replace_norm
 from warptune_service.optimizer.replacement import Names, Replacement
 from warptune_service.optimizer.rewriting import calls_in, link, rewritten
 from warptune_service.optimizer.saving import save, staging
-from warptune_service.optimizer.sessions import Session, difference, times_us
+from warptune_service.optimizer.sessions import Session, Timer, difference
 from warptune_service.optimizer.simplifying import simplified
 from warptune_service.optimizer.source import Source
 
@@ -42,6 +41,10 @@ _TOLERANCE = 1e-3
 _ROUNDED_TOLERANCE = 0.9
 _NOISE = 1.03  # the model is taken to be slower only beyond this
 _ROUND_S = 0.1
+_DISTURBED = (
+    "warning: something else was using the cores, so these times and the choice of layers may be "
+    "wrong. Run it again when they are quiet, or pass --replace-all."
+)
 
 
 @dataclass(frozen=True)
@@ -59,6 +62,12 @@ class Report:
     layers: list[tuple[str, int, Choice]] = field(default_factory=list)  # with a count of each
     comparisons: list[Comparison] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
+
+    def leave_all(self, reason: str) -> None:
+        self.layers = [
+            (name, count, replace(each, why_not=each.why_not or reason))
+            for name, count, each in self.layers
+        ]
 
 
 class Optimizer:
@@ -78,6 +87,7 @@ class Optimizer:
                 found.append(_ONE_NODE[operator(node)](self._graph, node, self._names))
             except (Unsupported, InputError) as reason:
                 left.append((node, str(reason)))
+        self._timer = Timer()
         self._kinds: dict[Hashable, list[Replacement]] = defaultdict(list)
         for each in found:
             self._kinds[each.kind].append(each)
@@ -98,22 +108,17 @@ class Optimizer:
         with tempfile.TemporaryDirectory(prefix="warptune-") as name, staging(output) as folder:
             builder = LibraryBuilder(bundles, Path(name))
             say("compiling, and timing each layer against ONNX Runtime's")
-            stalled = watch_for_stalls()
             chosen = self._choose(bundles, builder, Path(name), takes_slower, report)
             say("comparing the two models")
             self._write_model(chosen, builder, folder)
             report.comparisons = self._compare(folder, chosen)
-            if disturbance := stalled():
-                report.notes.append(f"warning: the timing was disturbed: {disturbance}")
+            if self._timer.was_disturbed:
+                report.notes.append(_DISTURBED)
             elif chosen and not takes_slower and _is_slower(report.comparisons):
                 self._write_model([], builder, folder)
-                report.notes.append(
-                    "the whole model was slower, so no layer was replaced after all"
-                )
-            if self._source.genai:
-                self._source.genai.write(
-                    folder, MODEL_FILE, {self._source.path, *self._source.data_files}
-                )
+                report.leave_all("the whole model was slower with its replacements")
+            if genai := self._source.genai:
+                genai.write(folder, MODEL_FILE, {self._source.path, *self._source.data_files})
         return report
 
     def _choose(
@@ -130,7 +135,7 @@ class Optimizer:
         for alike in self._kinds.values():
             choice = Choice(why_not="it has no record")
             if alike[0] in ready:
-                choice = chooser.choose(alike[0], takes_slower)
+                choice = chooser.choose(alike[0], self._timer, takes_slower)
             report.layers.append((alike[0].description, len(alike), choice))
             if choice.why_not is None:
                 chosen += alike
@@ -141,7 +146,7 @@ class Optimizer:
     ) -> None:
         originals = self._lowering.originals(node for each in chosen for node in each.replaced)
         model = rewritten(self._graph.model, [*originals, *(each.nodes for each in chosen)])
-        model, added = simplified(model, self._graph, self._names)
+        model, added = simplified(model, self._names)
         calls = calls_in(model, [*(each.call for each in chosen), *added])
         for stale in list(folder.iterdir()):
             stale.unlink()
@@ -151,9 +156,14 @@ class Optimizer:
     def _compare(self, folder: Path, chosen: list[Replacement]) -> list[Comparison]:
         is_rounded = any(each.tolerance > _TOLERANCE for each in chosen)
         sessions = self._source.session(), Session(folder / MODEL_FILE, folder / LIBRARY_FILE)
+        # All before any timing, which would run the two models' random operators unequally often.
+        results = {
+            label: [each.run(inputs) for each in sessions]
+            for label, inputs in self._source.examples.items()
+        }
         comparisons = []
         for label, inputs in self._source.examples.items():
-            expected, got = (each.run(inputs) for each in sessions)
+            expected, got = results[label]
             errors = {name: difference(got[name], expected[name]) for name in expected}
             worst = max(errors, key=errors.__getitem__)
             if errors[worst] > (_ROUNDED_TOLERANCE if is_rounded else _TOLERANCE):
@@ -161,13 +171,10 @@ class Optimizer:
                     f"nothing was written: on {label}, the optimized model's {worst} differs "
                     f"from the original's by {errors[worst]:.1e}"
                 )
-            comparisons.append((label, inputs, errors[worst]))
-        return [
-            Comparison(
-                label, *times_us([partial(x.run, inputs) for x in sessions], _ROUND_S), error
-            )
-            for label, inputs, error in comparisons
-        ]
+            runs = [partial(each.run, inputs) for each in sessions]
+            original_us, optimized_us = self._timer.times_us(runs, _ROUND_S)
+            comparisons.append(Comparison(label, original_us, optimized_us, errors[worst]))
+        return comparisons
 
 
 def _is_slower(comparisons: list[Comparison]) -> bool:

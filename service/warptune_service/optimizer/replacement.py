@@ -24,7 +24,7 @@ class Call:
     """A node that the library runs. `parameters` are fields of the library's `wt_layer`."""
 
     node: Any
-    shapes: list[list[int | None]]  # of its results, with None for a size that varies
+    ranks: list[int]  # of its results
     parameters: Mapping[str, Any]
     workload: Workload | None = None
     dimensions: tuple[str, ...] = ()  # the workload's fields that each run gives
@@ -46,7 +46,7 @@ class Replacement:
     def description(self) -> str:
         if self.call.workload:
             return self.call.workload.describe()
-        return " ".join([self.replaced[-1].op_type, *(str(x) for x in self.call.shapes[0] if x)])
+        return f"{self.replaced[-1].op_type} {self.call.parameters['in_channels']}"
 
     @property
     def kind(self) -> Hashable:

@@ -53,7 +53,10 @@ def calls_in(model: Model, calls: Iterable[Call]) -> list[Call]:
 
 
 def link(proto: Any, calls: Sequence[Call], domain: str) -> None:
-    """Points our nodes at the layers of their library, and states the shapes of their results."""
+    """Points our nodes at the layers of their library, and states the ranks of their results.
+
+    It states no size. ONNX Runtime would take that for a constant, at any size of the inputs.
+    """
     positions = {each.node.name: i for i, each in enumerate(calls)}
     proto.opset_import.append(helper.make_opsetid(domain, 1))
     for graph in graphs_in(proto.graph):
@@ -64,8 +67,8 @@ def link(proto: Any, calls: Sequence[Call], domain: str) -> None:
             node.attribute.append(helper.make_attribute("layer", positions[node.name]))
             stated = {each.name for each in (*graph.output, *graph.value_info)}
             graph.value_info.extend(
-                helper.make_tensor_value_info(name, TensorProto.FLOAT, shape)
-                for name, shape in zip(node.output, call.shapes, strict=False)
+                helper.make_tensor_value_info(name, TensorProto.FLOAT, [None] * rank)
+                for name, rank in zip(node.output, call.ranks, strict=True)
                 if name not in stated
             )
 

@@ -14,6 +14,7 @@ import onnxruntime
 
 from warptune.errors import WarptuneError
 from warptune.internal.host import host_cpu
+from warptune.internal.stalls import watch_for_stalls
 
 _ROUNDS, _FEWEST_ROUNDS = 5, 2
 _LONG_TIMING_S = 6.0
@@ -79,14 +80,21 @@ def difference(got: Any, expected: Any) -> float:
     return error if math.isfinite(error) else math.inf
 
 
-def times_us(calls: Sequence[Callable[[], object]], round_s: float) -> list[float]:
-    """Each call's least time over a few interleaved rounds, since a disturbance only adds time."""
-    best, start = [math.inf] * len(calls), time.perf_counter()
-    for done in range(_ROUNDS):
-        if done >= _FEWEST_ROUNDS and time.perf_counter() - start > _LONG_TIMING_S:
-            break
-        best = [min(so_far, _least_us(x, round_s)) for so_far, x in zip(best, calls, strict=True)]
-    return best
+class Timer:
+    """`was_disturbed` says whether, in any timing so far, something else was using the cores."""
+
+    def __init__(self) -> None:
+        self.was_disturbed = False
+
+    def times_us(self, calls: Sequence[Callable[[], object]], round_s: float) -> list[float]:
+        """Each call's least time over a few interleaved rounds, since noise only adds time."""
+        best, start, stalled = [math.inf] * len(calls), time.perf_counter(), watch_for_stalls()
+        for done in range(_ROUNDS):
+            if done >= _FEWEST_ROUNDS and time.perf_counter() - start > _LONG_TIMING_S:
+                break
+            best = [min(us, _least_us(x, round_s)) for us, x in zip(best, calls, strict=True)]
+        self.was_disturbed |= stalled() is not None
+        return best
 
 
 def _least_us(call: Callable[[], object], round_s: float) -> float:

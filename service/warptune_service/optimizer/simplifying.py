@@ -8,24 +8,23 @@ from __future__ import annotations
 
 from typing import Any
 
-from warptune_service.importers.onnx_model.graph import Graph, UnknownShape
 from warptune_service.importers.onnx_model.loading import Model, attributes, graphs_in, operator
-from warptune_service.optimizer.replacement import OUR_DOMAIN, Call, Names, Writer, fixed_sizes
+from warptune_service.optimizer.replacement import OUR_DOMAIN, Call, Names, Writer
 from warptune_service.optimizer.rewriting import producers_of, rewritten
 
 _TO_CHANNELS_FIRST = [0, 3, 1, 2]
 
 
-def simplified(model: Model, original: Graph, names: Names) -> tuple[Model, list[Call]]:
+def simplified(model: Model, names: Names) -> tuple[Model, list[Call]]:
     """Also gives the calls that it has added."""
-    simplifier = _Simplifier(model, original, names)
+    simplifier = _Simplifier(model, names)
     groups = [simplifier.visit(x) for graph in graphs_in(model.proto.graph) for x in graph.node]
     return rewritten(model, groups), simplifier.calls
 
 
 class _Simplifier:
-    def __init__(self, model: Model, original: Graph, names: Names) -> None:
-        self._original, self._names, self._opset = original, names, model.opsets.get("", 1)
+    def __init__(self, model: Model, names: Names) -> None:
+        self._names, self._opset = names, model.opsets.get("", 1)
         self._producers = producers_of(x for g in graphs_in(model.proto.graph) for x in g.node)
         self.calls: list[Call] = []
 
@@ -71,17 +70,11 @@ class _Simplifier:
         is_plain = not stated.get("ceil_mode") and stated.get("auto_pad", b"NOTSET") == b"NOTSET"
         if not image or not is_plain or any(node.output[1:]):
             return
-        try:
-            batch, channels, *sides = fixed_sizes(self._original.sizes(node.output[0]))
-        except UnknownShape:
-            return
         pads = stated.get("pads", [0] * 4)
         window = stated["kernel_shape"], *(stated.get(x, [1, 1]) for x in ("strides", "dilations"))
         height, width = zip((0, 0), *window, pads[:2], pads[2:], strict=True)
         pool = write.ours("MaxPool", image)
-        self.calls.append(
-            Call(pool, [[batch, *sides, channels]], {"height": height, "width": width})
-        )
+        self.calls.append(Call(pool, [4], {"height": height, "width": width}))
         write("Transpose", pool.output[0], result=node.output[0], perm=_TO_CHANNELS_FIRST)
 
     def _channels_last(self, name: str) -> str | None:

@@ -65,8 +65,7 @@ class Graph:
             self._high = self._low if low == high else infer(model, axes, high)
             self.ends = [self._high] if low == high else [self._low, self._high]
             """What is known of each value at the least sizes and at the greatest."""
-            varied = (self._vary(high, name) for name in high if at_any_size)
-            self._runs = [*self.ends, *filter(None, varied)]
+            self._runs = [*self.ends, *(self._varied(high) if at_any_size else ())]
         self.nodes: list[Any] = []
         """In the order in which they run. An If follows the nodes of its branches."""
         self._branches: dict[int, object] = {}
@@ -123,12 +122,21 @@ class Graph:
         is_number = isinstance(first, int | float) and not math.isnan(first)
         return float(first) if is_number and all(each == first for each in rest) else None
 
-    def _vary(self, sizes: Mapping[str, int], axis: str) -> dict[str, Inferred] | None:
-        """The values at another size of one axis, if the model still works at one nearby."""
+    def _varied(self, sizes: Mapping[str, int]) -> list[dict[str, Inferred]]:
+        """The values with each axis changed alone, then with those that change only together."""
+        alone = {axis: self._vary(sizes, [axis]) for axis in sizes}
+        linked = [axis for axis, values in alone.items() if values is None]
+        together = self._vary(sizes, linked) if len(linked) > 1 else None
+        return [each for each in (*alone.values(), together) if each]
+
+    def _vary(self, sizes: Mapping[str, int], axes: list[str]) -> dict[str, Inferred] | None:
+        """The values at other sizes of those axes, if the model still works at some nearby."""
         known = [name for name, each in self._high.items() if each.shape and all(each.shape)]
-        for size in (sizes[axis] - 1, sizes[axis] // 2, 2 * sizes[axis], 1):
-            if size not in (0, sizes[axis]):
-                values = infer(self.model, self.axes, {**sizes, axis: size})
+        nearby = ((sizes[x] - 1, sizes[x] // 2, 2 * sizes[x], 1) for x in axes)
+        for others in dict.fromkeys(zip(*nearby, strict=True)):
+            changed = {**sizes, **dict(zip(axes, others, strict=True))}
+            if all(others) and changed != sizes:
+                values = infer(self.model, self.axes, changed)
                 if all(name not in values or values[name].shape for name in known):
                     return values
         return None

@@ -55,7 +55,7 @@ class LibraryBuilder:
         domain = self._write_model(calls, kernels, _needs([{"isa": isa}, *targets]))
         sources = {name: text for each in kernels.values() for name, text in each.sources.items()}
         objects = self._compile(sources, isa)
-        linking = [f"-Wl,-T,{_HERE}/library.ld", f"-Wl,--version-script={_HERE}/exports.map"]
+        linking = ["-T", f"{_HERE}/library.ld", "-Xlinker", f"--version-script={_HERE}/exports.map"]
         files = ["model.c", str(_HERE / "registration.c"), *objects]
         arguments = [*_FOR_ANY_CPU, "-shared", "-pthread", *linking, *files, "-lm"]
         cc.run([*arguments, "-o", str(path.absolute())], folder=self._folder)

@@ -86,7 +86,8 @@ static bool read_operands(const wt_tensor* inputs, wt_operands* own) {
 static bool read_mask(wt_call* call, const wt_tensor* mask, wt_operands* own) {
   const wt_attention form = own->form;
   const i64 scores[] = {own->batch, form.heads, own->queries, own->keys};
-  const bool is_expected[] = {form.mask_has_batch, form.mask_has_heads, form.mask_has_queries, true};
+  const bool is_expected[] = {form.mask_has_batch, form.mask_has_heads, form.mask_has_queries,
+                              true};
   i64 strides[4], stride = 1;
   bool is_taken = true;
   for (int axis = 3; axis >= 0; --axis) {
@@ -124,10 +125,10 @@ void wt_attend(wt_call* call) {
   const bool takes_mask = !wt_is_given(&call->inputs[3]) || read_mask(call, &call->inputs[3], &own);
   wt_tensor result = {.rank = 4, .shape = {own.batch, own.queries, form.heads, form.head_dim}};
   if (form.q_is_bhld) result.shape[1] = form.heads, result.shape[2] = own.queries;
-  own.out = strided(wt_output(call, 0, &result), form.heads, own.queries, form.head_dim, form.q_is_bhld);
+  own.out =
+      strided(wt_output(call, 0, &result), form.heads, own.queries, form.head_dim, form.q_is_bhld);
   if (!own.out.data || call->failure) return;
   const bool takes_keys = form.is_packed || wt_in_range(kernel, 2, own.keys);
-  if (takes_mask && takes_keys && wt_in_range(kernel, 1, own.queries))
-    run_batch(call, &own);
+  if (takes_mask && takes_keys && wt_in_range(kernel, 1, own.queries)) run_batch(call, &own);
   wt_attend_plainly(call, &own);
 }

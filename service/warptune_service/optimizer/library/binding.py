@@ -14,6 +14,7 @@ from warptune.internal.integers import round_up
 from warptune.internal.plan import Launch, Plan, Scratch, Size, evaluate
 from warptune.internal.route import WORKSPACE_ALIGN
 from warptune.operators.fields import ends
+from warptune.operators.signature import Signature
 from warptune_compiler.build import build
 from warptune_compiler.space import Schedule
 from warptune_compiler.targets import parse_target
@@ -37,6 +38,7 @@ class BoundPlan:
 class BoundKernel:
     """A bundle whose constants are a layer's weights. Plans that pack them alike share the result.
 
+    Weights that a call reads as they are, such as a bias, are copied beside the packed ones.
     `dimensions` are the fields of its workload that a call gives, in the operator's order.
     """
 
@@ -53,10 +55,15 @@ class BoundKernel:
         self._places = {"out": "call->out"} | {name: name for name in dimensions}
         for i, spec in enumerate(each for each in signature.inputs if each not in self.weights):
             self._places[spec.name] = f"call->inputs[{i}]"
+        self.copies: list[tuple[str, str, int]] = []  # as memcpy's arguments
+        read = {name for plan in manifest.plans for name in _read_by_calls(plan, signature)}
         for spec in self.weights:
-            self._places[spec.name] = f"weights + {self.weight_bytes}LL"
             size = math.prod(spec.shape_at({})) * ITEM_BYTES[spec.dtype]
+            self._places[spec.name] = original = f"weights + {self.weight_bytes}LL"
             self.weight_bytes += round_up(size, WORKSPACE_ALIGN)
+            if spec.name in read:
+                self._places[spec.name] = self._reserve(size)
+                self.copies.append((self._places[spec.name], original, size))
         self.plans = [self._bind(bundle, each) for each in manifest.plans]
 
     def _bind(self, bundle: Bundle, plan: Plan) -> BoundPlan:
@@ -74,14 +81,15 @@ class BoundKernel:
                 places |= self._packed[launch.prepares]
             else:
                 pieces = (x for x in plan.workspace if x.name in launch.written - places.keys())
-                self._packed[launch.prepares] = {each.name: self._reserve(each) for each in pieces}
+                made = {each.name: self._reserve(evaluate(each.bytes, {})) for each in pieces}
+                self._packed[launch.prepares] = made
                 places |= self._packed[launch.prepares]
                 self.packing.append(step(launch))
         return BoundPlan(plan.when, [x for x in plan.workspace if x.name not in places], steps)
 
-    def _reserve(self, piece: Scratch) -> str:
+    def _reserve(self, size: int) -> str:
         start = self.packed_bytes
-        self.packed_bytes += round_up(evaluate(piece.bytes, {}), WORKSPACE_ALIGN)
+        self.packed_bytes += round_up(size, WORKSPACE_ALIGN)
         return f"packed + {start}LL"
 
     def _add_source(self, bundle: Bundle, plan: Plan) -> str:
@@ -92,6 +100,11 @@ class BoundKernel:
         renaming = "".join(f"#define {name} {module}_{name}\n" for name in names)
         self.sources[module] = renaming + source.decode()
         return module
+
+
+def _read_by_calls(plan: Plan, signature: Signature) -> set[str]:
+    packs = constant_launches(plan, signature.constants)
+    return {x.name for each in plan.launches if each.kernel not in packs for x in each.arguments}
 
 
 def for_host_threads(bundle: Bundle) -> Bundle:

@@ -51,7 +51,8 @@ static void rotate_and_append(void* state, i64 first, i64 end) {
       rotate(own, own->rotated + (row * own->group + i) * d,
              wt_row(own->q, batch, head * own->group + i, query), at);
     rotate(own, wt_row(own->cache_k, batch, head, at), wt_row(own->k, batch, head, query), at);
-    memcpy(wt_row(own->cache_v, batch, head, at), wt_row(own->v, batch, head, query), d * sizeof(float));
+    memcpy(wt_row(own->cache_v, batch, head, at), wt_row(own->v, batch, head, query),
+           d * sizeof(float));
   }
 }
 
@@ -61,7 +62,8 @@ static void write_rows(void* state, i64 first, i64 end) {
   for (i64 row = first; row < end; ++row) {
     const i64 query = row % own->queries, head = row / own->queries % heads;
     const i64 position = row / own->queries / heads * own->queries + query;
-    memcpy(own->out + (position * heads + head) * width, own->attended + row * width, width * sizeof(float));
+    memcpy(own->out + (position * heads + head) * width, own->attended + row * width,
+           width * sizeof(float));
   }
 }
 
@@ -70,13 +72,17 @@ static void attend_head(const step* own, i64 unit, const wt_pool* pool) {
   const wt_kernel* const kernel = own->call->layer->kernel;
   const i64 batch = unit / own->form.kv_heads, head = unit % own->form.kv_heads;
   const i64 d = own->form.head_dim, width = own->group * d;
-  for (i64 first = 0, count; (count = wt_min(own->queries - first, kernel->most[1])); first += count) {
+  for (i64 first = 0, count; (count = wt_min(own->queries - first, kernel->most[1]));
+       first += count) {
     const i64 at = (unit * own->queries + first) * width;
-    wt_operands chunk = {
-        own->form, .batch = 1, .queries = count, .keys = past_length(own, batch) + first + count,
-        .q = {own->rotated + at, 0, d, width}, .out = {own->attended + at, 0, d, width},
-        .k = {wt_row(own->cache_k, batch, head, 0), 0, 0, d},
-        .v = {wt_row(own->cache_v, batch, head, 0), 0, 0, d}};
+    wt_operands chunk = {own->form,
+                         .batch = 1,
+                         .queries = count,
+                         .keys = past_length(own, batch) + first + count,
+                         .q = {own->rotated + at, 0, d, width},
+                         .out = {own->attended + at, 0, d, width},
+                         .k = {wt_row(own->cache_k, batch, head, 0), 0, 0, d},
+                         .v = {wt_row(own->cache_v, batch, head, 0), 0, 0, d}};
     chunk.form.heads = own->group, chunk.form.kv_heads = 1;
     if (wt_in_range(kernel, 1, count) && wt_in_range(kernel, 2, chunk.keys))
       wt_run_kernel(own->call, (const void*[]){chunk.q.data, chunk.k.data, chunk.v.data},
@@ -107,7 +113,8 @@ static bool has_shape(const wt_tensor* tensor, i64 batch, i64 length, i64 width)
 static bool read_operands(const wt_tensor* inputs, step* own) {
   const wt_attention form = own->form;
   const i64 batch = inputs[Q].shape[0], length = own->queries, d = form.head_dim;
-  const i64 kv_width = form.kv_heads * d, width = form.heads * d + (form.is_packed ? 2 * kv_width : 0);
+  const i64 kv_width = form.kv_heads * d,
+            width = form.heads * d + (form.is_packed ? 2 * kv_width : 0);
   own->q = own->k = own->v = (wt_strided){inputs[Q].data, length * width, d, width};
   if (form.is_packed) {
     own->k.data += form.heads * d, own->v.data += form.heads * d + kv_width;
@@ -126,8 +133,8 @@ static bool read_operands(const wt_tensor* inputs, step* own) {
 /* The reason why the lengths, which are data, would lead outside a tensor; or null. */
 static const char* check_lengths(const step* own, i64 total) {
   const wt_tensor *const inputs = own->call->inputs, *const cos = &inputs[COS];
-  if (wt_is_given(cos) && (cos->rank != 2 || !wt_same_shape(cos, &inputs[SIN]) ||
-                           2 * own->angles > own->form.head_dim))
+  if (wt_is_given(cos) &&
+      (cos->rank != 2 || !wt_same_shape(cos, &inputs[SIN]) || 2 * own->angles > own->form.head_dim))
     return "its tables of cosines and sines do not match its heads";
   for (i64 batch = 0; batch < inputs[Q].shape[0]; ++batch) {
     const i64 past = past_length(own, batch), end = past + own->queries;
@@ -143,7 +150,8 @@ static wt_strided present_cache(const step* own, int position, const wt_tensor* 
   wt_tensor shape = *past;
   const i64 d = own->form.head_dim, heads = own->form.kv_heads;
   const i64 capacity = shape.shape[2] = wt_max(total, past->shape[2]);
-  const wt_strided cache = {wt_output(own->call, position, &shape), heads * capacity * d, capacity * d, d};
+  const wt_strided cache = {wt_output(own->call, position, &shape), heads * capacity * d,
+                            capacity * d, d};
   if (!cache.data || cache.data == past->data) return cache;
   for (i64 unit = 0; unit < past->shape[0] * heads; ++unit) {
     const i64 kept = past_length(own, unit / heads) * d;
@@ -165,7 +173,8 @@ void wt_group_query_attend(wt_call* call) {
   if (problem) return wt_fail(call, problem);
   own.cache_k = present_cache(&own, 1, &inputs[PAST_K], total);
   own.cache_v = present_cache(&own, 2, &inputs[PAST_V], total);
-  own.out = wt_output(call, 0, &(wt_tensor){.rank = 3, .shape = {batch, own.queries, form.heads * form.head_dim}});
+  own.out = wt_output(
+      call, 0, &(wt_tensor){.rank = 3, .shape = {batch, own.queries, form.heads * form.head_dim}});
   if (!own.out || call->failure) return;
 
   const i64 rows = batch * form.kv_heads * own.queries, width = own.group * form.head_dim;

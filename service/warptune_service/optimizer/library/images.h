@@ -3,14 +3,18 @@
 
 #include "runtime.h"
 
-typedef struct { i64 y, x; } wt_point;
+typedef struct {
+  i64 y, x;
+} wt_point;
 
 typedef struct {
   float* data;
   i64 height, width, channels;
 } wt_image;
 
-static inline i64 wt_elements(wt_image image) { return image.height * image.width * image.channels; }
+static inline i64 wt_elements(wt_image image) {
+  return image.height * image.width * image.channels;
+}
 
 static inline float* wt_pixel(wt_image image, i64 y, i64 x) {
   return image.data + (y * image.width + x) * image.channels;

@@ -20,7 +20,8 @@ static inline float mean_of(const float* x, i64 width, float centre, bool is_squ
       const float value = x[i + lane] - centre;
       sums[lane] += is_squared ? value * value : value;
     }
-  for (; i < width; ++i) sums[i % LANES] += is_squared ? (x[i] - centre) * (x[i] - centre) : x[i] - centre;
+  for (; i < width; ++i)
+    sums[i % LANES] += is_squared ? (x[i] - centre) * (x[i] - centre) : x[i] - centre;
 #pragma GCC unroll 5
   for (int half = LANES / 2; half; half /= 2)
     for (int lane = 0; lane < half; ++lane) sums[lane] += sums[lane + half];

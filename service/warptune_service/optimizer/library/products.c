@@ -87,7 +87,8 @@ static void convolve_in_tiles(wt_call* call, wt_image x, wt_image residual, wt_i
   WT_SCRATCH float* tiles = wt_borrow(call, (in_elements + 2 * out_elements) * sizeof(float));
   if (!tiles) return;
   in.data = tiles, added.data = in.data + in_elements, result.data = added.data + out_elements;
-  const items tile = {in.data, residual.data ? added.data : NULL, result.data, in_elements, out_elements};
+  const items tile = {in.data, residual.data ? added.data : NULL, result.data, in_elements,
+                      out_elements};
   for (wt_point at = origin; at.y < out.height; at.y += kept.y)
     for (at.x = 0; at.x < out.width; at.x += kept.x) {
       const wt_point corner = {(at.y - first.y) * height.stride, (at.x - first.x) * width.stride};

@@ -41,8 +41,12 @@ static size_t GetInputTypeCount(const OrtCustomOp* op) { return strlen(op->input
 static size_t GetOutputTypeCount(const OrtCustomOp* op) { return strlen(op->outputs); }
 static int GetInputType(const OrtCustomOp* op, size_t i) { return type_of(op->inputs[i]); }
 static int GetOutputType(const OrtCustomOp* op, size_t i) { return type_of(op->outputs[i]); }
-static int GetInputCharacteristic(const OrtCustomOp* op, size_t i) { return need_of(op->inputs[i]); }
-static int GetOutputCharacteristic(const OrtCustomOp* op, size_t i) { return need_of(op->outputs[i]); }
+static int GetInputCharacteristic(const OrtCustomOp* op, size_t i) {
+  return need_of(op->inputs[i]);
+}
+static int GetOutputCharacteristic(const OrtCustomOp* op, size_t i) {
+  return need_of(op->outputs[i]);
+}
 static int GetInputMemoryType(const OrtCustomOp* op, size_t i) { return WT_ORT_DEFAULT_MEMORY; }
 
 static OrtStatus* CreateKernelV2(const OrtCustomOp* op, const OrtApi* api,
@@ -89,7 +93,9 @@ static OrtStatus* create_domain(void* const* api) {
 
 OrtStatus* RegisterCustomOps(OrtSessionOptions* options, const OrtApiBase* base) {
   static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
-  const struct { WT_ORT_BASE(WT_DECLARE) }* const table = (const void*)base;
+  const struct {
+    WT_ORT_BASE(WT_DECLARE)
+  }* const table = (const void*)base;
   const OrtApi* const api = table->GetApi(WT_ORT_VERSION);
   if (!api) {
     __typeof__(ort.CreateStatus) const* const first_entry = (const void*)table->GetApi(1);

@@ -37,8 +37,8 @@ static bool map_packed_weights(void) {
   return true;
 }
 
-/* The original weights are part of the library's file. Dropping their pages is safe, since Linux
- * maps again the few that a kernel still reads, such as a bias. */
+/* The original weights are part of the library's file, so their pages can be dropped. Those of
+ * earlier layers are dropped again, since Linux maps the neighbours of a page that is read. */
 static void pack(const wt_layer* layer) {
   const char* const weights = wt_weights + layer->weights_at;
   layer->kernel->pack(weights, packed + layer->packed_at);
@@ -134,7 +134,8 @@ static void run_share(void* state, size_t share) {
   own->run(own->state, first, own->count * (i64)(share + 1) / own->shares);
 }
 
-void wt_parallel(wt_call* call, void (*run)(void*, i64, i64), void* state, i64 count, i64 elements) {
+void wt_parallel(wt_call* call, void (*run)(void*, i64, i64), void* state, i64 count,
+                 i64 elements) {
   const i64 shares = wt_min(wt_min(count, MOST_SHARES), count * elements / ELEMENTS_A_SHARE);
   if (shares <= 1)
     run(state, 0, count);
@@ -147,15 +148,16 @@ void wt_run_kernel(wt_call* call, const void* const* inputs, void* out, const i6
   const wt_layer* const layer = call->layer;
   WT_SCRATCH char* workspace = wt_borrow(call, layer->kernel->workspace_bytes(sizes));
   if (!workspace) return;
-  const char *const weights = wt_weights + layer->weights_at, *const own = packed + layer->packed_at;
-  layer->kernel->run(&(wt_arguments){weights, own, inputs, out, sizes, workspace, pool});
+  layer->kernel->run(
+      &(wt_arguments){packed + layer->packed_at, inputs, out, sizes, workspace, pool});
 }
 
 static void read_input(wt_call* call, size_t position, wt_tensor* tensor) {
   const OrtValue* value;
   OrtTensorTypeAndShapeInfo* info;
   size_t rank;
-  if (!succeeds(call, ort.KernelContext_GetInput(call->context, position, &value)) || !value) return;
+  if (!succeeds(call, ort.KernelContext_GetInput(call->context, position, &value)) || !value)
+    return;
   if (!succeeds(call, ort.GetTensorTypeAndShape(value, &info))) return;
   if (succeeds(call, ort.GetDimensionsCount(info, &rank)) && rank > WT_MOST_AXES)
     wt_fail(call, "an input has more than 16 axes");
@@ -170,7 +172,8 @@ static void read_input(wt_call* call, size_t position, wt_tensor* tensor) {
 float* wt_output(wt_call* call, int position, const wt_tensor* like) {
   OrtValue* value = NULL;
   void* data = NULL;
-  succeeds(call, ort.KernelContext_GetOutput(call->context, position, like->shape, like->rank, &value));
+  succeeds(call,
+           ort.KernelContext_GetOutput(call->context, position, like->shape, like->rank, &value));
   for (int axis = 0; axis < like->rank; ++axis)
     if (!like->shape[axis]) return NULL;
   if (value) succeeds(call, ort.GetTensorMutableData(value, &data));
@@ -178,7 +181,8 @@ float* wt_output(wt_call* call, int position, const wt_tensor* like) {
 }
 
 OrtStatus* wt_compute(const wt_layer* layer, OrtKernelContext* context, void (*compute)(wt_call*)) {
-  /* ONNX Runtime does not tell how many threads it has. It runs surplus shares one after another. */
+  /* ONNX Runtime does not tell how many threads it has. It runs surplus shares one after another.
+   */
   wt_call call = {.pool = {INT32_MAX, run_on_host}, .layer = layer, .context = context};
   size_t given = 0;
   succeeds(&call, ort.KernelContext_GetInputCount(context, &given));

@@ -24,7 +24,9 @@ typedef int OrtErrorCode, OrtMemType, ONNXTensorElementDataType;
 typedef int OrtCustomOpInputOutputCharacteristic;
 
 #define WT_DECLARE(position, name, result, parameters) result(*name) parameters;
-extern struct wt_api { WT_ORT_API(WT_DECLARE) } ort;
+extern struct wt_api {
+  WT_ORT_API(WT_DECLARE)
+} ort;
 
 /* A host's threads, as the kernels declare it. */
 typedef struct wt_pool {
@@ -34,7 +36,7 @@ typedef struct wt_pool {
 
 /* The arguments of one run of a tuned kernel. */
 typedef struct {
-  const char *weights, *packed;
+  const char* packed;
   const void* const* inputs; /* those that are not weights, in the signature's order */
   void* out;
   const i64* sizes;
@@ -51,8 +53,11 @@ typedef struct {
   void (*run)(const wt_arguments* call);
 } wt_kernel;
 
-/* A window's positions along one axis of an image. `size` is the one that the kernel was tuned for. */
-typedef struct { i64 size, taps, stride, dilation, pad_before, pad_after; } wt_axis;
+/* A window's positions along one axis of an image. `size` is the one that the kernel was tuned for.
+ */
+typedef struct {
+  i64 size, taps, stride, dilation, pad_before, pad_after;
+} wt_axis;
 
 typedef struct {
   i64 heads, kv_heads, head_dim;

@@ -1,17 +1,21 @@
 """`scaled_dot_product_attention` on our kernels."""
 
 import re
+from unittest import mock
 
 import pytest
 
 torch = pytest.importorskip("torch")
 wt = pytest.importorskip("warptune.torch")
 
+from torch.fx.experimental.proxy_tensor import make_fx  # noqa: E402
 from torch.nn.functional import scaled_dot_product_attention as sdpa  # noqa: E402
 
 from tests.pytorch import running  # noqa: E402
 from tests.pytorch.running import Model, assert_agrees, events, optimized  # noqa: E402
+from tests.workers.harness import target_of  # noqa: E402
 from warptune.torch import _backend, _tracing  # noqa: E402
+from warptune.torch._attention import find_attention  # noqa: E402
 
 pytestmark = running.NO_FALLING_BACK
 
@@ -21,6 +25,10 @@ def defaults():
     torch.manual_seed(0)
     with running.default_kernels(inductor=False, attention=True):
         yield
+
+
+def with_inductor():
+    return mock.patch.object(_backend, "compile_with_inductor", _tracing.compile_with_inductor)
 
 
 def ours(fast):
@@ -132,8 +140,45 @@ def test_inductor_calls_it_from_its_own_code():
         return torch.randn(batch, queries, 8), torch.randn(batch, 2, keys, 16), mask
 
     model = Model(attend, q=torch.nn.Linear(8, 64))
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(_backend, "compile_with_inductor", _tracing.compile_with_inductor)
+    with with_inductor():
         fast = optimized(model, inputs(2, 5, 9), more_examples=[inputs(3, 4, 6)])
     assert_agrees(fast, model, *inputs(5, 3, 700))
     assert not uses_pytorchs(fast, *inputs(5, 3, 700))
+
+
+def test_the_operators_that_pytorch_uses_on_a_gpu_are_read_too():
+    def attend(q, k, seen):
+        aten, hidden = torch.ops.aten, torch.scalar_tensor(-torch.inf)
+        bias = torch.where(seen, torch.scalar_tensor(0.0), hidden).expand(2, 4, 8, 8)
+        return (
+            aten._scaled_dot_product_flash_attention(q, k, k, 0.0, True, scale=0.5)[0],
+            aten._scaled_dot_product_efficient_attention(q, q, q, bias, False)[0],
+            aten._scaled_dot_product_cudnn_attention(q, k, k, None, False, 0.0, True)[0],
+        )
+
+    seen = torch.ones(2, 1, 8, 8, dtype=torch.bool)
+    graph = make_fx(attend, tracing_mode="fake")(heads(4, 8), heads(2, 8), seen).graph
+    found, _ = find_attention([], dict.fromkeys(graph.nodes, ""))
+    assert [each.workload.describe().removeprefix("attention ") for each in found] == [
+        "2x4/2x8x8x16 bhld float32 +scale=0.5 +causal",
+        "2x4x8x8x16 bhld float32 +bool mask bqk",
+        "2x4/2x8x8x16 bhld float32 +causal",
+    ]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("is_masked", [False, True])
+def test_on_a_gpu(is_masked):
+    def attend(_, q, k, v, mask):
+        options = {"attn_mask": mask} if is_masked else {"is_causal": True}
+        return sdpa(q, repeated(k), repeated(v), **options).transpose(1, 2).flatten(2)
+
+    def inputs(length):
+        tensors = (heads(count, length).cuda().half() for count in (4, 2, 2))
+        return (*tensors, torch.ones(2, 1, length, length, dtype=torch.bool, device="cuda").tril())
+
+    model = Model(attend)
+    with running.default_kernels(target_of("cuda").arch, attention=True), with_inductor():
+        fast = optimized(model, inputs(40), more_examples=[inputs(24)])
+    assert_agrees(fast, model, *inputs(296), tolerance=5e-2)
+    assert ours(fast), wt.explain(fast)

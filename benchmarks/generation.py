@@ -47,8 +47,9 @@ def optimized(name, arguments):
     torch.manual_seed(0)
     model = language_model(name, arguments.random_weights).to(arguments.device)
     inputs, start = prompt(model, SHORT_PROMPT), time.perf_counter()
+    settings = {"mode": arguments.mode, "one_graph": arguments.one_graph}
     fast = warptune.torch.optimize(
-        model, lambda m: reply(m, inputs), arguments.time_limit, mode=arguments.mode
+        model, lambda m: reply(m, inputs), arguments.time_limit, **settings
     )
     return model, fast, inputs, time.perf_counter() - start
 

@@ -67,6 +67,15 @@ def test_identical_blocks_share_their_graphs_and_packed_weights(capfd):
     assert float(re.search(r"([\d.]+)x their parameters", report)[1]) < 1.5
 
 
+def test_one_graph_holds_all_of_the_blocks(monkeypatch):
+    monkeypatch.setattr("warptune.torch._preparing.expected_calls", lambda *_: [])  # to be quick
+    model, prompt = running.tiny_llama(2), torch.randint(3, 64, (1, 5))
+    fast = optimized(model, lambda m: m.generate(prompt, max_new_tokens=3), one_graph=True)
+    assert_generates_alike(fast, model, prompt[:, :4])
+    assert "LlamaForCausalLM, 5 calls: warptune runs 9 of" in wt.explain(fast)
+    assert_all_was_prepared(fast)
+
+
 def test_an_encoder_and_a_decoder_both_run_on_our_kernels():
     sizes = {"d_model": 16, "d_kv": 8, "d_ff": 24, "num_layers": 1, "num_heads": 2}
     config = transformers.T5Config(vocab_size=32, decoder_start_token_id=0, **sizes)

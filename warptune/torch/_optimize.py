@@ -29,6 +29,7 @@ def optimize(
     more_examples: Sequence[Any] = (),
     mode: str | None = None,
     options: Mapping[str, Any] | None = None,
+    one_graph: bool = False,
     drop_originals: bool = False,
     quantize: Precision | None = None,
 ) -> torch.nn.Module:
@@ -38,6 +39,7 @@ def optimize(
     takes the model and uses it. Layers that have no record are tuned, within `time_limit_s` in all;
     0 tunes nothing. `mode` and `options` are those of `torch.compile`. `drop_originals` frees the
     weights that were packed, after which only prepared calls run, and `model` itself does not.
+    `one_graph` leaves no Python between a model's blocks, but may take minutes to compile.
     `quantize`, int8 or int4, rounds the products' weights and inputs; `explain` gives the effect.
     """
     from warptune.torch._backend import Backend
@@ -54,7 +56,9 @@ def optimize(
     if drop_originals:
         settings = replace(settings, prefers_ours=True)
     on_gpu = any(each.is_cuda for each in model.parameters())
-    runner = Runner(model, find_regions(model, settings.replays and on_gpu), Backend(settings))
+    runner = Runner(
+        model, find_regions(model, one_graph or (settings.replays and on_gpu)), Backend(settings)
+    )
     fast = make_proxy(model, {each: runner.forward_of(each) for each in runner.regions}, runner)
     with torch.no_grad(), evaluating(model):
         preparation = Preparation(fast, runner, list(map(as_function, (example, *more_examples))))

@@ -21,7 +21,7 @@ from warptune_workers.timing import wait_for_spinning_threads
 CASE = "smollm2-int4"
 PROMPTS, DECODED, CONTEXT = (128, 1500), 32, 2048
 _ROUNDS = {128: 5, 1500: 2}
-_TOLERANCE = 0.7  # of the logits: each peer quantizes in its own way, and unrelated ones give 1.4
+_TOLERANCE = 0.2  # of the logits, since each runtime rounds in its own way
 
 _OPEN_AND_RUN = f"""
 import sys, time, onnxruntime_genai as genai

@@ -57,6 +57,15 @@ def test_the_standard_operator_is_replaced_with_its_boolean_mask(graph):
     assert_agree(path, folder, example | {"mask": (example["mask"] > 0) | np.eye(5, dtype=bool)})
 
 
+@pytest.mark.parametrize(("corner", "mask"), [(0, ""), (-5, " +additive mask qk")])
+def test_a_constant_mask_is_left_out_only_if_it_is_all_zeros(graph, corner, mask):
+    body = """k = Transpose<perm = [0, 1, 3, 2]>(q) s = MatMul(q, k) m = Add(s, mask)
+        p = Softmax(m) y = MatMul(p, q)"""
+    path = graph("float[1,2,4,8] q", body, mask=np.diag([corner, 0.0, 0.0, 0.0]))
+    ((name, _, choice),) = optimize(path)[1].layers
+    assert name.endswith(f"+scale=1{mask}") and choice.why_not is None
+
+
 def test_a_softmax_over_the_queries_is_no_attention(graph):
     body = "s = MatMul(q, k) p = Softmax<axis = 2>(s) o = MatMul(p, q) y = MatMul(o, w)"
     path = graph("float[1,2,8,8] q, float[1,2,8,8] k", body, w=signed(8, 8))

@@ -14,7 +14,17 @@ import pytest
 
 from tests.needs import require
 from tests.optimizer.optimizing import CPU, drawn, optimize, session, signed
+from warptune.internal.bundle import Bundle
+from warptune_compiler.build import build
+from warptune_compiler.targets import parse_target
+from warptune_service.importers.onnx_model.axes import choose_axes
+from warptune_service.importers.onnx_model.graph import Graph
+from warptune_service.importers.onnx_model.loading import load
+from warptune_service.importers.options import ModelOptions
 from warptune_service.optimizer import library
+from warptune_service.optimizer.layers import Layers
+from warptune_service.optimizer.library.binding import for_host_threads
+from warptune_service.optimizer.replacement import Names
 
 ROOT = Path(__file__).parents[2]
 HEADERS = ROOT / ".tools/onnxruntime/include/onnxruntime/core/session"
@@ -97,6 +107,22 @@ def test_a_c_program_opens_it_and_an_older_cpu_is_told_why_not(small, headers, t
     assert re.search("kernels need avx\\w+, which this CPU lacks", on_older)
 
 
+@pytest.mark.parametrize(
+    ("compiler", "isa", "lacked"),
+    [("clang", "avx512", "avx512bw"), ("aarch64-linux-gnu-gcc", "neon", "the int8 dot product")],
+)
+def test_other_compilers_and_cpus_build_it(graph, tmp_path, monkeypatch, compiler, isa, lacked):
+    if platform.machine() != "x86_64":
+        pytest.skip("needs an x86 CPU")
+    monkeypatch.setenv("CC", require(shutil.which(compiler), compiler))
+    path = graph("float[4,64] x", "y = MatMul(x, w)", w=(64, 16))
+    graph = Graph(model := load(path), choose_axes(model, ModelOptions()))
+    (call,) = (x.call for x in Layers(graph, Names.of(model), [], "int8").replacements)
+    bundle = build(call.workload, parse_target({"kind": "cpu", "isa": isa, "int8_dot": True}))
+    library.LibraryBuilder({call.workload: bundle}, tmp_path).build([call], tmp_path / "ops.so")
+    assert f"kernels need {lacked}, which".encode() in (tmp_path / "ops.so").read_bytes()
+
+
 @pytest.mark.parametrize("threads", [1, 3])
 def test_concurrent_runs_use_only_the_sessions_threads(small, threads):
     examples = [drawn(x=(rows, 256)) for rows in range(1, 200, 7)]
@@ -125,6 +151,16 @@ def test_sessions_share_one_packed_copy_and_the_originals_are_dropped(graph):
     assert mapped.rss < size / 4 < size < mapped.size
     del second
     np.testing.assert_array_equal(session(folder).run(None, inputs), expected)
+
+
+def test_a_record_of_an_earlier_release_is_built_for_the_sessions_threads():
+    stored = Bundle.read(ROOT / "tests/fixtures/cpu_fixed_threads.wtk")
+    rebuilt = for_host_threads(stored)
+    assert rebuilt.manifest.workload == stored.manifest.workload
+    assert [x["template"] for x in rebuilt.manifest.schedules] == [
+        x["template"] for x in stored.manifest.schedules
+    ]
+    assert b"wt_pool" in rebuilt.files["kernel.c"] and for_host_threads(rebuilt) is rebuilt
 
 
 def test_a_graph_refuses_another_models_library(small, graph, tmp_path):

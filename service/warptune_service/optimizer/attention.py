@@ -19,6 +19,7 @@ from warptune.operators.attention import Attention
 from warptune_service.importers.onnx_model.graph import Graph
 from warptune_service.importers.onnx_model.loading import attributes, operator, values_read
 from warptune_service.optimizer.replacement import Call, Names, Replacement, Writer
+from warptune_service.optimizer.weights import constant
 
 _Size = tuple[int, ...]  # an axis's size at each of the model's sizes that were tried
 _SWAP = [0, 2, 1, 3]  # between bhld and blhd
@@ -75,6 +76,8 @@ class WrittenAttention:
         _require(graph.dtype(scores) == "float32" and len(graph.sizes(scores)) == 4)
         _require(axis in (-1, 3))
         before, factor, mask = self._scores(scores)
+        if mask and graph.is_constant(mask) and not constant(graph, mask).any():
+            mask = None  # an exporter writes zeros for a model that has no mask
         after = self._weighted_sum(softmax.output[0])
         batch, heads, queries, keys = graph.sizes(scores)
         head_dim = graph.sizes(before[0].input[0])[-1]

@@ -39,9 +39,17 @@ class GenAiFolder:
             providers = [
                 name for each in self._options.get("provider_options", ()) for name in each
             ]
+            parts = (
+                x for x in described.values() if isinstance(x, dict) and x is not self._decoder
+            )
+            nested = [each["filename"] for each in parts if "/" in each.get("filename", "")]
         except (KeyError, TypeError, ValueError, AttributeError) as error:
             cause = f"does not describe a decoder in one file: {type(error).__name__}: {error}"
             raise InputError(str(folder / CONFIG_FILE), cause) from None
+        if nested:
+            raise InputError(
+                str(folder), f"has {nested[0]} in a subfolder, which would not be copied"
+            )
         if others := [name for name in providers if name.lower() != "cpu"]:
             cause = (
                 f"was built for {others[0]}, and `optimize` is for the CPU: build it with -e cpu"

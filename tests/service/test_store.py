@@ -270,10 +270,14 @@ def test_the_first_releases_bundle_and_archive_still_load(database):
     assert take_in(database, FIXTURES / "archive_1.zip") == (1, 0)
 
 
-def test_the_second_releases_files_still_open(database, tmp_path):
+@pytest.mark.parametrize(
+    ("archive", "stored"),
+    [("archive_2.zip", "revision_0004.db"), ("archive_3.zip", "revision_0005.db")],
+)
+def test_later_releases_files_still_open(database, tmp_path, archive, stored):
     in_emulator("sm_80", run_bundle, (FIXTURES / "format_2.wtk").read_bytes())
-    assert take_in(database, FIXTURES / "archive_2.zip") == (1, 0)
-    with closing(Database(str(shutil.copy(FIXTURES / "revision_0004.db", tmp_path)))) as old:
+    assert take_in(database, FIXTURES / archive) == (1, 0)
+    with closing(Database(str(shutil.copy(FIXTURES / stored, tmp_path)))) as old:
         service = TuningService(old, own_devices())
         task = service.task(1)
         assert look_up(service, task.workload, "emulator:sm_80") == ("exact", task.best.latency_us)

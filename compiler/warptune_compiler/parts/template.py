@@ -47,8 +47,8 @@ class Template(ABC, Generic[W, T]):
     tensor_cores: ClassVar[bool] = False  # so float32 runs as TF32
 
     def __init__(self, workload: W, target: T) -> None:
-        self.workload = workload
-        self.target = target
+        self.workload: W = workload
+        self.target: T = target
 
     @classmethod
     def applies(cls, workload: W, target: T) -> bool:

@@ -152,6 +152,10 @@ class Matrix(Operand[Dense]):
         source = self.view.at(at.batch, at.row + row, at.k + offset, half)
         return source, (at.row + row < at.rows) & (at.k + offset < at.k_end)
 
+    def viewing(self, view: Dense) -> Matrix:
+        """An operand of the same kind, over another view."""
+        return Matrix(view)
+
     def element(self, batch: Expr, row: Expr, k: Expr) -> tuple[Ref, Expr]:
         """An element of a matrix along k, and whether it is inside."""
         _, rows, length = self.view.tensor.shape
@@ -175,6 +179,9 @@ class Permuted(Matrix):
     @cached_property
     def run(self) -> int:
         return 1
+
+    def viewing(self, view: Dense) -> Matrix:
+        return Permuted(view, self.order)
 
     def locate(self, at: Window, row: Expr, tile_rows: int, offset: Expr) -> tuple[Ref, Expr]:
         assert self.order is not None

@@ -100,7 +100,7 @@ class Repacking:
         length, (batch, outer, _) = view.contiguous, given.shape
         pitch, lines = ceil_div(length, run) * run, batch * outer * parts
         copy = self._b.workspace(f"padded_{name}", given.type, [batch, outer, pitch * parts])
-        flat = replace(operand, view=Dense(given.reshape(1, lines, length), k_major=True))
+        flat = operand.viewing(Dense(given.reshape(1, lines, length), k_major=True))
 
         def source(line: Expr, element: Expr) -> tuple[Ref, Expr]:
             return flat.element(const(0), line, element)

@@ -76,7 +76,8 @@ class StagedWriter:
             if self._residual:
                 self.wait()
                 self._load_residual(self._residual, corner)
-            finish_in_place(b, self._result, runs, corner, self._residual and self._read_pair)
+            residual = self._read_pair if self._residual else None
+            finish_in_place(b, self._result, runs, corner, residual)
             if not self._residual:
                 self.wait()
             if self._map is not None and self._layout.type != F32:

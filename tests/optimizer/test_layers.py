@@ -66,6 +66,15 @@ def test_gemms_keep_their_factors_reshapes_and_computed_weights(graph):
     assert_agree(path, folder, drawn(x=(1, 4, 16)), drawn(x=(3, 5, 16)))
 
 
+def test_joined_products_that_wait_for_each_others_shape_are_left(graph):
+    body = """p = MatMul(x, w) z = MatMul(x, u) shape = Shape(z) y = Reshape(p, shape)
+        last = MatMul(y, w)"""
+    path = graph("float[4,16] x", body, outputs="last z", w=signed(16, 16), u=(16, 16))
+    folder, report = optimize(path)
+    assert report.notes[0].startswith("left 2 x MatMul to ONNX Runtime: the shape of one")
+    assert_agree(path, folder, drawn(x=(4, 16)))
+
+
 def test_what_holds_only_at_the_given_sizes_is_not_fused(graph):
     """At a batch of 1 the sum looks like a residual, and the factor like a constant."""
     body = """p = MatMul(one, w) y = Add(p, x) q = MatMul(x, w)

@@ -13,7 +13,7 @@ import psutil
 import pytest
 
 from tests.needs import require
-from tests.optimizer.optimizing import CPU, drawn, optimize, session, signed
+from tests.optimizer.optimizing import CPU, assert_agree, drawn, optimize, session, signed
 from warptune.internal.bundle import Bundle
 from warptune_compiler.build import build
 from warptune_compiler.targets import parse_target
@@ -151,6 +151,14 @@ def test_sessions_share_one_packed_copy_and_the_originals_are_dropped(graph):
     assert mapped.rss < size / 4 < size < mapped.size
     del second
     np.testing.assert_array_equal(session(folder).run(None, inputs), expected)
+
+
+def test_layers_with_equal_weights_share_them(graph):
+    body = "a = MatMul(x, w) b = MatMul(a, u) y = MatMul(b, w)"
+    path = graph("float[4,512] x", body, w=signed(512, 512), u=signed(512, 512).T)
+    folder, _ = optimize(path)
+    assert (folder / library.LIBRARY_FILE).stat().st_size // (512 * 512 * 4) == 2
+    assert_agree(path, folder, drawn(x=(4, 512)))
 
 
 def test_a_record_of_an_earlier_release_is_built_for_the_sessions_threads():

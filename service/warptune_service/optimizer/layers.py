@@ -18,6 +18,7 @@ from warptune_service.importers.onnx_model.graph import Graph
 from warptune_service.importers.onnx_model.layers import find_layers
 from warptune_service.importers.onnx_model.loading import attributes
 from warptune_service.optimizer.replacement import Call, Names, Replacement, Writer, fixed_sizes
+from warptune_service.optimizer.rewriting import needed_nodes
 from warptune_service.optimizer.weights import Weights
 
 _ROUNDING_TOLERANCE = 0.03  # two ways to round the same activations differ by this at most
@@ -25,7 +26,7 @@ _QUANTIZING_TOLERANCES = {8: 0.1, 4: 0.4}  # by bits; far more than is lost, far
 
 
 class Layers:
-    """`left` counts the products that cannot be replaced, by operator and reason.
+    """`left` lists the products that cannot be replaced, each with the reason.
 
     `packed` lists values that attention reads side by side, so that their products are joined in
     that order. `precision` is what float32 products are rounded to.
@@ -90,6 +91,9 @@ class Layers:
             raise Unsupported("a kernel would do only a part of one node's work")
         if len({self._graph.branch(each) for each in nodes}) > 1:
             raise Unsupported("what follows it is inside a branch of an If")
+        shapes = [name for x in covered if x.op == "reshape" for name in x.source.input[1:]]
+        if set(map(id, nodes)) & set(map(id, needed_nodes(self._graph.producers, shapes))):
+            raise Unsupported("the shape of one of its results is read from another")
         return nodes
 
     def _convolution(self, layer: Layer, stored: Conv2d, weights: Weights, write: Writer) -> Call:

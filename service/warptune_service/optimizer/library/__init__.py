@@ -12,18 +12,16 @@ import re
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import IO, Any
-
-import numpy as np
+from typing import Any
 
 from warptune.internal.bundle import Bundle
-from warptune.internal.dtypes import numpy_dtype
 from warptune.internal.export import c_templates, cpu_features
 from warptune.internal.host import host_cpu
 from warptune.internal.route import WORKSPACE_ALIGN
 from warptune.workloads import Workload
 from warptune_compiler.toolchain import cc
 from warptune_service.optimizer.library.binding import BoundKernel
+from warptune_service.optimizer.library.weight_file import WeightFile
 from warptune_service.optimizer.replacement import Call
 
 LIBRARY_FILE = "libwarptune_ops.so"
@@ -66,28 +64,23 @@ class LibraryBuilder:
     def _write_model(
         self, calls: Sequence[Call], kernels: Mapping[Workload, BoundKernel], needs: dict[str, Any]
     ) -> str:
-        layers, packed_bytes = [], 0
-        with (self._folder / "weights.bin").open("w+b") as weights:
-            for call in calls:
-                places = {"weights_at": weights.tell(), "packed_at": packed_bytes}
-                fields = {"name": _c_string(call.node.name), **places, **call.parameters}
+        with (self._folder / "weights.bin").open("wb") as file:
+            weights = WeightFile(file)
+            layers = [{"name": _c_string(each.node.name), **each.parameters} for each in calls]
+            for fields, call in zip(layers, calls, strict=True):
                 if call.workload:
                     fields["kernel"] = f"&kernel_{list(kernels).index(call.workload)}"
-                    _write_weights(weights, kernels[call.workload], call)
-                    packed_bytes += kernels[call.workload].packed_bytes
-                layers.append(fields)
-            weights.seek(0)
-            digest = hashlib.file_digest(weights, "sha256")
+                    fields |= weights.add(kernels[call.workload], call.weights())
         templates = c_templates(_HERE)
         templates.filters["initializer"] = _initializer
         source = templates.get_template("model.c.jinja").render(
             needs,
             kernels=kernels.values(),
             layers=layers,
-            packed_bytes=packed_bytes,
+            packed_bytes=weights.packed_bytes,
             align=WORKSPACE_ALIGN,
         )
-        digest.update(source.encode())
+        digest = hashlib.sha256(b"".join([source.encode(), *weights.digests]))
         domain = f"warptune.{digest.hexdigest()[:16]}"
         (self._folder / "model.c").write_text(f'{source}const char wt_domain[] = "{domain}";\n')
         return domain
@@ -123,14 +116,6 @@ def _needs(targets: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
     if target.get("int8_dot"):
         tests["the int8 dot product"] = "wt_has_int8_dot()"
     return {"target": target, "tests": tests}
-
-
-def _write_weights(file: IO[bytes], kernel: BoundKernel, call: Call) -> None:
-    arrays = call.weights()
-    for spec in kernel.weights:
-        array = np.ascontiguousarray(arrays[spec.name], numpy_dtype(spec.dtype))
-        file.write(array.reshape(spec.shape_at({})).data)
-        file.write(bytes(-array.nbytes % WORKSPACE_ALIGN))
 
 
 def _c_string(name: str) -> str:

@@ -42,6 +42,7 @@ static bool map_packed_weights(void) {
 static void pack(const wt_layer* layer) {
   const char* const weights = wt_weights + layer->weights_at;
   layer->kernel->pack(weights, packed + layer->packed_at);
+  wt_is_packed[layer->weights_number] = true;
   const char* const start = wt_weights + -(uintptr_t)wt_weights % sysconf(_SC_PAGESIZE);
   const i64 bytes = weights + layer->kernel->weight_bytes - start;
   if (bytes > 0) madvise((void*)start, bytes, MADV_DONTNEED);
@@ -58,8 +59,7 @@ OrtStatus* wt_open_layer(const OrtKernelInfo* info, const wt_layer** layer) {
   const bool is_mapped = open_layers || map_packed_weights();
   if (is_mapped) {
     ++open_layers;
-    if ((*layer)->kernel && !wt_is_packed[index]) pack(*layer);
-    wt_is_packed[index] = true;
+    if ((*layer)->kernel && !wt_is_packed[(*layer)->weights_number]) pack(*layer);
   }
   pthread_mutex_unlock(&weights_lock);
   return is_mapped ? NULL : ort.CreateStatus(WT_ORT_FAIL, "warptune: no memory for the weights");

@@ -73,6 +73,7 @@ typedef struct {
 typedef struct {
   const char* name;
   const wt_kernel* kernel; /* null for an operator that has none */
+  i64 weights_number;      /* the same for layers that share their weights */
   i64 weights_at, packed_at;
   i64 in_channels, out_channels;
   bool has_residual;
@@ -87,7 +88,7 @@ extern const char wt_domain[];
 extern const char* const wt_weights;
 extern const wt_layer wt_layers[];
 extern const i64 wt_layer_count, wt_packed_bytes;
-extern bool wt_is_packed[];
+extern bool wt_is_packed[]; /* by `weights_number` */
 const char* wt_missing_instructions(void);
 
 enum { WT_MOST_AXES = 16, WT_MOST_INPUTS = 9 };

@@ -19,7 +19,6 @@ from model_cases import MINILM, RESNET, Plain, load, transformers
 from warptune.internal.host import host_cpu
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
-sys.modules["openvino_telemetry"] = None  # OpenVINO then takes its stub, which sends nothing
 
 BERT, VIT = "google-bert/bert-base-uncased", "google/vit-base-patch16-224"
 LIBRARY = "libwarptune_ops.so"
@@ -112,6 +111,7 @@ def onnx_runtime(inputs, path, *libraries):
 
 def open_vino(inputs, path):
     """It is held to float32, which it would leave by itself on a CPU with bfloat16."""
+    sys.modules["openvino_telemetry"] = None  # OpenVINO then takes its stub, which sends nothing
     import openvino
 
     settings = {"INFERENCE_PRECISION_HINT": "f32", "INFERENCE_NUM_THREADS": host_cpu().threads}

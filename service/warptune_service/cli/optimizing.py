@@ -107,8 +107,8 @@ def _tune(
 ) -> None:
     missing = [each for each in counts.items() if not service.lookup(each[0], target, False)]
     if missing:
-        budget = {"target": target, "time_limit_s": limit_s, "name": name[:200]}
-        run_to_end(service, [service.submit_job(missing, **budget).summary])
+        job = service.submit_job(missing, target=target, time_limit_s=limit_s, name=name[:200])
+        run_to_end(service, [job.summary])
 
 
 def _bundle(service: Client | Embedded, found: api.Lookup) -> Bundle:

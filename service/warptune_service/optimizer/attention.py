@@ -89,30 +89,53 @@ class WrittenAttention:
         replaced = [*q.nodes, *k.nodes, *v.nodes, *before, softmax, *after]
         _require(len({graph.branch(each) for each in replaced}) == 1)
 
-        extents = graph.shape(scores)
-        fields = {"batch": extents[0].size, "q_length": extents[2].size, "dtype": "float32"}
-        fields |= {"heads": _fixed(heads), "head_dim": _fixed(head_dim)}
-        fields |= self._mask_fields(mask, scores)
-        scale = factor * q.factor * k.factor  # an exporter may round its root, and apply it twice
-        if not math.isclose(scale, _fixed(head_dim) ** -0.5, rel_tol=_FLOAT32_ROUNDING):
-            fields["scale"] = scale
-        result, inputs = after[-1].output[0], [q.name, k.name, v.name]
-        write = Writer(self._names, result, graph.model.opsets[""])
-        if queries == keys and self._are_projections([q, k, v], (batch, queries)):
+        fields = self._fields(scores, _fixed(head_dim), factor * q.factor * k.factor, mask)
+        call, nodes = self._call(fields, [q, k, v], scores, mask, after[-1].output[0])
+        return Replacement(call, nodes, replaced, [after[-1].output[0]])
+
+    def _fields(self, scores: str, head_dim: int, scale: float, mask: str | None) -> dict[str, Any]:
+        """Those of the workload, but for its layouts and its keys."""
+        batch, _, queries, _ = self._graph.shape(scores)
+        # An exporter may round the root of the default scale, and apply that twice.
+        is_default = math.isclose(scale, head_dim**-0.5, rel_tol=_FLOAT32_ROUNDING)
+        return {
+            "batch": batch.size,
+            "heads": _fixed(self._graph.sizes(scores)[1]),
+            "q_length": queries.size,
+            "head_dim": head_dim,
+            "scale": None if is_default else scale,
+            "dtype": "float32",
+            **self._mask_fields(mask, scores),
+        }
+
+    def _call(
+        self,
+        fields: dict[str, Any],
+        qkv: list[_Operand],
+        scores: str,
+        mask: str | None,
+        result: str,
+    ) -> tuple[Call, list[Any]]:
+        """Our call, and all of the nodes that give `result`."""
+        (q, k, _), inputs = qkv, [each.name for each in qkv]
+        batch, _, queries, keys = self._graph.sizes(scores)
+        write = Writer(self._names, result, self._graph.model.opsets[""])
+        if queries == keys and self._are_projections(qkv, (batch, queries)):
             workload = Attention.model_validate(fields | {"layout": "packed"})
             self.packed.append(inputs)
             inputs = [write("Concat", *inputs, axis=self._joined_axis(q.name)), "", ""]
         else:
-            layouts = {"layout": q.layout, "kv_layout": k.layout, "kv_length": extents[3].size}
-            workload = Attention.model_validate(fields | layouts)
+            layouts = {"layout": q.layout, "kv_layout": k.layout}
+            length = {"kv_length": self._graph.shape(scores)[3].size}
+            workload = Attention.model_validate(fields | layouts | length)
         ours = write.ours("Attention", *inputs, mask or "")
         if q.layout == "bhld":
             write("Identity", ours.output[0], result=result)
         else:
             write("Transpose", ours.output[0], result=result, perm=_SWAP)
         dimensions = DIMENSIONS if workload.kv_length else DIMENSIONS[:2]
-        call = Call(ours, [4], {"attention": parameters_of(workload)}, workload, dimensions)
-        return Replacement(call, write.nodes, replaced, [result])
+        parameters = {"attention": parameters_of(workload)}
+        return Call(ours, [4], parameters, workload, dimensions), write.nodes
 
     def _scores(self, name: str) -> tuple[list[Any], float, str | None]:
         """The nodes from the first MatMul on, their factor, and the mask that they add."""
@@ -137,7 +160,9 @@ class WrittenAttention:
     def _scaling(self, name: str) -> tuple[str, float] | None:
         """The value that this one is a multiple or a copy of, and the factor."""
         graph, node = self._graph, self._graph.producers.get(name)
-        op = node and operator(node)
+        if node is None:
+            return None
+        op = operator(node)
         if op in ("Identity", "Cast") and graph.dtype(node.input[0]) == graph.dtype(name):
             return node.input[0], 1.0
         orders = {"Mul": [(0, 1), (1, 0)], "Div": [(0, 1)]}.get(op, [])
@@ -182,12 +207,13 @@ class WrittenAttention:
         factor, nodes = 1.0, list[Any]()
         while groups is not None:
             yield name, "".join(groups), factor, nodes
-            node = self._graph.producers.get(name)
+            if (node := self._graph.producers.get(name)) is None:
+                return
             if scaling := self._scaling(name):
                 factor *= scaling[1]
-            elif node and operator(node) == "Transpose" and "perm" in attributes(node):
+            elif operator(node) == "Transpose" and "perm" in attributes(node):
                 groups = [x for _, x in sorted(zip(attributes(node)["perm"], groups, strict=True))]
-            elif node and operator(node) == "Reshape":
+            elif operator(node) == "Reshape":
                 groups = _grouped("".join(groups), sizes, self._graph.sizes(node.input[0]))
             else:
                 return

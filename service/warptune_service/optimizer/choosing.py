@@ -50,7 +50,7 @@ class Chooser:
         self._domain = builder.build(self._calls, self._library)
 
     def choose(self, replacement: Replacement, timer: Timer, takes_slower: bool) -> Choice:
-        times = []
+        times: list[list[float]] = []
         for given in replacement.examples or [{}] * len(self._graph.ends):
             end = self._graph.ends[min(len(times), len(self._graph.ends) - 1)]
             try:

@@ -113,4 +113,5 @@ def _up_to(size: int) -> Size:
 def _dtype(value: Any) -> np.dtype[Any]:
     if not value.type.tensor_type.elem_type:
         raise InputError("model", f"its input {value.name} is not a tensor")
-    return np.dtype(helper.tensor_dtype_to_np_dtype(value.type.tensor_type.elem_type))
+    dtype: np.dtype[Any] = helper.tensor_dtype_to_np_dtype(value.type.tensor_type.elem_type)
+    return dtype

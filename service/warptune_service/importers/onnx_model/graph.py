@@ -119,8 +119,9 @@ class Graph:
         """Its value, if it is one real number that is the same at every size."""
         arrays = (_at(each, name).constant for each in self._runs)
         first, *rest = (x.item() if x is not None and x.size == 1 else None for x in arrays)
-        is_number = isinstance(first, int | float) and not math.isnan(first)
-        return float(first) if is_number and all(each == first for each in rest) else None
+        if not isinstance(first, int | float) or math.isnan(first):
+            return None
+        return float(first) if all(each == first for each in rest) else None
 
     def _varied(self, sizes: Mapping[str, int]) -> list[dict[str, Inferred]]:
         """The values with each axis changed alone, then with those that change only together."""

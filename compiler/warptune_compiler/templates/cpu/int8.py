@@ -142,6 +142,8 @@ class _Kernel:
             top = b.let("top", block // panels * block_rows)
             strips = [self._weights.strip(tile, column, j) for j in range(tile.vectors)]
             for row in b.loop("row", minimum(top + block_rows, m), top, tile.rows):
+                for i in range(tile.rows):
+                    self._output.prefetch(row + i, column, tile.columns)
                 outputs = b.local("outputs", simd.type, [tile.rows, tile.vectors], fill=simd.zero)
                 for group in b.loop("group", self._weights.groups):
                     for segment in self._a.each_segment(group):

@@ -40,6 +40,7 @@ SANITIZER_FLAGS = (
     "--padding=32",  # so that a stray access cannot land in the next allocation
 )
 _NAMES_GPU_TESTS = re.compile(r"mark\.gpu\b|import[^\"]*?\b(GPU|CUDA_TARGETS|TARGETS)\b")
+_MODELS = ("resnet-50", "minilm-128", "smollm2-decoding")
 _NO_TESTS = 5  # pytest's exit status
 _LEAST_STEP_S = 5
 _CLOSING_S = 3  # kept back for the table
@@ -91,7 +92,8 @@ class Run:
 
     def models(self, end):
         command = [sys.executable, ROOT / "benchmarks/models.py", "--device", "cuda"]
-        command.append("--random-weights")  # there is no network to fetch checkpoints from
+        # There is no network to fetch checkpoints from, and no time for the `generate` cases.
+        command += ["--random-weights", "--only", *_MODELS]
         return self._check("models", [*command, "--time-limit", _MODEL_LIMIT_S], end)
 
     def print_table(self, end):

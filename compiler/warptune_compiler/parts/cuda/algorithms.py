@@ -99,7 +99,7 @@ class _Direct(Algorithm[D]):
     def _repacked(self, repacking: Repacking, product: GpuProduct) -> GpuProduct: ...
 
     def alignment(self) -> Mapping[str, int]:
-        workload = self._workload
+        workload: FusedWorkload = self._workload
         names = (spec.shape[-1] for spec in (*workload.inputs, workload.output))
         run = 16 // DTYPES[workload.dtype].bytes
         return {split_extent(name)[1]: run for name in names if isinstance(name, str)}

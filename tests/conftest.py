@@ -1,8 +1,11 @@
 import os
 import tempfile
+from collections import Counter
 from functools import cache
 
 import pytest
+
+FEW_LONG_TESTS = ("test_fleet.py", "test_docs.py")
 
 
 def pytest_configure(config):
@@ -18,7 +21,6 @@ def pytest_configure(config):
     os.environ["ORT_DISABLE_TELEMETRY"] = "1"
     # Tests share the cores, and an idle OpenMP thread would spin on one.
     os.environ.setdefault("OMP_WAIT_POLICY", "passive")
-    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
 
 @cache
@@ -31,6 +33,12 @@ def has_gpu():
 def pytest_xdist_auto_num_workers():
     """One more than the cores, since the service's tests spend much of their time waiting."""
     return len(os.sched_getaffinity(0)) + 1
+
+
+def pytest_collection_modifyitems(items):
+    """Long files go first, so that no process is left with one at the end."""
+    counts = Counter(item.path for item in items)
+    items.sort(key=lambda item: (item.path.name not in FEW_LONG_TESTS, -counts[item.path]))
 
 
 def pytest_runtest_setup(item):

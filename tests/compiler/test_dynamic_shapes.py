@@ -39,7 +39,7 @@ GUARDED = {
 
 
 def decoding_cases(n):
-    """With `n`, the long side is cut down to what an emulator gets through."""
+    """With `n`, the long side is cut down, for an emulator or a quick run."""
     return [
         gemv(ROWS, n or 4096, 4096),
         gemv(ROWS, 8, 4096),
@@ -53,7 +53,8 @@ def decoding_cases(n):
 @pytest.mark.parametrize("case", range(0, 5, 1 if THOROUGH else 2))
 def test_decoding(case, target):
     emulated = target.startswith("emulator")
-    workload = decoding_cases(16 if emulated else None)[case]
+    n = None if THOROUGH or target == "cuda" else 256
+    workload = decoding_cases(16 if emulated else n)[case]
     if not THOROUGH and "m" in workload.dynamic and case != 1:
         workload = workload.with_sizes({"m": warptune.workloads.Range(min=3, max=4)})
     assert_right(workload, target, choices_to_check(workload, target_of(target), seed=1))

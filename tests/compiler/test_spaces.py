@@ -65,7 +65,8 @@ def test_a_prime_size_has_a_full_space():
     prime, power = (
         search_space(matmul(n, n, n, "float16"), target).families[0].knobs for n in (251, 256)
     )
-    assert prime[:7] == power[:7]
+    same = {a.name for a, b in zip(prime, power, strict=True) if a == b}
+    assert same >= {"tile_m", "tile_n", "tile_k", "warps_m", "warps_n", "warps_k", "stages"}
 
 
 def test_strict_float32_never_runs_on_tensor_cores():

@@ -76,7 +76,9 @@ def test_sampled_schedules(workload, target):
 def test_the_samples_reach_every_template():
     target = target_of("emulator:sm_90")
     reached = {f.name for w in SAMPLED for f in search_space(w, target).families}
-    assert reached == {kind.name for kind in cuda.TEMPLATES if Attention not in kind.operators}
+    products = {kind.name for kind in cuda.TEMPLATES if Attention not in kind.operators}
+    in_8_bits = {name for name in products if name.startswith(("scaled_", "widened_"))}
+    assert reached == products - in_8_bits  # those have a test file of their own
 
 
 def random_workload(rng):

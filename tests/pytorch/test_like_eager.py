@@ -300,8 +300,8 @@ def test_a_model_with_a_graph_break_runs_on_our_kernels(x):
 def test_a_wrong_result_on_the_example_brings_back_the_original(x, monkeypatch):
     stored = _binding.LayerKernel._stored
 
-    def one_wrong(self, constants):
-        weight, bias = stored(self, constants)
+    def one_wrong(self, constants, device):
+        weight, bias = stored(self, constants, device)
         return [weight, bias + (torch.arange(16) == 3)]
 
     monkeypatch.setattr(_binding.LayerKernel, "_stored", one_wrong)

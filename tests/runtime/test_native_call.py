@@ -19,7 +19,7 @@ CASES = {
     "tiled maps": (matmul(128, 128, 128, "float16", **WEIGHTS), {}),
     "im2col maps": (conv(16, 64, 64, padding=1, algorithm="implicit_gemm"), {}),
     "workspace": (conv(8, 16, 16, padding=1, algorithm="winograd", batch=span(1, 2)), {"batch": 3}),
-    "keys": (matmul(16, 32, 1024, **WEIGHTS), {}),
+    "keys": (matmul(72, 32, 4096, **WEIGHTS), {}),
 }
 ARCHS = {"keys": "sm_80"}  # with clusters, its default would need no key
 

@@ -59,7 +59,12 @@ FUSED = [
 def test_the_samples_reach_every_template():
     spaces = (search_space(workload, SIX_CORES) for workload in FUSED)
     reached = {family.name for space in spaces for family in space.families}
-    elsewhere = ("bf16", "int8", "attention", "attention_decoding")  # they have test files of their own
+    elsewhere = (
+        "bf16",
+        "int8",
+        "attention",
+        "attention_decoding",
+    )  # tested in other files
     assert reached == {kind.name for kind in TEMPLATES if not kind.name.endswith(elsewhere)}
 
 

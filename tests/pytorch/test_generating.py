@@ -11,6 +11,7 @@ wt = pytest.importorskip("warptune.torch")
 
 from tests.pytorch import running  # noqa: E402
 from tests.pytorch.running import assert_generates_alike, optimized, runs_ours  # noqa: E402
+from warptune.torch import _choosing  # noqa: E402
 
 pytestmark = running.NO_FALLING_BACK
 
@@ -119,3 +120,26 @@ def test_the_recipe_for_sentence_transformers(bert_folder):
         assert fast.encode(texts) == pytest.approx(model.encode(texts), abs=1e-5)
         assert runs_ours(fast.encode, texts)
     assert_all_was_prepared(fast)
+
+
+def test_a_second_process_does_not_tune_what_only_a_guessed_call_needs(monkeypatch):
+    class TwoPaths(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.embed = torch.nn.Embedding(32, 16)
+            self.single, self.batched = torch.nn.Linear(16, 16), torch.nn.Linear(16, 24)
+
+        def forward(self, input_ids):
+            return (self.single if len(input_ids) == 1 else self.batched)(self.embed(input_ids))
+
+    def fetch_only_single(chooser, layers):
+        fetch(chooser, [each for each in layers if _choosing.workload_of(each, 1).n == 16])
+
+    fetch, tuned = _choosing.Chooser.fetch, []
+    monkeypatch.setattr(_choosing.Chooser, "fetch", fetch_only_single)
+    monkeypatch.setattr("warptune.torch._records.tune", lambda counts, *_: tuned.extend(counts))
+    example = {"input_ids": torch.ones(1, 5, dtype=int)}
+    fast = wt.optimize(TwoPaths().eval(), example, 60, options=running.OURS)
+    assert tuned == []
+    fast(input_ids=torch.ones(3, 5, dtype=int))
+    assert "it has no record" in wt.explain(fast)

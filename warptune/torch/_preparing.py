@@ -127,10 +127,8 @@ class Preparation:
         self._say("tracing")
         survey = self._backend.survey = Survey(self._takes_tokens)
         try:
-            for example in self._expected:
+            for example in self._surveyed:
                 example(self._fast)
-                if survey.is_needed and example is self._surveyed_last:
-                    break
         finally:
             self._backend.survey, missing = None, survey.close()
         for target, counts in missing.items():
@@ -139,9 +137,12 @@ class Preparation:
             self._backend.chooser.forget_records()
 
     @property
-    def _surveyed_last(self) -> Example:
-        """The first expected call shows what `generate` adds. The others add no layer."""
-        return list(self._expected)[: len(self._examples) + 1][-1]
+    def _surveyed(self) -> list[Example]:
+        """The examples, and the first expected call, which shows what `generate` adds.
+
+        Every process surveys the same calls, or a second one would find more to tune.
+        """
+        return list(self._expected)[: len(self._examples) + 1]
 
     def _check(self, examples: Iterable[Example]) -> str | None:
         """Runs the examples, and says how a result differs from the original model's."""

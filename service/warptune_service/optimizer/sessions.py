@@ -15,6 +15,7 @@ import onnxruntime
 from warptune.errors import WarptuneError
 from warptune.internal.host import host_cpu
 from warptune.internal.stalls import watch_for_stalls
+from warptune_workers.timing import wait_for_spinning_threads
 
 _ROUNDS, _FEWEST_ROUNDS = 5, 2
 _LONG_TIMING_S = 6.0
@@ -81,19 +82,22 @@ def difference(got: Any, expected: Any) -> float:
 
 
 class Timer:
-    """`was_disturbed` says whether, in any timing so far, something else was using the cores."""
+    """`was_disturbed` says whether something else used the cores in every round of some timing."""
 
     def __init__(self) -> None:
         self.was_disturbed = False
 
     def times_us(self, calls: Sequence[Callable[[], object]], round_s: float) -> list[float]:
         """Each call's least time over a few interleaved rounds, since noise only adds time."""
-        best, start, stalled = [math.inf] * len(calls), time.perf_counter(), watch_for_stalls()
+        wait_for_spinning_threads()  # NumPy's, which have just compared the results
+        best, start, was_quiet = [math.inf] * len(calls), time.perf_counter(), False
         for done in range(_ROUNDS):
             if done >= _FEWEST_ROUNDS and time.perf_counter() - start > _LONG_TIMING_S:
                 break
+            stalled = watch_for_stalls()
             best = [min(us, _least_us(x, round_s)) for us, x in zip(best, calls, strict=True)]
-        self.was_disturbed |= stalled() is not None
+            was_quiet |= stalled() is None
+        self.was_disturbed |= not was_quiet
         return best
 
 

@@ -6,7 +6,7 @@ from functools import partial
 from pathlib import Path
 
 # This folder goes last, or its kernels.py would hide the package that transformers imports.
-sys.path.append(sys.path.pop(0))
+sys.path.sort(key=lambda folder: folder == str(Path(__file__).parent))
 
 import torch
 import transformers

@@ -178,7 +178,7 @@ def test_compressed_tensors(tmp_path, preset, described, most_error):
     else:
         weights = formats.from_bytes(**stored, block_rows=256 // rows)
     config = compressor.quantization_config.model_dump(mode="json")
-    workload = down_proj(listing(tmp_path, config))
+    workload = down_proj(listing(tmp_path, config, quantize="int8" if preset == "W8A8" else None))
     assert workload.quant.describe().startswith(described)
     assert error_of(workload, weights, x.numpy(), expected) < most_error
 
@@ -216,6 +216,7 @@ def w8a8(weights=INT8, **changes):
     ("quantization", "how"),
     [
         (w8a8(dynamic=False, strategy="tensor"), "a stored scale"),
+        (w8a8(), "127.5"),
         (w8a8(symmetric=False), "a zero point"),
         (w8a8(type="float"), "another type than int8"),
         (w8a8({"num_bits": 4, "group_size": 128}), "other groups than its weights"),

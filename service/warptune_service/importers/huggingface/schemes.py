@@ -71,6 +71,7 @@ class Scheme(BaseModel):
             "rounds its inputs with a zero point": not given.symmetric,
             "rounds all of its input with one scale": not is_by_row,
             "rounds its inputs in other groups than its weights": given.group(k) != group_size,
+            "scales its inputs to 127.5, and not to 127": ours == "int8",
         }
         return next(filter(differences.get, differences), None)
 

@@ -8,8 +8,9 @@ from pathlib import Path
 from random import Random
 
 from warptune import read_workloads
+from warptune.errors import CompileError
 from warptune_compiler.build import build
-from warptune_compiler.errors import CompileError, VerifyError
+from warptune_compiler.errors import VerifyError
 from warptune_compiler.targets import parse_target
 from warptune_compiler.templates.registry import search_space
 from warptune_service.cli.output import print_table

@@ -11,11 +11,11 @@ import numpy as np
 import peers
 
 import warptune
+from warptune.errors import CompileError
 from warptune.internal.bundle import Bundle
 from warptune.internal.host import host_cpu
 from warptune.internal.integers import cdiv
 from warptune_compiler.build import build
-from warptune_compiler.errors import CompileError
 from warptune_compiler.space import Schedule, ScheduleError
 from warptune_workers import timing
 from warptune_workers.backends.backend import Call

@@ -19,13 +19,13 @@ from pathlib import Path
 from random import Random
 
 import warptune
+from warptune.errors import CompileError
 from warptune.internal.bundle import Bundle
 from warptune.internal.cuda import memory
 from warptune.internal.cuda.driver import check, cu
 from warptune.internal.integers import cdiv
 from warptune.internal.tensors import Layout
 from warptune_compiler.build import build
-from warptune_compiler.errors import CompileError
 from warptune_compiler.space import ESTIMATE, Schedule
 from warptune_compiler.templates.registry import search_space
 from warptune_workers.backends import graphs

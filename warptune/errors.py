@@ -25,6 +25,10 @@ class BundleError(WarptuneError):
     """A bundle is damaged, from a newer format, or not for this machine."""
 
 
+class CompileError(WarptuneError):
+    """The C compiler or NVRTC refused the source, or is missing."""
+
+
 class DeviceError(WarptuneError):
     """The CUDA driver is missing, or has reported an error."""
 

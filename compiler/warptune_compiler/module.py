@@ -5,17 +5,18 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any
 
+from warptune.errors import CompileError
+from warptune.internal.cuda import nvrtc
 from warptune.internal.plan import Plan, Size
 from warptune_compiler.allocator import place
 from warptune_compiler.codegen.c import c_source, needed_extension, python_entry
 from warptune_compiler.codegen.cuda import cuda_source, needs_hopper
-from warptune_compiler.errors import CompileError
 from warptune_compiler.ir import walk
 from warptune_compiler.ir.function import Kernel, Program
 from warptune_compiler.ir.stmt import Roles, View
 from warptune_compiler.ir.text import expr_text
 from warptune_compiler.targets import CpuTarget, CudaTarget, Target
-from warptune_compiler.toolchain import cc, nvrtc
+from warptune_compiler.toolchain import cc
 
 
 @dataclass(frozen=True)
@@ -49,8 +50,7 @@ def _for_cpu(program: Program, target: CpuTarget) -> Module:
 
 
 def _for_cuda(program: Program, target: CudaTarget) -> Module:
-    # A device newer than this NVRTC compiles the PTX of the newest one that NVRTC knows.
-    capability = max(known for known in nvrtc.architectures() if known <= target.capability)
+    capability = nvrtc.known_capability(target.capability)
     arch = "sm_90a" if needs_hopper(program) else f"sm_{capability}"
     source = cuda_source(program)
     compiled = nvrtc.compile_cuda(source, arch)

@@ -12,10 +12,10 @@ from typing import Any, Literal
 import sqlalchemy as sa
 
 from warptune import __version__, api
-from warptune.errors import InputError, ServiceError
+from warptune.errors import CompileError, InputError, ServiceError
 from warptune.workloads import Workload, parse_workload
 from warptune_compiler.buckets import buckets
-from warptune_compiler.errors import CompileError, VerifyError
+from warptune_compiler.errors import VerifyError
 from warptune_compiler.space import Schedule, ScheduleError, Space
 from warptune_compiler.targets import Target, parse_target
 from warptune_service.errors import QueueFull

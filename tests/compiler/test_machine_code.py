@@ -10,10 +10,11 @@ from benchmarks.disassembly import disassemble, figures, kernels_in, main_loop
 from tests.emulator.test_reference_ptx import FOLDER
 from tests.making import bundle_of, conv, gemv, matmul, problem, span
 from tests.workers.harness import assert_bundle_right, in_emulator
+from warptune.errors import CompileError
 from warptune.internal.bundle import Bundle
+from warptune.internal.cuda import nvrtc
 from warptune.internal.plan import evaluate
 from warptune_compiler.build import build, functions
-from warptune_compiler.errors import CompileError
 from warptune_compiler.ir import stmt as s
 from warptune_compiler.ir import walk
 from warptune_compiler.module import compile_module
@@ -21,7 +22,6 @@ from warptune_compiler.passes.pipeline import lower
 from warptune_compiler.space import Schedule
 from warptune_compiler.targets import parse_target
 from warptune_compiler.templates.registry import search_space
-from warptune_compiler.toolchain import nvrtc
 
 LARGE = matmul(4096, 4096, 4096, "bfloat16")
 LARGE_CONV = conv(28, 128, 128, batch=32, padding=1, bias=True, activation="relu")

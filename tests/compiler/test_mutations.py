@@ -9,8 +9,9 @@ from tests.compiler.kernels import SM_90, passed
 from tests.making import conv, matmul, problem
 from tests.workers.harness import in_emulator
 from warptune import DeviceError
+from warptune.errors import CompileError
 from warptune_compiler.build import functions
-from warptune_compiler.errors import CompileError, VerifyError
+from warptune_compiler.errors import VerifyError
 from warptune_compiler.intrinsics.async_copy import copy_async, copy_commit, copy_wait
 from warptune_compiler.ir import stmt as s
 from warptune_compiler.ir import walk

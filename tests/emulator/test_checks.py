@@ -7,7 +7,7 @@ import pytest
 
 from tests.emulator import raw
 from tests.workers.harness import in_emulator
-from warptune_compiler.toolchain import nvrtc
+from warptune.internal.cuda import nvrtc
 
 HEAD = (
     'extern __shared__ volatile int s[];\nextern "C" __global__ void k(int* g) {\n'

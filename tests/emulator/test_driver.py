@@ -9,8 +9,8 @@ import pytest
 
 from tests.emulator import raw
 from tests.workers.harness import in_emulator
+from warptune.internal.cuda import nvrtc
 from warptune.internal.cuda.driver import check, cu
-from warptune_compiler.toolchain import nvrtc
 
 SOURCE = 'extern "C" __global__ void k(int* g, int at) { g[at] += 1; }'
 

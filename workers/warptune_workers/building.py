@@ -10,10 +10,11 @@ from contextvars import copy_context
 from queue import LifoQueue
 from typing import Any, NamedTuple, TypeVar
 
+from warptune.errors import CompileError
 from warptune.internal.bundle import Bundle
 from warptune.internal.host import host_cpu
 from warptune.workloads import Workload
-from warptune_compiler.errors import CompileError, VerifyError
+from warptune_compiler.errors import VerifyError
 from warptune_compiler.space import Schedule, ScheduleError
 from warptune_compiler.targets import Target
 from warptune_workers.child import Child, ChildError, ChildHung, Interrupted, deadline

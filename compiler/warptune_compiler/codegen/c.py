@@ -5,8 +5,8 @@ from __future__ import annotations
 from functools import cache
 from pathlib import Path
 
+from warptune.errors import CompileError
 from warptune_compiler.codegen.printer import Lines, Printer
-from warptune_compiler.errors import CompileError
 from warptune_compiler.intrinsics.cpu import EXTENSION_OF
 from warptune_compiler.intrinsics.spelling import inline
 from warptune_compiler.ir import stmt as s

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
+from warptune.errors import CompileError
 from warptune.internal.plan import KeyArgument, Launch
 from warptune_compiler.codegen.printer import Lines, Printer
-from warptune_compiler.errors import CompileError
 from warptune_compiler.intrinsics.spelling import asm, device
 from warptune_compiler.ir import stmt as s
 from warptune_compiler.ir import walk

@@ -7,7 +7,7 @@ import struct
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 
-from warptune_compiler.errors import CompileError
+from warptune.errors import CompileError
 from warptune_compiler.ir import stmt as s
 from warptune_compiler.ir.expr import Binary, Cast, Const, Expr, Lane, Select, Var, Vector, constant
 from warptune_compiler.ir.function import Kernel, Program

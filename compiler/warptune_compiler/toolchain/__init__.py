@@ -1,1 +1,1 @@
-"""The compilers that turn source text into machine code."""
+"""The C compiler. NVRTC is in `warptune.internal.cuda`, since applications need it too."""

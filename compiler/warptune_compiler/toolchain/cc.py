@@ -9,7 +9,7 @@ import tempfile
 from functools import cache
 from pathlib import Path
 
-from warptune_compiler.errors import CompileError
+from warptune.errors import CompileError
 
 _ISA_FLAGS = {
     "avx512": ["-march=x86-64-v4"],

@@ -54,7 +54,7 @@ def _cxx_compiler() -> str:
 
 
 def _nvrtc() -> str:
-    from warptune_compiler.toolchain import nvrtc
+    from warptune.internal.cuda import nvrtc
 
     nvrtc.compile_cuda('extern "C" __global__ void f(int* x) { *x = 1; }', "sm_80")
     return nvrtc.version()

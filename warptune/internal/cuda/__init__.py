@@ -1,1 +1,1 @@
-"""Runs a CUDA bundle, through the driver API."""
+"""CUDA through its own libraries: the driver API, which runs a bundle, and NVRTC."""

@@ -8,12 +8,11 @@ from pathlib import Path
 
 import numpy as np
 
-from warptune.internal.cuda import driver, memory
+from warptune.internal.cuda import driver, memory, nvrtc
 from warptune.internal.cuda.driver import check, cu
 from warptune.internal.dtypes import DATA_TYPES
 from warptune.internal.integers import cdiv
 from warptune.internal.tensors import Layout, Memory
-from warptune_compiler.toolchain import nvrtc
 from warptune_workers.deviation import Deviation
 
 _MOST_WARPS = 4096
@@ -24,11 +23,9 @@ class Comparer:
     """Needs the device's context to be current."""
 
     def __init__(self, device: int) -> None:
-        known = max(each for each in nvrtc.architectures() if each <= driver.capability(device))
         source = Path(__file__).with_name("compare.cu").read_text()
-        self._module = check(
-            cu.cuModuleLoadData(nvrtc.compile_cuda(source, f"sm_{known}").ptx + b"\0")
-        )
+        ptx = nvrtc.ptx_for(source, driver.capability(device))
+        self._module = check(cu.cuModuleLoadData(ptx + b"\0"))
         self._totals = memory.allocate(Layout((16 * _MOST_WARPS,), "uint8", device))
 
     def deviation(self, result: Memory, expected: Memory) -> Deviation:

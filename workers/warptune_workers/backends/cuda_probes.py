@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from warptune.internal.cuda import driver, memory
+from warptune.internal.cuda import driver, memory, nvrtc
 from warptune.internal.cuda.driver import check, cu
 from warptune.internal.dtypes import numpy_dtype
 from warptune.internal.tensors import Layout, Memory
@@ -20,7 +20,6 @@ from warptune_compiler.intrinsics import mma, tma, wgmma
 from warptune_compiler.intrinsics.mma import TENSOR_OPS, TensorOp
 from warptune_compiler.intrinsics.spelling import c_type
 from warptune_compiler.ir.types import DTYPES, F32
-from warptune_compiler.toolchain import nvrtc
 from warptune_workers.backends import graphs
 from warptune_workers.backends.nvml import Card
 from warptune_workers.limits import Limits, best_rate
@@ -131,7 +130,7 @@ class CudaProbes:
 @cache
 def _module(device: int, op: TensorOp | None) -> Any:
     """With an `op`, `multiply` uses the fastest instruction that the templates have for it."""
-    capability = max(each for each in nvrtc.architectures() if each <= driver.capability(device))
+    capability = nvrtc.known_capability(driver.capability(device))
     arch, parts = f"sm_{capability}", [_PRELUDE]
     sums = op.sums if op else F32
     parts.append(f"typedef {c_type(sums)} Sum;\n#define PIN pin_{sums}")

@@ -8,7 +8,7 @@ from typing import Any
 
 from cuda.bindings import nvrtc
 
-from warptune_compiler.errors import CompileError
+from warptune.errors import CompileError
 
 # With these notes ptxas repairs or ignores something, and the kernel is no longer the one meant:
 # register reallocation ignored, or wgmma serialised.
@@ -39,9 +39,14 @@ def version() -> str:
     return f"NVRTC {major}.{minor}"
 
 
-def architectures() -> list[int]:
-    """The compute capabilities that this NVRTC compiles for."""
-    return list(_checked(nvrtc.nvrtcGetSupportedArchs())[0])
+def known_capability(capability: int) -> int:
+    """The one to compile for. A device newer than this NVRTC takes the PTX of an older one."""
+    (known,) = _checked(nvrtc.nvrtcGetSupportedArchs())
+    return int(max(each for each in known if each <= capability))
+
+
+def ptx_for(source: str, capability: int) -> bytes:
+    return compile_cuda(source, f"sm_{known_capability(capability)}").ptx
 
 
 def compile_cuda(source: str, arch: str) -> CompiledCuda:

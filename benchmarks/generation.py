@@ -48,6 +48,7 @@ def optimized(name, arguments):
     model = language_model(name, arguments.random_weights).to(arguments.device)
     inputs, start = prompt(model, SHORT_PROMPT), time.perf_counter()
     settings = {"mode": arguments.mode, "one_graph": arguments.one_graph}
+    warptune.torch.assume_no_raw_writes(arguments.assume_no_raw_writes)
     fast = warptune.torch.optimize(
         model, lambda m: reply(m, inputs), arguments.time_limit, **settings
     )

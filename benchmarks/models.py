@@ -88,6 +88,7 @@ def run_case(name, arguments, folder):
     model, inputs = model.eval().to(arguments.device), tuple(x.to(arguments.device) for x in inputs)
     expected = model(*inputs)
     settings = {"mode": arguments.mode, "one_graph": arguments.one_graph}
+    warptune.torch.assume_no_raw_writes(arguments.assume_no_raw_writes)
     fast = warptune.torch.optimize(model, inputs, arguments.time_limit, **settings)
     if arguments.explain:
         print(warptune.torch.explain(fast), file=sys.stderr)
@@ -128,6 +129,7 @@ def parse_arguments():
     parser.add_argument("--random-weights", action="store_true", help="download no checkpoint")
     parser.add_argument("--mode", help="of torch.compile, for both compilers: reduce-overhead")
     parser.add_argument("--one-graph", action="store_true", help="compile no block by itself")
+    parser.add_argument("--assume-no-raw-writes", action="store_true", help="read no weight twice")
     parser.add_argument("--exports", type=Path, help="a folder that keeps the ONNX files")
     parser.add_argument("--shipped", action="store_true", help="time `warptune optimize`")
     parser.add_argument("--keep-optimized", action="store_true", help="reuse those in --exports")

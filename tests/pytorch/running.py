@@ -111,6 +111,15 @@ def default_kernels(target="cpu", *, inductor=True, attention=False):
         yield
 
 
+@contextmanager
+def no_raw_writes():
+    warptune.torch.assume_no_raw_writes()
+    try:
+        yield
+    finally:
+        warptune.torch.assume_no_raw_writes(False)
+
+
 def optimized(model, example, **keywords):
     """With our kernels, whatever the times say."""
     options = OURS | keywords.pop("options", {})

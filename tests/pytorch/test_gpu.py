@@ -13,6 +13,7 @@ nn = torch.nn
 from tests.pytorch import running  # noqa: E402
 from tests.pytorch.changes import CHANGES  # noqa: E402
 from tests.pytorch.running import OURS, Block, Model, assert_agrees, optimized  # noqa: E402
+from warptune.torch._watching import versions_of  # noqa: E402
 
 pytestmark = [pytest.mark.gpu, running.NO_FALLING_BACK]
 
@@ -77,15 +78,49 @@ def test_reduce_overhead_replays_the_whole_model_as_one_graph(defaults, through)
         assert_agrees(fast, model, image, tolerance=HALF)
 
 
-def test_a_caller_may_capture_it_in_a_graph_of_their_own(defaults):
+def test_a_graph_that_a_caller_captures_follows_the_weights(defaults):
     model, x, graph = mlp(), randn(4, 64), torch.cuda.CUDAGraph()
     fast = optimized(model, x)
     with torch.cuda.graph(graph):
         result = fast(x)
+    model[2].weight[-1] += 1
+    graph.replay()
+    torch.testing.assert_close(result, model(x), rtol=1e-3, atol=1e-4)
+    running.assert_ours_agrees(fast, model, x)
+
+
+def test_a_caller_captures_our_kernels_if_no_raw_writes_are_assumed(defaults):
+    model, x, graph = mlp(), randn(4, 64), torch.cuda.CUDAGraph()
+    with running.no_raw_writes():
+        fast = optimized(model, x)
+        with torch.cuda.graph(graph), running.python_calls() as names:
+            result = fast(x)
     x.normal_()
     graph.replay()
     torch.testing.assert_close(result, model(x), rtol=1e-3, atol=1e-4)
+    assert "_run_original" not in names
     assert_all_ours(fast, 2)
+
+
+@pytest.mark.parametrize("mode", [None, "reduce-overhead"])
+def test_a_write_by_a_replayed_graph_is_seen(defaults, mode):
+    model, x, step = mlp(), randn(4, 64), torch.cuda.CUDAGraph()
+    with torch.cuda.graph(step):
+        model[2].weight[-1].add_(1)
+    fast = optimized(model, x, mode=mode)
+    for _ in range(3):
+        before = fast(x)
+        step.replay()
+        assert not torch.equal(model(x), before)
+        running.assert_ours_agrees(fast, model, x)
+
+
+def test_a_gpus_write_to_pinned_weights_is_seen():
+    weight = torch.zeros(256, 256).pin_memory()
+    before = versions_of([weight])
+    weight[100].copy_(randn(256), non_blocking=True)
+    torch.cuda.synchronize()
+    assert versions_of([weight]) != before
 
 
 def test_tf32_follows_pytorchs_switches(defaults, monkeypatch):

@@ -3,11 +3,9 @@
 import copy
 import gc
 import io
-import os
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
-import numpy as np
 import pytest
 
 torch = pytest.importorskip("torch")
@@ -15,7 +13,6 @@ wt = pytest.importorskip("warptune.torch")
 nn = torch.nn
 
 from tests.pytorch import running  # noqa: E402
-from tests.pytorch.changes import CHANGES  # noqa: E402
 from tests.pytorch.running import (  # noqa: E402
     OURS,
     Model,
@@ -25,6 +22,7 @@ from tests.pytorch.running import (  # noqa: E402
     runs_ours,
 )
 from warptune.torch import _backend, _binding  # noqa: E402
+from warptune.torch._watching import versions_of  # noqa: E402
 
 pytestmark = running.NO_FALLING_BACK
 
@@ -48,81 +46,6 @@ def x():
 
 def linear():
     return nn.Sequential(nn.Linear(16, 16)).eval()
-
-
-def assert_packs_nothing(fast, *inputs):
-    with running.python_calls() as names:
-        fast(*inputs)
-    assert "bind" not in names
-
-
-@pytest.mark.parametrize("name", CHANGES)
-def test_a_write_to_the_weights_is_seen_by_every_user_of_them(name, x):
-    model = linear()
-    users = [optimized(model, x), optimized(model, x[:4])]
-    for _ in range(2):
-        before = model(x)
-        CHANGES[name](model[0])
-        assert not torch.equal(model(x), before)
-        for fast, rows in zip(users, (x, x[:4]), strict=True):
-            assert_ours_agrees(fast, model, rows)
-        assert_packs_nothing(users[0], x)
-
-
-def test_a_model_made_in_inference_mode_sees_a_new_checkpoint(x):
-    with torch.inference_mode():
-        model = linear()
-        fast, state = optimized(model, x), copy.deepcopy(model.state_dict())
-        state["0.weight"][-1] += 1
-        model.load_state_dict(state)
-        assert_ours_agrees(fast, model, x)
-
-
-@pytest.mark.parametrize("owner", ["torch", "numpy"])
-def test_writes_through_an_earlier_numpy_array_are_seen(owner, x):
-    model = linear()
-    if owner == "torch":
-        array = model[0].weight.detach().numpy()
-    else:
-        array = np.ones((16, 16), np.float32)
-        model[0].weight = nn.Parameter(torch.from_numpy(array))
-    fast = optimized(model, x)
-    for _ in range(2):
-        array[-1] += 1
-        assert np.array_equal(model[0].weight.detach(), array)
-        assert_ours_agrees(fast, model, x)
-        assert_packs_nothing(fast, x)
-
-
-def test_a_write_by_another_process_is_seen(x):
-    model = linear().share_memory()
-    fast, before = optimized(model, x), model(x)
-    if not (child := os.fork()):
-        model[0].weight.detach().numpy()[-1] += 1
-        os._exit(0)
-    os.waitpid(child, 0)
-    assert not torch.equal(model(x), before)
-    assert_ours_agrees(fast, model, x)
-
-
-def test_weights_mapped_from_a_checkpoint_are_not_compared_at_each_call(tmp_path, x):
-    model = linear()
-    torch.save(model.state_dict(), tmp_path / "weights.pt")
-    model.load_state_dict(torch.load(tmp_path / "weights.pt", mmap=True), assign=True)
-    fast = optimized(model, x)
-    with running.python_calls() as names:
-        fast(x)
-    assert "_is_unchanged" not in names
-    model[0].weight.data[-1] += 1
-    assert_ours_agrees(fast, model, x)
-
-
-def test_weights_that_inductor_reads_too_are_packed_once(with_inductor):
-    model = nn.Sequential(nn.Embedding(16, 16), nn.Linear(16, 16), nn.Linear(16, 16, bias=False))
-    model[2].weight = model[0].weight
-    fast = optimized(model, tokens := torch.arange(8))
-    assert_ours_agrees(fast, model, tokens)
-    assert_packs_nothing(fast, tokens)
 
 
 def test_statistics_moved_by_a_training_call_are_seen(x):
@@ -277,7 +200,7 @@ def test_frozen_weights_multiply_a_strided_batch_on_our_kernel():
 def test_a_model_that_is_let_go_is_freed_with_its_packed_weights(x, quantize):
     model = linear()
     fast = optimized(model, x, quantize=quantize)
-    (packed,) = model[0].weight.untyped_storage()._warptune_contents.packed.values()
+    (packed,) = versions_of([model[0].weight])[0].packed.values()
     references = list(map(weakref.ref, (model, model[0].weight, packed)))
     del model, fast, packed
     for _ in range(2):

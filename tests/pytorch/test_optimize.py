@@ -18,6 +18,7 @@ nn = torch.nn
 from tests.pytorch import running  # noqa: E402
 from tests.pytorch.running import OURS, assert_agrees, assert_ours_agrees, runs_ours  # noqa: E402
 from warptune.torch._survey import Request, within_memory  # noqa: E402
+from warptune.torch._watching import versions_of  # noqa: E402
 
 pytestmark = running.NO_FALLING_BACK
 
@@ -123,7 +124,7 @@ def test_dropped_originals_are_freed_and_never_silently_used(tuned):
     assert {each.untyped_storage().nbytes() for each in model.parameters()} == {4}
     torch.testing.assert_close(fast(x), expected, rtol=1e-4, atol=1e-5)
     for call in (lambda: fast(x[:3]), lambda: fast.train()(x)):
-        with pytest.raises(WarptuneError, match="the original weights were dropped"):
+        with pytest.raises(WarptuneError, match="the original weights, which were dropped"):
             call()
 
 
@@ -136,7 +137,7 @@ def test_one_record_and_one_packed_copy_serve_a_range_of_sizes_and_beyond():
     fast = wt.optimize(model, examples[0], more_examples=examples[1:], options=OURS)
     for rows in (1, 2, 8, 9, 61):
         assert_ours_agrees(fast, model, torch.randn(rows, 16))
-    assert len(model.weight.untyped_storage()._warptune_contents.packed) == 1
+    assert len(versions_of([model.weight])[0].packed) == 1
     assert_agrees(fast, model, many := torch.randn(65, 16))
     assert not runs_ours(fast, many)  # so many small parts would be slower than PyTorch
 

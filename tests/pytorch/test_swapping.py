@@ -11,7 +11,8 @@ torch = pytest.importorskip("torch")
 wt = pytest.importorskip("warptune.torch")
 nn = torch.nn
 
-from tests.pytorch.changes import CHANGES  # noqa: E402
+from tests.pytorch.changes import CHANGES, RAW_WRITERS  # noqa: E402
+from warptune.torch import _tuned_modules  # noqa: E402
 
 
 def model_and_image():
@@ -137,6 +138,34 @@ def test_a_change_of_the_weights_is_seen(swapped, kernel_calls, change):
     for run in runs:
         assert_linear(run, swapped[0])
     assert len(kernel_calls) == 4
+
+
+@pytest.mark.parametrize("writer", RAW_WRITERS)
+def test_a_write_through_an_earlier_address_is_seen(swapped, kernel_calls, writer):
+    write = RAW_WRITERS[writer](swapped[0].weight)
+    for value in (3, 4):
+        assert_linear(swapped, swapped[0])
+        write(29, value)
+        assert_linear(swapped, swapped[0])
+    assert len(kernel_calls) == 4
+
+
+@pytest.mark.parametrize("layout", ["nhwc", "nchw"])
+def test_pytorch_runs_a_call_whose_weights_change_while_they_are_packed(
+    tmp_path, monkeypatch, kernel_calls, layout
+):
+    layers = nn.Conv2d(3, 4, 3, stride=2, padding=(1, 2), dilation=2), nn.Linear(4, 2, bias=False)
+    model, image = nn.Sequential(*layers), torch.randn(2, 3, 8, 8)
+    original, (convolution, product) = copy.deepcopy(model), wt.layer_workloads(model, image)
+    fill(tmp_path, [warptune.parse_workload({**convolution.to_json(), "layout": layout}), product])
+    assert len(wt.swap_layers(model, tmp_path, image).swapped) == 2
+    snapshot = _tuned_modules.snapshot
+    monkeypatch.setattr(_tuned_modules, "snapshot", lambda x, version: snapshot(x.neg_(), version))
+    with torch.no_grad():
+        result = model(image)
+        original.load_state_dict(model.state_dict())
+        torch.testing.assert_close(result, original(image), check_stride=True)
+    assert not kernel_calls
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -12,7 +12,7 @@ import torch
 from warptune._kernel import Kernel
 from warptune.operators.product import ProductWorkload
 from warptune.torch._quantized_layers import quantized_inputs
-from warptune.torch._watching import require_originals, unwatched, version
+from warptune.torch._watching import Version, require_originals, snapshot
 from warptune.torch._weights import WeightExpression, compute, outline, positions
 
 
@@ -41,17 +41,17 @@ class LayerKernel:
     def _identity(self) -> tuple[str, str]:
         return self.kernel.workload.key, outline(self.constants)
 
-    def bind(self, inputs: Sequence[Any]) -> BoundLayer:
+    def bind(self, inputs: Sequence[Any], versions: Mapping[int, Version]) -> BoundLayer:
+        """`versions` has those of the inputs, by their positions."""
         tensors = [inputs[i] for i in self.positions]
         if self.dense and self.quantizes and not self.quantizes(tensors):
-            return self.dense.bind(inputs)
-        versions = list(map(version, tensors))
-        packed = versions[0].contents.packed
-        key = (*self._identity, *versions, *((each.shape, each.dtype) for each in tensors))
+            return self.dense.bind(inputs, versions)
+        packed = versions[self.positions[0]].packed
+        key = (*self._identity, *(versions[i] for i in self.positions[1:]))
         if (bound := packed.get(key)) is None:
             require_originals(tensors)
-            readable = {i: unwatched(inputs[i]) for i in self.positions}
-            constants = compute(self.constants, [readable.get(i) for i in range(len(inputs))])
+            copies = {i: snapshot(inputs[i], versions[i]) for i in self.positions}
+            constants = compute(self.constants, [copies.get(i) for i in range(len(inputs))])
             bound = packed[key] = BoundLayer(
                 self.kernel, self._stored(constants, tensors[0].device)
             )
@@ -75,6 +75,6 @@ class AttentionKernel(LayerKernel):
 
     device: torch.device
 
-    def bind(self, inputs: Sequence[Any]) -> BoundLayer:
+    def bind(self, inputs: Sequence[Any], versions: Mapping[int, Version]) -> BoundLayer:
         with torch.cuda.device(self.device if self.device.type == "cuda" else -1):
             return BoundLayer(self.kernel, [])

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import logging
 import warnings
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from textwrap import shorten
 from typing import Any
@@ -14,9 +14,10 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from warptune.torch._binding import BoundLayer, LayerKernel
 from warptune.torch._choosing import Decision
+from warptune.torch._copy_on_write import unmarked
 from warptune.torch._cuda_graphs import Code, Replayed
 from warptune.torch._lowering import address_table
-from warptune.torch._watching import Version, require_originals, unwatched, version
+from warptune.torch._watching import UncheckedWeightsError, Version, require_originals, versions_of
 
 
 @dataclass(frozen=True)
@@ -33,11 +34,14 @@ class Program:
 class Binding:
     """A program with one module's weights."""
 
-    def __init__(self, program: Program, inputs: Sequence[Any], packed: Sequence[int]) -> None:
+    def __init__(
+        self, program: Program, inputs: Sequence[Any], packed: Mapping[int, Version]
+    ) -> None:
+        """`packed` has the version of each input that the kernels pack, by its position."""
         read = [inputs[i] for i in program.kept if i in program.parameters]
         require_originals(read)
-        self.versions: list[Version] = [version(inputs[i]) for i in packed]
-        self.layers: list[BoundLayer] = [each.bind(inputs) for each in program.kernels]
+        self.versions = list(packed.values())
+        self.layers: list[BoundLayer] = [each.bind(inputs, packed) for each in program.kernels]
         self.packed_bytes = {id(inputs[i]): inputs[i].nbytes for i in packed}
         self.read = set(map(id, read))
         self.tables = [address_table(self.layers)] if self.layers else []
@@ -90,6 +94,8 @@ class CompiledGraph:
             return self._run_original(inputs)
         try:
             return self._run(program, inputs)
+        except UncheckedWeightsError:
+            return self._run_original(inputs)
         except Exception as error:
             result = self._run_original(inputs)  # bad input raises its own error here
             self.give_up(error)
@@ -99,12 +105,14 @@ class CompiledGraph:
         torch.get_num_threads()  # in a new thread, this hands PyTorch's count to OpenMP
         anchors = self._packed or program.parameters
         owner: Any = inputs[min(anchors)] if anchors else self
+        versions = versions_of([inputs[i] for i in self._packed])
         binding = self._bindings.get(owner)
-        if binding is None or binding.versions != [version(inputs[i]) for i in self._packed]:
-            binding = self._bindings[owner] = Binding(program, inputs, self._packed)
+        if binding is None or binding.versions != versions:
+            packed = dict(zip(self._packed, versions, strict=True))
+            binding = self._bindings[owner] = Binding(program, inputs, packed)
         if self._packed and owner.is_cuda and torch.cuda.is_current_stream_capturing():
             self._captured.add(binding)  # the caller's graph will read these weights
-        return binding.code(*[unwatched(inputs[i]) for i in program.kept], *binding.tables)
+        return binding.code(*[unmarked(inputs[i]) for i in program.kept], *binding.tables)
 
     def _run_original(self, inputs: list[Any]) -> Any:
         require_originals(inputs)

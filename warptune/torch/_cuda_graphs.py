@@ -13,6 +13,8 @@ from typing import Any
 
 import torch
 
+from warptune.torch._memory import elements_of
+
 Code = Callable[..., Any]
 
 _MOST_GRAPHS = 16  # each keeps its own inputs and intermediate results
@@ -83,7 +85,7 @@ class _Recording:
         tensors = [i for i, each in enumerate(inputs) if isinstance(each, torch.Tensor)]
         self._copied = [i for i in tensors if i not in in_place]
         with torch.inference_mode(False), torch.no_grad():
-            self._buffers = [_span(inputs[i]).clone() for i in self._copied]
+            self._buffers = [elements_of(inputs[i]).clone() for i in self._copied]
             own = list(inputs)
             for i, buffer in zip(self._copied, self._buffers, strict=True):
                 own[i] = buffer.as_strided(inputs[i].shape, inputs[i].stride())
@@ -95,7 +97,7 @@ class _Recording:
 
     def __call__(self, *inputs: Any) -> list[Any]:
         if self._copied:
-            torch._foreach_copy_(self._buffers, [_span(inputs[i]) for i in self._copied])
+            torch._foreach_copy_(self._buffers, [elements_of(inputs[i]) for i in self._copied])
         self._graph.replay()
         copies = {key: flat.clone() for key, flat in self._storages.items()}
         return [
@@ -110,12 +112,6 @@ def _key(value: Any, is_in_place: bool) -> Hashable:
     if not isinstance(value, torch.Tensor):
         return value  # type: ignore[no-any-return]
     return value.data_ptr() if is_in_place else (value.shape, value.stride())
-
-
-def _span(tensor: torch.Tensor) -> torch.Tensor:
-    """Its memory from the first element to the last, which can be copied whatever the strides."""
-    reach = sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
-    return tensor.as_strided((reach + 1 if tensor.numel() else 0,), (1,))
 
 
 def _flat_storage(tensor: torch.Tensor) -> torch.Tensor:

@@ -20,6 +20,8 @@ def explanation(runner: Runner) -> str:
         originals = {key: size for each in bindings for key, size in each.packed_bytes.items()}
         share = packed / sum(originals.values())
         lines.append(f"Packed weights: {packed / 1e6:.1f} MB ({share:.2f}x their parameters).")
+    if cost := cost_of_watching(runner):
+        lines.append(cost)
     if runner.backend.quantizer and not runner.why_off:
         lines += runner.backend.quantizer.lines()
     if runner.times_us:
@@ -37,6 +39,18 @@ def explanation(runner: Runner) -> str:
     elif runner.model.training:
         lines.append("Using the original model until it is put in eval() mode.")
     return "\n".join(lines)
+
+
+def cost_of_watching(runner: Runner) -> str | None:
+    """A line about the weights that each call reads to see whether they have changed, if any."""
+    bindings = (each for graph in runner.backend.graphs for each in graph.bindings)
+    versions = {version for each in bindings for version in each.versions}
+    if not (size := sum(each.bytes_read_per_call for each in versions)):
+        return None
+    return (
+        f"Each call reads {size / 1e6:.1f} MB of weights to see whether they have changed. "
+        "To spare that, see warptune.torch.assume_no_raw_writes."
+    )
 
 
 def _graph_lines(graph: CompiledGraph) -> list[str]:

@@ -91,7 +91,7 @@ def attention_calls(layer: AttentionLayer, kernel: Kernel | None) -> list[Call]:
 
     if kernel is None:
         return [theirs]
-    bound = AttentionKernel(kernel, [], device=device).bind([])
+    bound = AttentionKernel(kernel, [], device=device).bind([], {})
     return [theirs, _bound_call(bound, kernel, workload, tensors)]
 
 

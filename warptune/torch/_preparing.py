@@ -20,6 +20,7 @@ from warptune.quantization.quantizing import Precision
 from warptune.torch import _records
 from warptune.torch._comparing import Outcome, difference, run_example, tolerance_for
 from warptune.torch._examples import Example, expected_calls, has_tokens, image_sizes, tensors_in
+from warptune.torch._explaining import cost_of_watching
 from warptune.torch._quantizing import Quantizer
 from warptune.torch._running import Runner
 from warptune.torch._survey import Survey
@@ -117,6 +118,8 @@ class Preparation:
         self._runner.unprepared.clear()
         for graph in self._backend.graphs:
             graph.calls = 0
+        if cost := cost_of_watching(self._runner):
+            self._say(cost)
         if not self._runner.why_off:
             for example in self._examples:
                 example(self._fast)

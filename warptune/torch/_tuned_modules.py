@@ -15,7 +15,7 @@ from warptune.errors import InputError
 from warptune.operators.fields import ends
 from warptune.torch._op import dense
 from warptune.torch._tf32 import allows_tf32
-from warptune.torch._watching import Version, unwatched, version
+from warptune.torch._watching import UncheckedWeightsError, Version, snapshot, versions_of
 from warptune.workloads import Conv2d
 
 _by_handle: weakref.WeakValueDictionary[int, _Kernels] = weakref.WeakValueDictionary()
@@ -27,8 +27,7 @@ class _Kernels:
 
     def __init__(self, kernels: Sequence[Kernel]) -> None:
         self.unbound, self.handle = kernels, next(_handles)
-        self._bound: dict[Kernel, Kernel] = {}
-        self._versions: list[Version] = []
+        self._bound: dict[Kernel, tuple[list[Version], Kernel]] = {}
         # Each kernel's least and greatest first axis, and its other axes.
         self._shapes = [_input_shapes(each) for each in kernels]
         self.uses_tf32 = [each.uses_tf32 for each in kernels]
@@ -49,16 +48,24 @@ class _Kernels:
         return None
 
     def run(self, index: int, x: torch.Tensor, parameters: list[torch.Tensor]) -> torch.Tensor:
-        if (versions := list(map(version, parameters))) != self._versions:
-            self._bound, self._versions = {}, versions
         kernel = self.unbound[index]
-        if (bound := self._bound.get(kernel)) is None:
-            bound = self._bound[kernel] = _bind(kernel, parameters)
+        try:
+            bound = self._bound_to(kernel, parameters)
+        except UncheckedWeightsError:
+            return _with_pytorch(kernel, x, parameters)
         if x.ndim == 2:
             return bound(a=dense(x))
         if _is_channels_last(kernel):
             return bound(x=dense(x.permute(0, 2, 3, 1))).permute(0, 3, 1, 2)
         return bound(x=dense(x))
+
+    def _bound_to(self, kernel: Kernel, parameters: list[torch.Tensor]) -> Kernel:
+        versions = versions_of(parameters)
+        bound_versions, bound = self._bound.get(kernel, (None, kernel))
+        if versions != bound_versions:
+            bound = _bind(kernel, list(map(snapshot, parameters, versions)))
+            self._bound[kernel] = versions, bound
+        return bound
 
 
 def _is_channels_last(kernel: Kernel) -> bool:
@@ -74,12 +81,26 @@ def _input_shapes(kernel: Kernel) -> tuple[int, int, tuple[int, ...]]:
 
 
 def _bind(kernel: Kernel, parameters: list[torch.Tensor]) -> Kernel:
-    weight, *bias = (unwatched(each).detach() for each in parameters)
+    weight, *bias = parameters
     weight = weight.permute(2, 3, 1, 0) if _is_channels_last(kernel) else weight
     return kernel.bind(**dict(zip(kernel.inputs[1:], [weight.contiguous(), *bias], strict=True)))
 
 
-@torch.library.custom_op("warptune::tuned_module", mutates_args=())  # type: ignore[untyped-decorator]
+def _with_pytorch(kernel: Kernel, x: torch.Tensor, parameters: list[torch.Tensor]) -> torch.Tensor:
+    """What the kernel gives, in the same layout."""
+    workload, (weight, bias) = kernel.workload, (*parameters, None)[:2]
+    if not isinstance(workload, Conv2d):
+        return torch.nn.functional.linear(x, weight, bias)
+    window = workload.stride, workload.padding, workload.dilation
+    layout = torch.channels_last if _is_channels_last(kernel) else torch.contiguous_format
+    return torch.conv2d(x, weight, bias, *window).contiguous(memory_format=layout)
+
+
+# Inductor must keep it out of its CUDA graphs, whose replays would not look at the weights.
+_TAGS = (torch.Tag.cudagraph_unsafe,)
+
+
+@torch.library.custom_op("warptune::tuned_module", mutates_args=(), tags=_TAGS)  # type: ignore[untyped-decorator]
 def _traced(
     x: torch.Tensor, parameters: list[torch.Tensor], handle: int, index: int
 ) -> torch.Tensor:

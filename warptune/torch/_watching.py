@@ -1,78 +1,90 @@
 """Notices any write to a tensor's memory, so that weights are packed again when they change.
 
-PyTorch's version counter misses writes through `.data`, under inference mode and by fused
-optimizers. So a watched storage is marked copy-on-write, and PyTorch clears that mark whenever it
-hands out a pointer that may be written through. Nothing is copied, since no second owner remains.
+PyTorch's version counter misses writes through `.data`, and nothing in PyTorch sees those through a
+raw address. So a tensor's version goes by a checksum of its memory. That is taken in each call,
+unless a watch can tell that nothing has been written since the last one.
 """
 
 from __future__ import annotations
 
-import ctypes
-import mmap
-import threading
 import weakref
-from collections.abc import Hashable, Iterable
-from pathlib import Path
+from collections.abc import Hashable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 
-from warptune.errors import WarptuneError
-from warptune.internal.integers import round_up
+from warptune.errors import InputError, WarptuneError
+from warptune.torch._copy_on_write import Mark, mark, unmarked
+from warptune.torch._memory import Checksum, PageWatch, checksums, elements_of, watch_pages
 
-_is_copy_on_write = torch._C._is_cow_tensor
-_ATTRIBUTE = "_warptune_contents"
-_marking = threading.Lock()  # PyTorch does not lock a storage while it marks it
-_OWN_USES = 2  # of a storage: by its tensor, and by its Python object
+Watch = PageWatch | Mark
+
+_READINGS, _IS_DROPPED = "_warptune_readings", "_warptune_is_dropped"  # attributes of a storage
+_assumes_no_raw_writes = False
 
 
-class Contents:
-    """Stands for what a storage holds, from one write until the next."""
+def assume_no_raw_writes(enabled: bool = True) -> None:
+    """Promise that, in this process, only PyTorch's own operations and NumPy write weights.
 
-    def __init__(self) -> None:
-        self.copy: torch.Tensor | None = None  # of memory that can be written behind PyTorch's back
-        self.dropped: Version | None = None  # of the weights that these NaNs stand for
-        # What was packed from these contents, for as long as some graph uses it.
+    Calls then need not read the weights to see whether they have changed, which they otherwise do
+    on a GPU and on some hosts. A write through an address that was taken earlier, as by CuPy or by
+    a replayed CUDA graph, breaks the promise: results then come from the old weights.
+    """
+    global _assumes_no_raw_writes
+    if not isinstance(enabled, bool):
+        raise InputError("enabled", f"must be True or False, not {type(enabled).__name__}")
+    _assumes_no_raw_writes = enabled
+
+
+class UncheckedWeightsError(WarptuneError):
+    """This call cannot tell what the weights are, so PyTorch's kernels must run it."""
+
+
+class Version:
+    """Stands for a tensor's layout and values, until a write changes them."""
+
+    def __init__(self, checksum: Checksum) -> None:
+        self.checksum = checksum
+        self.bytes_read_per_call = 0  # to see whether it has changed
+        # What was packed from it, for as long as some graph uses that.
         self.packed: weakref.WeakValueDictionary[Hashable, Any] = weakref.WeakValueDictionary()
 
 
-class Version(NamedTuple):
-    """Tensors of one shape and of equal versions have equal values."""
+class _Reading(NamedTuple):
+    """What was found when a tensor was last read."""
 
-    contents: Contents
-    offset: int
-    strides: tuple[int, ...]
-
-
-def version(tensor: torch.Tensor) -> Version:
-    is_marked = _is_copy_on_write(tensor)
-    contents = getattr(tensor.untyped_storage(), _ATTRIBUTE, None)
-    if contents is not None and contents.dropped:
-        return contents.dropped  # type: ignore[no-any-return]
-    if contents is None or not is_marked:
-        with _marking:
-            contents = _current(tensor)
-    return Version(contents, tensor.storage_offset(), tensor.stride())
+    version: Version
+    checksum: Checksum  # the version's, unless the tensor was dropped
+    watch: Watch | None  # it began before the checksum was taken
+    assumed: bool  # whether no raw writes were assumed
 
 
-def unwatched(value: Any) -> Any:
-    """The same memory, for code that only reads it but asks for a writable pointer.
+def versions_of(tensors: Sequence[torch.Tensor]) -> list[Version]:
+    """Raises `UncheckedWeightsError`."""
+    versions = list(map(_version_if_unwritten, tensors))
+    unsure = [each for each, version in zip(tensors, versions, strict=True) if not version]
+    read = iter(_read(unsure) if unsure else ())
+    return [each or next(read) for each in versions]
 
-    The result does not keep that memory alive.
-    """
-    if not isinstance(value, torch.Tensor) or not _is_copy_on_write(value):
-        return value
-    address, size = torch._C._data_address(value), value.untyped_storage().nbytes()
-    storage = torch._C._construct_storage_from_data_pointer(address, value.device, size)
-    return value.new_empty(0).set_(storage, value.storage_offset(), value.shape, value.stride())
+
+def snapshot(tensor: torch.Tensor, version: Version) -> torch.Tensor:
+    """A copy to pack, so that no part of another thread's write passes for this version."""
+    copy = elements_of(unmarked(tensor).detach()).clone()
+    if _checksums([copy]) != [version.checksum]:
+        raise UncheckedWeightsError("the weights are being written")
+    return copy.as_strided(tensor.shape, tensor.stride())
 
 
 def drop(parameter: torch.Tensor) -> None:
     """Frees its memory. It keeps its shape and reads as NaN, so that no use of it looks right."""
-    contents = Contents()
-    contents.dropped = version(parameter)
+    (version,) = versions_of([parameter])
     parameter.data = parameter.new_full((), torch.nan).expand(parameter.shape)
-    setattr(parameter.untyped_storage(), _ATTRIBUTE, contents)
+    setattr(parameter.untyped_storage(), _IS_DROPPED, True)
+    versions_of([parameter])
+    # The NaN stands for the old version, until it is written.
+    readings, layout = _readings(parameter), _layout(parameter)
+    readings[layout] = readings[layout]._replace(version=version)
+    version.bytes_read_per_call = 0
 
 
 class DroppedWeightsError(WarptuneError):
@@ -80,79 +92,56 @@ class DroppedWeightsError(WarptuneError):
 
 
 def require_originals(values: Iterable[Any]) -> None:
-    for each in values:
-        is_plain = isinstance(each, torch.Tensor) and torch._C._has_storage(each)
-        contents = getattr(each.untyped_storage(), _ATTRIBUTE, None) if is_plain else None
-        if contents and contents.dropped:
-            raise DroppedWeightsError(
-                "this call needs PyTorch's kernels, and the original weights were dropped: "
-                "call at a prepared size with gradients off, or optimize without drop_originals"
-            )
+    if any(map(_is_dropped, values)):
+        raise DroppedWeightsError(
+            "this call needs the original weights, which were dropped: leave them unchanged and "
+            "call at a prepared size with gradients off, or optimize without drop_originals"
+        )
 
 
-def _current(tensor: torch.Tensor) -> Contents:
-    contents: Contents | None = getattr(tensor.untyped_storage(), _ATTRIBUTE, None)
-    if contents and (_is_copy_on_write(tensor) or _is_unchanged(tensor, contents)):
-        return contents
-    contents = Contents()
-    if not _has_aliases(tensor) and _is_privately_mapped(tensor):
-        _move_out_of_mapping(tensor)
-    # In this order, so that another thread never finds the mark beside the old contents.
-    setattr(tensor.untyped_storage(), _ATTRIBUTE, contents)
-    if not _mark(tensor):
-        contents.copy = _words(tensor).clone()
-    return contents
+def _is_dropped(value: Any) -> bool:
+    is_plain = isinstance(value, torch.Tensor) and torch._C._has_storage(value)
+    return is_plain and hasattr(value.untyped_storage(), _IS_DROPPED)
 
 
-def _mark(tensor: torch.Tensor) -> bool:
-    """False if the mark could miss a write: by NumPy, or by another process."""
-    may_be_in_numpy = not tensor.untyped_storage().resizable()
-    if may_be_in_numpy and _has_aliases(tensor):
-        return False
-    try:
-        tensor.detach()._lazy_clone()
-    except RuntimeError:  # the memory is not PyTorch's own
-        return False
-    return True
+def _readings(tensor: torch.Tensor) -> dict[Hashable, _Reading]:
+    """Of each view of its storage, by the view's layout."""
+    return vars(tensor.untyped_storage()).setdefault(_READINGS, {})  # type: ignore[no-any-return]
 
 
-def _is_unchanged(tensor: torch.Tensor, contents: Contents) -> bool:
-    """By comparing all of it, which is needed only until it can be marked."""
-    if contents.copy is None or not torch.equal(_words(tensor), contents.copy):
-        return False
-    if _mark(tensor):
-        contents.copy = None
-    return True
+def _layout(tensor: torch.Tensor) -> Hashable:
+    return tensor.storage_offset(), tensor.shape, tensor.stride(), tensor.dtype
 
 
-def _has_aliases(tensor: torch.Tensor) -> bool:
-    return bool(torch._C._storage_Use_Count(tensor.untyped_storage()._cdata) > _OWN_USES)
+def _version_if_unwritten(tensor: torch.Tensor) -> Version | None:
+    last = _readings(tensor).get(_layout(tensor))
+    if last and last.watch and last.assumed == _assumes_no_raw_writes:
+        return last.version if last.watch.saw_no_write(tensor, last.checksum) else None
+    return None
 
 
-def _words(tensor: torch.Tensor) -> torch.Tensor:
-    """All of its storage, as integers, so that a NaN equals itself."""
-    storage = tensor.untyped_storage()
-    is_even = storage.nbytes() % 4 == 0 and torch._C._data_address(tensor) % 4 == 0
-    return tensor.new_empty(0, dtype=torch.int32 if is_even else torch.uint8).set_(storage)
+def _read(tensors: Sequence[torch.Tensor]) -> list[Version]:
+    assumed, versions = _assumes_no_raw_writes, []
+    watches = [_new_watch(each, assumed) for each in tensors]
+    for tensor, watch, checksum in zip(tensors, watches, _checksums(tensors), strict=True):
+        readings, layout = _readings(tensor), _layout(tensor)
+        last = readings.get(layout)
+        version = last.version if last and last.checksum == checksum else Version(checksum)
+        version.bytes_read_per_call = 0 if watch else tensor.nbytes
+        readings[layout] = _Reading(version, checksum, watch, assumed)
+        versions.append(version)
+    return versions
 
 
-def _move_out_of_mapping(tensor: torch.Tensor) -> None:
-    """A mapping cannot be marked. Its pages are given back, so the copy takes no more memory."""
-    mapped, address = tensor.untyped_storage(), torch._C._data_address(tensor)
-    tensor.data = tensor.detach().clone()
-    start = round_up(address, mmap.PAGESIZE)
-    size = max(address + mapped.nbytes() - start, 0) // mmap.PAGESIZE * mmap.PAGESIZE
-    ctypes.CDLL(None).madvise(ctypes.c_void_p(start), ctypes.c_size_t(size), mmap.MADV_DONTNEED)
+def _checksums(tensors: Sequence[torch.Tensor]) -> list[Checksum]:
+    if any(each.is_cuda for each in tensors) and torch.cuda.is_current_stream_capturing():
+        raise UncheckedWeightsError("a CUDA graph's replays would not check the weights")
+    return checksums(tensors)
 
 
-def _is_privately_mapped(tensor: torch.Tensor) -> bool:
-    """Whether it lies in a private mapping of a file, as a checkpoint's tensors do."""
-    if not tensor.is_cpu or tensor.untyped_storage().resizable():
-        return False
-    address = torch._C._data_address(tensor)
-    for line in Path("/proc/self/maps").read_bytes().splitlines():
-        span, access, _, _, inode = line.split()[:5]
-        start, _, end = span.partition(b"-")
-        if int(start, 16) <= address < int(end, 16):
-            return access.endswith(b"p") and inode != b"0"
-    return False
+def _new_watch(tensor: torch.Tensor, assumed: bool) -> Watch | None:
+    if (assumed or _is_dropped(tensor)) and (marked := mark(tensor)):
+        return marked
+    last = _readings(tensor).get(_layout(tensor))
+    # Finding out that pages cannot be watched takes too long to do in each call.
+    return None if last and not last.watch else watch_pages(tensor)

@@ -154,6 +154,7 @@ def test_a_write_by_another_process_is_seen(check, x):
     fast = optimized(model, x)
     write = RAW_WRITERS["address"](model.share_memory()[0].weight)
     assert_follows(lambda *given: in_child(lambda: write(*given)), fast, model, x)
+    assert "backing_of" not in calls_of(fast, x)  # which is too slow for each call
 
 
 @EXACT_CHECKS

@@ -15,7 +15,7 @@ import torch
 from warptune.internal import mappings
 
 _is_copy_on_write = torch._C._is_cow_tensor
-_ATTRIBUTE = "_warptune_mark"
+_MARK, _IS_FOREIGN = "_warptune_mark", "_warptune_is_foreign"  # attributes of a storage
 _marking = threading.Lock()  # PyTorch does not lock a storage while it marks it
 _OWN_USES = 2  # of a storage: by its tensor, and by its Python object
 
@@ -33,14 +33,15 @@ def mark(tensor: torch.Tensor) -> Mark | None:
         if (found := _mark_of(tensor)) and found.saw_no_write(tensor):
             return found
         if not tensor.untyped_storage().resizable():  # it is foreign, or NumPy has had it
-            if _has_aliases(tensor):
+            if _has_aliases(tensor) or hasattr(tensor.untyped_storage(), _IS_FOREIGN):
                 return None
             _move_out_of_file(tensor)
         # In this order, so that another thread never finds the old `Mark` on a marked storage.
-        setattr(tensor.untyped_storage(), _ATTRIBUTE, new := Mark())
+        setattr(tensor.untyped_storage(), _MARK, new := Mark())
         try:
             tensor.detach()._lazy_clone()
         except RuntimeError:  # the memory is not PyTorch's own
+            setattr(tensor.untyped_storage(), _IS_FOREIGN, True)
             return None
         return new
 
@@ -58,7 +59,7 @@ def unmarked(value: Any) -> Any:
 
 
 def _mark_of(tensor: torch.Tensor) -> Mark | None:
-    return getattr(tensor.untyped_storage(), _ATTRIBUTE, None)
+    return getattr(tensor.untyped_storage(), _MARK, None)
 
 
 def _has_aliases(tensor: torch.Tensor) -> bool:

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import ctypes
 import mmap
+from collections import defaultdict
 from collections.abc import Sequence
 
 import torch
 from xxhash import xxh3_64_intdigest
 
 from warptune.internal import mappings, written_pages
+from warptune.internal.tensors import HOST
 
 Checksum = tuple[int, ...]  # 64 bits for each part of a tensor
 
@@ -24,10 +26,12 @@ def elements_of(tensor: torch.Tensor) -> torch.Tensor:
 
 def checksums(tensors: Sequence[torch.Tensor]) -> list[Checksum]:
     """From every byte of each. On a GPU this waits for the current stream."""
+    spans: dict[int, dict[int, range]] = defaultdict(dict)  # by device, and then by position
+    for i, each in enumerate(tensors):
+        spans[each.get_device()][i] = _span(each)
     sums: dict[int, Checksum] = {}
-    for device in {each.device for each in tensors}:
-        spans = {i: _span(each) for i, each in enumerate(tensors) if each.device == device}
-        sums |= zip(spans, _checksums_on(device, list(spans.values())), strict=True)
+    for device, own in spans.items():
+        sums |= zip(own, _checksums_on(device, list(own.values())), strict=True)
     return [sums[i] for i in range(len(tensors))]
 
 
@@ -57,13 +61,13 @@ def watch_pages(tensor: torch.Tensor) -> PageWatch | None:
     return PageWatch(tensor, pages) if pages else None
 
 
-def _checksums_on(device: torch.device, spans: Sequence[range]) -> list[Checksum]:
-    if device.type == "cpu":
+def _checksums_on(device: int, spans: Sequence[range]) -> list[Checksum]:
+    if device == HOST:
         return [tuple(map(xxh3_64_intdigest, _host_parts(each))) for each in spans]
     from warptune.internal.cuda.checksums import checksums
 
-    stream = torch._C._cuda_getCurrentRawStream(device.index)
-    return [(each,) for each in checksums(device.index, spans, stream)]
+    stream = torch._C._cuda_getCurrentRawStream(device)
+    return [(each,) for each in checksums(device, spans, stream)]
 
 
 def _host_parts(span: range) -> list[memoryview]:
@@ -83,8 +87,10 @@ def _span(tensor: torch.Tensor) -> range:
 
 
 def _length(tensor: torch.Tensor) -> int:
+    if tensor.is_contiguous():
+        return int(tensor.numel())
     reach = sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
-    return int(reach) + 1 if tensor.numel() else 0
+    return int(reach) + 1
 
 
 def _place_of_storage(tensor: torch.Tensor) -> tuple[int, int]:

@@ -58,13 +58,23 @@ class _Reading(NamedTuple):
     watch: Watch | None  # it began before the checksum was taken
     assumed: bool  # whether no raw writes were assumed
 
+    def still_holds(self, tensor: torch.Tensor) -> bool:
+        if self.watch is None or self.assumed != _assumes_no_raw_writes:
+            return False
+        return self.watch.saw_no_write(tensor, self.checksum)
+
 
 def versions_of(tensors: Sequence[torch.Tensor]) -> list[Version]:
     """Raises `UncheckedWeightsError`."""
-    versions = list(map(_version_if_unwritten, tensors))
-    unsure = [each for each, version in zip(tensors, versions, strict=True) if not version]
-    read = iter(_read(unsure) if unsure else ())
-    return [each or next(read) for each in versions]
+    readings: list[Any] = [_readings(each).get(_layout(each)) for each in tensors]
+    unsure = [i for i, last in enumerate(readings) if not (last and last.still_holds(tensors[i]))]
+    if unsure:
+        assumed = _assumes_no_raw_writes
+        watches = [_new_watch(tensors[i], readings[i], assumed) for i in unsure]
+        sums = _checksums([tensors[i] for i in unsure])
+        for i, watch, checksum in zip(unsure, watches, sums, strict=True):
+            readings[i] = _record(tensors[i], readings[i], checksum, watch, assumed)
+    return [each.version for each in readings]
 
 
 def snapshot(tensor: torch.Tensor, version: Version) -> torch.Tensor:
@@ -113,24 +123,19 @@ def _layout(tensor: torch.Tensor) -> Hashable:
     return tensor.storage_offset(), tensor.shape, tensor.stride(), tensor.dtype
 
 
-def _version_if_unwritten(tensor: torch.Tensor) -> Version | None:
-    last = _readings(tensor).get(_layout(tensor))
-    if last and last.watch and last.assumed == _assumes_no_raw_writes:
-        return last.version if last.watch.saw_no_write(tensor, last.checksum) else None
-    return None
-
-
-def _read(tensors: Sequence[torch.Tensor]) -> list[Version]:
-    assumed, versions = _assumes_no_raw_writes, []
-    watches = [_new_watch(each, assumed) for each in tensors]
-    for tensor, watch, checksum in zip(tensors, watches, _checksums(tensors), strict=True):
-        readings, layout = _readings(tensor), _layout(tensor)
-        last = readings.get(layout)
-        version = last.version if last and last.checksum == checksum else Version(checksum)
-        version.bytes_read_per_call = 0 if watch else tensor.nbytes
-        readings[layout] = _Reading(version, checksum, watch, assumed)
-        versions.append(version)
-    return versions
+def _record(
+    tensor: torch.Tensor,
+    last: _Reading | None,
+    checksum: Checksum,
+    watch: Watch | None,
+    assumed: bool,
+) -> _Reading:
+    if last and last[1:] == (checksum, watch, assumed):
+        return last
+    version = last.version if last and last.checksum == checksum else Version(checksum)
+    version.bytes_read_per_call = 0 if watch else tensor.nbytes
+    reading = _readings(tensor)[_layout(tensor)] = _Reading(version, checksum, watch, assumed)
+    return reading
 
 
 def _checksums(tensors: Sequence[torch.Tensor]) -> list[Checksum]:
@@ -139,9 +144,9 @@ def _checksums(tensors: Sequence[torch.Tensor]) -> list[Checksum]:
     return checksums(tensors)
 
 
-def _new_watch(tensor: torch.Tensor, assumed: bool) -> Watch | None:
-    if (assumed or _is_dropped(tensor)) and (marked := mark(tensor)):
+def _new_watch(tensor: torch.Tensor, last: _Reading | None, assumed: bool) -> Watch | None:
+    if assumed and (marked := mark(tensor)):
         return marked
-    last = _readings(tensor).get(_layout(tensor))
-    # Finding out that pages cannot be watched takes too long to do in each call.
-    return None if last and not last.watch else watch_pages(tensor)
+    if last and not last.watch:  # finding that out again would take too long to do in each call
+        return None
+    return mark(tensor) if _is_dropped(tensor) else watch_pages(tensor)

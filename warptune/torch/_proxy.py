@@ -80,8 +80,9 @@ class _Proxy:
 
     @property
     def forward(self) -> Any:
-        link = self._warptune
-        return link.forward or vars(self).get("forward") or super().forward  # type: ignore[misc]
+        if self._warptune.forward is not None:  # PyTorch 2.11 cannot trace a method's truth
+            return self._warptune.forward
+        return vars(self).get("forward") or super().forward  # type: ignore[misc]
 
     @forward.setter
     def forward(self, forward: Forward) -> None:

@@ -1,7 +1,7 @@
 """Times whole models under warptune.torch.optimize, eager, Inductor and ONNX Runtime, in one run.
 
-Every runtime's outputs are checked against eager's. Records go to the usual database, so a model's
-second case, or a second run, tunes nothing. The cases named `generate` are those of generation.py.
+Every runtime's outputs are checked against eager's. Records go to the usual database, so a second
+run tunes nothing. The cases named `generate` are those of generation.py.
 With --shipped it times `warptune optimize` instead, on the cases of shipped.py.
 """
 

@@ -27,15 +27,11 @@ ALL_CHECKS = pytest.mark.parametrize("check", ["pages", "checksum", "mark"], ind
 
 
 @pytest.fixture(autouse=True)
-def defaults(request):
+def uses_inductor(request):
+    """Most tests run the rewritten graph as it is, which is quicker."""
     torch.manual_seed(0)
-    with running.default_kernels(inductor="with_inductor" in request.fixturenames):
+    with running.default_kernels(inductor=getattr(request, "param", False)):
         yield
-
-
-@pytest.fixture
-def with_inductor():
-    """The other tests run the rewritten graph as it is, which is quicker."""
 
 
 @pytest.fixture
@@ -215,7 +211,8 @@ def test_the_assumption_may_be_made_and_withdrawn_at_any_time(monkeypatch, x):
 
 
 @ALL_CHECKS
-def test_weights_that_inductor_reads_too_are_packed_once(check, with_inductor):
+@pytest.mark.parametrize("uses_inductor", [True], indirect=True)
+def test_weights_that_inductor_reads_too_are_packed_once(check):
     embedding, head = nn.Embedding(WIDTH, WIDTH), nn.Linear(WIDTH, WIDTH, bias=False)
     head.weight = embedding.weight
     model = nn.Sequential(embedding, nn.Linear(WIDTH, WIDTH), head)

@@ -281,3 +281,41 @@ def test_later_releases_files_still_open(database, tmp_path, archive, stored):
         service = TuningService(old, own_devices())
         task = service.task(1)
         assert look_up(service, task.workload, "emulator:sm_80") == ("exact", task.best.latency_us)
+
+
+def file_activations(database):
+    """Each workload and target, and whether releases before 0.4 computed its activation rightly."""
+    kinds = [(each, "cpu", each == "relu") for each in ("relu", "silu", "gelu", "gelu_erf")]
+    kinds.append(("silu", "emulator:sm_80", True))
+    cases = [(gemv(1, 8, 8, activation=name), target, is_right) for name, target, is_right in kinds]
+    for workload, target, _ in cases:
+        file_record(database, workload, target=target)
+    return cases
+
+
+def assert_only_right_ones_answer(database, cases):
+    with closing(TuningService(database, own_devices())) as service:
+        for id, (workload, target, is_right) in enumerate(cases, 1):
+            assert (look_up(service, workload, target) == ("exact", 1.0)) == is_right
+            assert ("tune it again" in (service.record(id).withdrawn or "")) != is_right
+            assert Bundle.read(service.record_bundle(id)).manifest.workload == workload
+
+
+def test_an_upgrade_withdraws_the_cpu_kernels_whose_activation_was_wrong(location):
+    with closing(Database(location)) as database:
+        cases = file_activations(database)
+        with database.writing() as connection:  # the two revisions have one schema
+            connection.execute(sa.text("UPDATE alembic_version SET version_num = '0004'"))
+    with closing(Database(location)) as database:
+        assert_only_right_ones_answer(database, cases)
+
+
+@pytest.mark.parametrize("version", [1, 2, 3])
+def test_so_does_the_import_of_an_earlier_archive(database, tmp_path, monkeypatch, version):
+    path = tmp_path / "records.zip"
+    with closing(Database(str(tmp_path / "old.db"))) as old, monkeypatch.context() as patch:
+        cases = file_activations(old)
+        patch.setattr(archive, "FORMAT_VERSION", version)
+        export(old, path)
+    assert [take_in(database, path) for _ in range(2)] == [(5, 0), (0, 5)]
+    assert_only_right_ones_answer(database, [(*x[:2], x[2] or version == 3) for x in cases])

@@ -1,7 +1,8 @@
 """A `gemv` is filed as the `batch_matmul` that it equals, and a `whole` batch is an `assembly`.
 
 Winograd's shares of the device's limit are dropped, since they counted operations that it does not
-do. The key is spelled out here as it was at this revision, so that later code cannot change it.
+do. CPU records with a silu or a gelu are withdrawn, since their code is wrong far below zero.
+The key is spelled out here as it was at this revision, so that later code cannot change it.
 """
 
 import hashlib
@@ -32,11 +33,15 @@ _records = sa.table(
     sa.column("workload", sa.JSON),
     sa.column("lookup_key"),
     sa.column("family"),
+    sa.column("device"),
+    sa.column("withdrawn"),
 )
+_devices = sa.table("devices", sa.column("key"), sa.column("kind"))
 
 
 def upgrade() -> None:
     _rekey_gemv_records()
+    _withdraw_wrong_activations()
     for table in ("records", "tasks"):
         op.execute(
             f"UPDATE {table} SET family = 'batch_matmul' || substr(family, 5) "
@@ -54,6 +59,15 @@ def _rekey_gemv_records() -> None:
     keys = [{"record": row.id, "lookup_key": _lookup_key(row.workload)} for row in rows]
     if keys:
         connection.execute(_records.update().where(_records.c.id == sa.bindparam("record")), keys)
+
+
+def _withdraw_wrong_activations() -> None:
+    wrong = _records.update().where(
+        _records.c.workload["activation"].as_string().in_(["silu", "gelu", "gelu_erf"]),
+        _records.c.device.in_(sa.select(_devices.c.key).where(_devices.c.kind == "cpu")),
+        _records.c.withdrawn.is_(None),
+    )
+    op.execute(wrong.values(withdrawn="its activation is wrong below -1e30; tune it again"))
 
 
 def _lookup_key(workload: dict[str, Any]) -> str:

@@ -103,7 +103,10 @@ def import_records(database: Database, file: IO[bytes], name: str) -> Imported:
         for device in index.devices:
             fleet.note_device(connection, device.model_dump(), refresh=False)
         pairs = zip(index.records, workloads, strict=True)
-        added = sum(_add(connection, archive, record, workload) for record, workload in pairs)
+        added = sum(
+            _add(connection, archive, record, workload, _why_wrong(index, record))
+            for record, workload in pairs
+        )
     return Imported(added=added, present=len(index.records) - added)
 
 
@@ -165,8 +168,21 @@ def _bundle(archive: zipfile.ZipFile, name: str) -> bytes:
     return zips.read_entry(archive, f"bundles/{name}.wtk", MAX_BUNDLE_BYTES)
 
 
+def _why_wrong(index: _Index, record: _Record) -> str | None:
+    """Such a record comes in withdrawn, as it is when an earlier release's database is opened."""
+    is_on_cpu = any(each.key == record.device and each.kind == "cpu" for each in index.devices)
+    has_exponential = record.workload.get("activation") in ("silu", "gelu", "gelu_erf")
+    if index.format_version < 3 and is_on_cpu and has_exponential:
+        return "its activation is wrong below -1e30; tune it again"
+    return None
+
+
 def _add(
-    connection: sa.Connection, archive: zipfile.ZipFile, record: _Record, workload: Workload
+    connection: sa.Connection,
+    archive: zipfile.ZipFile,
+    record: _Record,
+    workload: Workload,
+    withdrawn: str | None,
 ) -> bool:
     """A bundle that has been withdrawn here counts as present, so no import brings it back."""
     data = _bundle(archive, record.bundle)
@@ -180,7 +196,8 @@ def _add(
     if connection.execute(same).first():
         bundles.keep_bundle(connection, data)
         return False
-    records.add(connection, workload, data, **record.model_dump(exclude={"workload", "bundle"}))
+    fields = record.model_dump(exclude={"workload", "bundle"})
+    records.add(connection, workload, data, withdrawn=withdrawn, **fields)
     return True
 
 

@@ -39,7 +39,8 @@ def connect(location):
 def write_first_release(location, workloads):
     with connect(location) as connection:
         warptune_migrations.upgrade(connection, "0001")
-        connection.exec_driver_sql("INSERT INTO devices VALUES ('old', '', 'cpu', false, '{}', 1)")
+        # A GPU, since the upgrade withdraws a CPU's records that have a silu or a gelu.
+        connection.exec_driver_sql("INSERT INTO devices VALUES ('old', '', 'cuda', false, '{}', 1)")
         connection.exec_driver_sql("INSERT INTO bundles VALUES ('hash', '')")
         connection.execute(sa.text(INSERT), [{"workload": json.dumps(w)} for w in workloads])
 

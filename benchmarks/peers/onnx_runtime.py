@@ -60,7 +60,7 @@ def multi_head_attention(workload, inputs, device):
     """Its queries and result are `blhd`. It cannot share keys, so they are repeated beforehand."""
     graph, (q, k, v) = _Graph(), workload.by_head(inputs)
     k, v = (np.repeat(each, workload.group, axis=1) for each in (k, v))
-    is_bhld = (workload.kv_layout or workload.layout) == "bhld"
+    is_bhld = workload.key_layout == "bhld"
     arrays = [_side_by_side(q), *(aligned_copy(x) if is_bhld else _side_by_side(x) for x in (k, v))]
     operands = [*map(graph.input, arrays), "", ""]
     is_square = workload.q_length == k.shape[2] and workload.mask == "none"

@@ -10,9 +10,9 @@ def graph(tmp_path):
 
     rng = np.random.default_rng(0)
 
-    def save(inputs, body, outputs="y", **weights):
+    def save(inputs, body, outputs="y", opset=20, **weights):
         results = ", ".join(f"float[] {name}" for name in outputs.split())
-        header = '<ir_version: 9, opset_import: ["" : 20, "com.microsoft" : 1, "own" : 1]>'
+        header = f'<ir_version: 9, opset_import: ["" : {opset}, "com.microsoft" : 1, "own" : 1]>'
         model = onnx.parser.parse_model(f"{header} g ({inputs}) => ({results}) {{ {body} }}")
         for name, value in weights.items():
             array = rng.uniform(0.5, 1, value) if isinstance(value, tuple) else np.asarray(value)

@@ -3,7 +3,6 @@
 import json
 
 import numpy as np
-import onnx
 import pytest
 
 from tests.importers.reading import CASES, read
@@ -67,10 +66,7 @@ def test_onnx_runtimes_operators(graph, node, expected):
 
 def test_the_standard_operator(graph):
     inputs = "float[1,4,6,8] q, float[1,2,6,8] k, bool[6,6] mask"
-    path = graph(inputs, "y = Attention<is_causal = 1>(q, k, k, mask)")
-    model = onnx.load(path)
-    model.opset_import[0].version = 23
-    onnx.save(model, path)
+    path = graph(inputs, "y = Attention<is_causal = 1>(q, k, k, mask)", opset=23)
     assert read(path).counts == {
         attention(4, 2, 6, 6, 8, causal=True, mask="bool", mask_axes="qk"): 1
     }

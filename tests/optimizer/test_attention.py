@@ -5,7 +5,6 @@ import subprocess
 import sys
 
 import numpy as np
-import onnx
 import pytest
 
 from tests.optimizer.optimizing import assert_agree, drawn, operators, optimize, session, signed
@@ -47,10 +46,7 @@ def test_a_query_that_sees_no_key_gives_zeros(graph):
 
 def test_the_standard_operator_is_replaced_with_its_boolean_mask(graph):
     inputs = "float[batch,2,n,8] q, float[batch,2,n,8] k, bool[batch,1,n,n] mask"
-    path = graph(inputs, "y = Attention<scale = 0.2>(q, k, k, mask)")
-    model = onnx.load(path)
-    model.opset_import[0].version = 23
-    onnx.save(model, path)
+    path = graph(inputs, "y = Attention<scale = 0.2>(q, k, k, mask)", opset=23)
     folder, _ = optimize(path, "n=5")
     assert operators(folder / "model.onnx")["ours.Attention"] == 1
     example = drawn(q=(2, 2, 5, 8), k=(2, 2, 5, 8), mask=(2, 1, 5, 5))

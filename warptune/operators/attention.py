@@ -79,6 +79,11 @@ class Attention(Workload):
         return self.scale or self.head_dim**-0.5
 
     @property
+    def key_layout(self) -> str:
+        """That of k and v."""
+        return self.kv_layout or self.layout
+
+    @property
     def sizes(self) -> tuple[int, int, int]:
         """The batch, the queries and the keys: as in `tuned_at`, or else at their largest."""
         return self._most("batch"), self._most("q_length"), self._most(self._key_dimension)
@@ -103,7 +108,7 @@ class Attention(Workload):
         if self.layout == "packed":
             specs = [self._spec("qkv", self.heads + 2 * self.key_heads, "q_length", "blhd")]
         else:
-            layout = self.kv_layout or self.layout
+            layout = self.key_layout
             specs = [self.output._replace(name="q")]
             specs += [self._spec(name, self.key_heads, "kv_length", layout) for name in "kv"]
         if self.lengths:
@@ -166,7 +171,7 @@ class Attention(Workload):
             starts = [self.heads, self.heads + self.key_heads]
             q, k, v = np.split(tensors["qkv"].swapaxes(1, 2), starts, axis=1)
             return q, k, v
-        k, v = (_as_bhld(tensors[name], self.kv_layout or self.layout) for name in "kv")
+        k, v = (_as_bhld(tensors[name], self.key_layout) for name in "kv")
         return _as_bhld(tensors["q"], self.layout), k, v
 
     def seen(self, queries: NDArray[np.intp], length: int) -> tuple[Array, Array]:

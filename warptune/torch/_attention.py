@@ -96,7 +96,7 @@ class AttentionLayer:
     ) -> Node:
         """Adds the call to the graph. `joined` has the nodes that give several results at once."""
         workload, mask_axes = self.workload, self._mask_axes
-        layouts = workload.layout, *[workload.kv_layout or workload.layout] * 2
+        layouts = workload.layout, workload.key_layout, workload.key_layout
 
         def attend(table: Any, sources: list[Any], q: Any, length_of: Any, mask: Any) -> Any:
             batch, heads, queries, head_dim = q

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 
@@ -18,11 +18,11 @@ from warptune.operators.fields import ends
 from warptune.torch import _records
 from warptune.torch._attention import AnyLayer, AttentionLayer
 from warptune.torch._guards import guard
-from warptune.torch._layer_calls import attention_calls, node_call, our_call, pytorch_call
+from warptune.torch._layer_calls import attention_calls, layer_calls, node_call
 from warptune.torch._layers import Layer, hint, name_of, value_of
 from warptune.torch._settings import Settings
 from warptune.torch._tf32 import allows_tf32
-from warptune.torch._timing import Timer, Timing
+from warptune.torch._timing import Call, Timer, Timing
 from warptune.workloads import Range, Workload, parse_workload
 
 USUAL_ROWS = 512  # the end of a range that `optimize` tunes
@@ -104,50 +104,46 @@ class Chooser:
             kernel, workload = self.kernel_for(layer), workload_of(layer, hint(layer.size))
         except Unsupported as error:
             return Decision(name, str(layer.first.product.target), str(error))
-        timing = self._time(layer, workload, kernel)
-        is_ours, reason = self._judge(layer, timing) if kernel else (False, "it has no record")
-        if kernel and is_ours:
-            _guard_sizes(layer, kernel)
-        chosen = kernel if is_ours else None
+        key = type(layer), workload, kernel
+        timing = self._time(layer, key, lambda: layer_calls(layer, kernel, workload))
+        chosen, reason = self._judge(layer, kernel, timing)
+        if chosen:
+            _guard_sizes(layer, chosen)
         return Decision(name, workload.describe(), reason, chosen, *timing.times_us)
 
     def _decide_attention(self, layer: AttentionLayer) -> Decision:
         """Sizes that vary are timed where they are tuned, and not at a short example's."""
-        kernel, workload, device = self.kernel_for(layer), layer.timed, layer.input.device
+        kernel, workload = self.kernel_for(layer), layer.timed
         key = workload, layer.repeats_keys, kernel
-        if key not in self._timings:
-            is_native = not self._settings.launches_from_python(device)
-            calls = attention_calls(layer, kernel)
-            self._timings[key] = self.timer.time(calls, device, without_python=is_native)
-        timing = self._timings[key]
-        is_ours, reason = self._judge(layer, timing) if kernel else (False, "it has no record")
-        if kernel and is_ours:
-            layer.guard_sizes(kernel.signature.dynamic)
-        chosen = kernel if is_ours else None
+        timing = self._time(layer, key, lambda: attention_calls(layer, kernel))
+        chosen, reason = self._judge(layer, kernel, timing)
+        if chosen:
+            layer.guard_sizes(chosen.signature.dynamic)
         return Decision(name_of(layer.node), workload.describe(), reason, chosen, *timing.times_us)
 
-    def _judge(self, layer: AnyLayer, timing: Timing) -> tuple[bool, str]:
-        """Whether ours runs, and why. Times taken in a stall do not overrule a tuned record."""
+    def _judge(
+        self, layer: AnyLayer, kernel: Kernel | None, timing: Timing
+    ) -> tuple[Kernel | None, str]:
+        """Our kernel if it runs, and why. Times taken in a stall do not overrule a tuned record."""
+        if kernel is None:
+            return None, "it has no record"
         theirs, ours = timing.times_us
         if ours <= theirs:
-            return True, "ours is faster"
+            return kernel, "ours is faster"
         if layer.why_ours:
-            return True, layer.why_ours
+            return kernel, layer.why_ours
         if self._settings.prefers_ours:
-            return True, "ours is preferred"
+            return kernel, "ours is preferred"
         if timing.disturbance:
-            return True, f"the timing was disturbed: {timing.disturbance}"
-        return False, "PyTorch's kernel is faster"
+            return kernel, f"the timing was disturbed: {timing.disturbance}"
+        return None, "PyTorch's kernel is faster"
 
-    def _time(self, layer: Layer, workload: Workload, kernel: Kernel | None) -> Timing:
-        """PyTorch's time, and then ours if there is a kernel."""
-        key, device = (type(layer), workload, kernel), layer.input.device
+    def _time(self, layer: AnyLayer, key: object, calls: Callable[[], list[Call]]) -> Timing:
+        """PyTorch's time, and then ours if there is a kernel. Layers of one key share them."""
         if key not in self._timings:
-            calls = [pytorch_call(layer)]
-            if kernel:
-                calls.append(our_call(layer, kernel, workload))
+            device = layer.input.device
             is_native = not self._settings.launches_from_python(device)
-            self._timings[key] = self.timer.time(calls, device, without_python=is_native)
+            self._timings[key] = self.timer.time(calls(), device, without_python=is_native)
         return self._timings[key]
 
 

@@ -23,7 +23,13 @@ from warptune.torch._timing import Call
 from warptune.workloads import Workload
 
 
-def our_call(layer: Layer, kernel: Kernel, workload: Workload) -> Call:
+def layer_calls(layer: Layer, kernel: Kernel | None, workload: Workload) -> list[Call]:
+    """PyTorch's, and ours if there is one."""
+    theirs = _pytorch_call(layer)
+    return [theirs, _our_call(layer, kernel, workload)] if kernel else [theirs]
+
+
+def _our_call(layer: Layer, kernel: Kernel, workload: Workload) -> Call:
     """At the sizes of `workload`, which is fixed."""
     specs = (*workload.inputs, workload.output)
     tensors = {spec.name: _made_up(spec, layer.input.device) for spec in specs}
@@ -50,7 +56,7 @@ def _bound_call(
     return call
 
 
-def pytorch_call(layer: Layer) -> Call:
+def _pytorch_call(layer: Layer) -> Call:
     """Its products, and the one pass over the result that Inductor would make of the rest."""
     products = [node_call(each.product) for each in layer.branches]
 
@@ -77,7 +83,7 @@ def attention_calls(layer: AttentionLayer, kernel: Kernel | None) -> list[Call]:
         heads = workload.heads, workload.key_heads, workload.key_heads
         q, k, v = tensors["qkv"].transpose(1, 2).split(heads, dim=1)
     else:
-        layouts = workload.layout, *[workload.kv_layout or workload.layout] * 2
+        layouts = workload.layout, workload.key_layout, workload.key_layout
         pairs = zip("qkv", layouts, strict=True)
         q, k, v = (tensors[name].permute(ordered(range(4), layout)) for name, layout in pairs)
 

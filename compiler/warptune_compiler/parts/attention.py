@@ -78,7 +78,7 @@ class AttentionTensors:
             starts = (0, workload.heads, workload.heads + workload.key_heads)
             self.q, self.k, self.v = (Heads(arguments["qkv"], "blhd", at) for at in starts)
         else:
-            layout = workload.kv_layout or workload.layout
+            layout = workload.key_layout
             self.q = Heads(arguments["q"], workload.layout)
             self.k, self.v = Heads(arguments["k"], layout), Heads(arguments["v"], layout)
         self.batch, _, self.queries, _ = ordered(self.q.tensor.shape, self.q.layout)

@@ -22,7 +22,7 @@ from warptune_service.optimizer.replacement import Call, Names, Replacement, Wri
 from warptune_service.optimizer.weights import constant
 
 _Size = tuple[int, ...]  # an axis's size at each of the model's sizes that were tried
-_SWAP = [0, 2, 1, 3]  # between bhld and blhd
+SWAP_HEADS = [0, 2, 1, 3]  # between bhld and blhd
 _FLOAT32_ROUNDING = 3e-7
 DIMENSIONS = ("batch", "q_length", "kv_length")
 
@@ -48,7 +48,7 @@ def parameters_of(workload: Attention) -> dict[str, Any]:
         "is_causal": workload.causal,
         "is_packed": workload.layout == "packed",
         "q_is_bhld": workload.layout == "bhld",
-        "kv_is_bhld": (workload.kv_layout or workload.layout) == "bhld",
+        "kv_is_bhld": workload.key_layout == "bhld",
         "mask_has_batch": has_mask and "b" in workload.mask_axes,
         "mask_has_heads": has_mask and "h" in workload.mask_axes,
         "mask_has_queries": has_mask and "q" in workload.mask_axes,
@@ -132,7 +132,7 @@ class WrittenAttention:
         if q.layout == "bhld":
             write("Identity", ours.output[0], result=result)
         else:
-            write("Transpose", ours.output[0], result=result, perm=_SWAP)
+            write("Transpose", ours.output[0], result=result, perm=SWAP_HEADS)
         dimensions = DIMENSIONS if workload.kv_length else DIMENSIONS[:2]
         parameters = {"attention": parameters_of(workload)}
         return Call(ours, [4], parameters, workload, dimensions), write.nodes

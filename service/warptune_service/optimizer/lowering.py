@@ -22,10 +22,10 @@ from warptune_service.importers.onnx_model.loading import (
     input_at,
     operator,
 )
+from warptune_service.optimizer.attention import SWAP_HEADS
 from warptune_service.optimizer.replacement import Names, Writer
 from warptune_service.optimizer.rewriting import rewritten
 
-_SWAP = [0, 2, 1, 3]
 _IMPLIED = ("scale", "q_num_heads", "kv_num_heads")  # attributes that switch on no feature
 _MASKED_SCORE = -10000.0  # ONNX Runtime's default `mask_filter_value`
 
@@ -127,7 +127,7 @@ def _attend(node: Any, qkv: list[str], mask: str | None, width: int, write: Writ
     by_head = write.constant([0, 0, stated["num_heads"], head_dim])
     q, k, v = (
         write("Transpose", write("Reshape", each, by_head), perm=perm)
-        for each, perm in zip(qkv, (_SWAP, [0, 2, 3, 1], _SWAP), strict=True)
+        for each, perm in zip(qkv, (SWAP_HEADS, [0, 2, 3, 1], SWAP_HEADS), strict=True)
     )
     scale = write.constant(stated.get("scale") or head_dim**-0.5, np.float32)
     scores = write("Mul", write("MatMul", q, k), scale)
@@ -141,7 +141,7 @@ def _attend(node: Any, qkv: list[str], mask: str | None, width: int, write: Writ
             "Add", scores, write("Where", is_seen, write.constant(0, np.float32), hidden)
         )
     heads = write("MatMul", write("Softmax", scores, axis=3), v)
-    rows = write("Transpose", heads, perm=_SWAP)
+    rows = write("Transpose", heads, perm=SWAP_HEADS)
     write("Reshape", rows, write.constant([0, 0, width]), result=node.output[0])
 
 

@@ -104,7 +104,7 @@ class CpuAttention(CpuAttentionTemplate):
 
     @property
     def _is_strided(self) -> bool:
-        return (self.workload.kv_layout or self.workload.layout) != "bhld"
+        return self.workload.key_layout != "bhld"
 
     def work(self, config: Config) -> cost.Work:
         workload, kernel, size = self.workload, self._kernel(config), self._keys(config)
